@@ -1,0 +1,39 @@
+import { type Cancel, Queue } from "./queue.ts";
+
+// An EventTarget scans its listeners on every add and remove, so all the waits on
+// one signal share a single listener, which is there only while they are.
+const watchers = new WeakMap<AbortSignal, Queue<() => void>>();
+
+function notify(this: AbortSignal): void {
+  const queue = watchers.get(this)!;
+  while (queue.size > 0) queue.shift()!();
+}
+
+/** Calls `callback` when `signal`, which is not yet aborted, aborts. */
+export function onAbort(signal: AbortSignal, callback: () => void): Cancel {
+  const queue = watchers.get(signal) ?? new Queue();
+  if (queue.size === 0) {
+    watchers.set(signal, queue);
+    signal.addEventListener("abort", notify, { once: true });
+  }
+  const place = queue.push(callback);
+  return {
+    cancel(): void {
+      place.cancel();
+      if (queue.size === 0) signal.removeEventListener("abort", notify);
+    },
+  };
+}
+
+/** Settles like `promise`, or rejects with the signal's reason as soon as it aborts. */
+export function unlessAborted<T>(promise: PromiseLike<T> | T, signal?: AbortSignal): Promise<T> {
+  if (signal === undefined) return Promise.resolve(promise);
+  return new Promise((resolve, reject) => {
+    const abort = () => reject(signal.reason);
+    const watch = signal.aborted ? void abort() : onAbort(signal, abort);
+    Promise.resolve(promise).then(
+      (value) => (watch?.cancel(), resolve(value)),
+      (error) => (watch?.cancel(), reject(error)),
+    );
+  });
+}

@@ -1,0 +1,36 @@
+import { isObject, number, type Rule, type Rules } from "./check.ts";
+import { show } from "./show.ts";
+
+export const FUNCTION: Rule = { allowed: "a function", is: (value) => typeof value === "function" };
+export const TEXT: Rule = { allowed: "a string", is: (value) => typeof value === "string" };
+export const DURATION: Rule = number("more than 0 milliseconds", (value) => value > 0);
+
+export function integer(min: number, max: number): Rule {
+  return number(
+    `an integer from ${min} to ${max}`,
+    (value) => Number.isInteger(value) && value >= min && value <= max,
+  );
+}
+
+/** A count that may be unlimited. */
+export function limit(min: number): Rule {
+  return number(
+    `an integer of at least ${min}, or Infinity`,
+    (value) => value === Infinity || Number.isInteger(value) && value >= min,
+  );
+}
+
+export function oneOf(...choices: string[]): Rule {
+  return { allowed: choices.map(show).join(" or "), is: (value) => choices.includes(value as "") };
+}
+
+export function nested(fields: Rules): Rule {
+  return { allowed: "an object", is: isObject, fields };
+}
+
+/** `base` with the options that were given laid over it. */
+export function overlay<T extends object>(base: T, options: Partial<T> | undefined): T {
+  const merged = { ...base };
+  for (const name in options) merged[name] = options[name] ?? merged[name];
+  return merged;
+}

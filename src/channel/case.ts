@@ -1,0 +1,53 @@
+import { onAbort } from "../base/abort.ts";
+import type { Cancel } from "../base/queue.ts";
+
+/** What `poll` gives when the case would have to wait. */
+export const PENDING: unique symbol = Symbol("pending");
+/** What `poll` gives when the source is closed and drained. */
+export const DONE: unique symbol = Symbol("done");
+/** The key under which a channel, subscription or timeout keeps its {@linkcode Case}. */
+export const CASE: unique symbol = Symbol("case");
+
+/** Someone waiting on a case. One method is called, once, and none runs user code. */
+export interface Waiter<T> {
+  resolve(value: T): void;
+  reject(error: unknown): void;
+  /** The source is closed and drained. A waiter without `end` is rejected instead. */
+  end?(): void;
+}
+
+/** An operation that can be tried now or waited for: all that `select` knows of anything. */
+export interface Case<T> {
+  /** Throws if the case cannot take part. Changes nothing. */
+  check?(): void;
+  /** Runs as a select begins, whether or not this case will win. */
+  enter?(): void;
+  /** `false` only if `poll` would give `PENDING`. Changes nothing. */
+  ready(): boolean;
+  /** Takes effect if it can do so now. Throws if the effect is a failure. */
+  poll(): T | typeof PENDING | typeof DONE;
+  /** Follows a fruitless `poll`. Never calls `waiter` before it returns. */
+  wait(waiter: Waiter<T>): Cancel;
+}
+
+/** Anything of ours that `select` accepts as a case, and that yields a `T` when it wins. */
+export interface Selectable<T> {
+  /** @internal */
+  readonly [CASE]: Case<T>;
+}
+
+/** Waits on a single source. An abort withdraws the wait and leaves nothing registered. */
+export function waitOn<T>(
+  source: Pick<Case<T>, "wait">,
+  signal: AbortSignal | undefined,
+): Promise<T> {
+  return new Promise((resolve, reject) => {
+    if (signal === undefined) return void source.wait({ resolve, reject });
+    signal.throwIfAborted();
+    const wait = source.wait({
+      resolve: (value) => (watch.cancel(), resolve(value)),
+      reject: (error) => (watch.cancel(), reject(error)),
+    });
+    const watch = onAbort(signal, () => (wait.cancel(), reject(signal.reason)));
+  });
+}

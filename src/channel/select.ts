@@ -1,0 +1,189 @@
+// Three passes, as in Go: poll the cases, wait on all of them, withdraw the losers.
+// The winner withdraws the rest synchronously, which is why exactly one takes effect.
+
+import { BOOLEAN, checkOptions, isObject, type Rules, SIGNAL } from "../base/check.ts";
+import { paced, SETTLED } from "../base/pace.ts";
+import type { Cancel } from "../base/queue.ts";
+import { show } from "../base/show.ts";
+import { CASE, type Case, DONE, PENDING, type Selectable, type Waiter, waitOn } from "./case.ts";
+import { type PromiseCase, promiseCase, signalCase } from "./cases.ts";
+
+/**
+ * One case of a select: a channel or subscription to receive from, a `sendCase`, an
+ * `after`, a promise or a signal. `null` and `undefined` disable the case.
+ */
+export type SelectCase =
+  | Selectable<unknown>
+  | PromiseLike<unknown>
+  | AbortSignal
+  | null
+  | undefined;
+
+/** What the case `C` under `Key` gives when it is chosen. */
+export type CaseResult<Key, C> = C extends Selectable<infer T> & AsyncIterable<unknown>
+  ? { key: Key; value: T; done: false } | { key: Key; value: undefined; done: true }
+  : C extends Selectable<infer T> | PromiseLike<infer T> ? { key: Key; value: T; done: false }
+  : C extends AbortSignal ? { key: Key; value: unknown; done: false }
+  : never;
+
+/** The chosen case, as a union that narrows on `key`. `done` means closed and drained. */
+export type SelectResult<Cases> = {
+  [Key in keyof Cases & (string | number)]: CaseResult<`${Key}`, Cases[Key]>;
+}[keyof Cases & (string | number)];
+
+/** Options of {@linkcode select} and {@linkcode trySelect}. */
+export interface SelectOptions {
+  /** Choose the first ready case in the object's key order, rather than at random. */
+  priority?: boolean | undefined;
+  /** Aborting rejects the select with the signal's reason, and no case takes effect. */
+  signal?: AbortSignal | undefined;
+}
+
+interface Picked {
+  key: string;
+  value: unknown;
+  done: boolean;
+}
+
+const OPTIONS: Rules = { priority: BOOLEAN, signal: SIGNAL };
+
+/**
+ * Waits until one case is ready, and lets that one alone take effect. Rejects if the
+ * chosen case is a rejected promise, a send on a closed channel, or a channel that was
+ * closed with a reason.
+ *
+ * On entry it acknowledges what each listed `ack: "auto"` subscription has in hand.
+ *
+ * @example
+ * ```ts
+ * import { after, Channel, select } from "@sluice/broker/channel";
+ *
+ * const jobs = new Channel<string>({ capacity: 1 });
+ * await jobs.send("resize");
+ *
+ * const picked = await select({ job: jobs, idle: after(1000) });
+ * if (picked.key === "job" && !picked.done) console.log(picked.value.toUpperCase());
+ * ```
+ */
+export function select<Cases extends { [Key in keyof Cases]: SelectCase }>(
+  cases: Cases,
+  options?: SelectOptions,
+): Promise<SelectResult<Cases>> {
+  let outcome: Promise<Picked>;
+  try {
+    const selection = new Selection(cases, options, true);
+    outcome = selection.unsure() ? SETTLED.then(() => selection.resume()) : selection.choose();
+  } catch (error) {
+    outcome = Promise.reject(error);
+  }
+  return paced(outcome as Promise<SelectResult<Cases>>);
+}
+
+/**
+ * Like {@linkcode select}, but returns `undefined` rather than wait: Go's `default`.
+ * It refuses promises, whose state cannot be read synchronously.
+ *
+ * @example
+ * ```ts
+ * import { Channel, trySelect } from "@sluice/broker/channel";
+ *
+ * const log = new Channel<string>();
+ * if (!trySelect({ sent: log.sendCase("hello") })) console.log("nobody is listening");
+ * ```
+ */
+export function trySelect<
+  Cases extends { [Key in keyof Cases]: Exclude<SelectCase, PromiseLike<unknown>> },
+>(cases: Cases, options?: SelectOptions): SelectResult<Cases> | undefined {
+  return new Selection(cases, options, false).poll() as SelectResult<Cases> | undefined;
+}
+
+class Selection {
+  readonly #keys: string[];
+  /** By the index of their key, `undefined` where disabled. */
+  readonly #cases: (Case<unknown> | undefined)[];
+  readonly #priority: boolean;
+  readonly #signal: AbortSignal | undefined;
+  #freshPromises = 0;
+
+  constructor(cases: unknown, options: SelectOptions | undefined, mayWait: boolean) {
+    if (options !== undefined) checkOptions(options, OPTIONS, "select");
+    if (!isObject(cases)) {
+      throw new TypeError(`Cannot select: cases must be an object, got ${show(cases)}`);
+    }
+    this.#priority = options?.priority === true;
+    this.#signal = options?.signal;
+    this.#keys = Object.keys(cases);
+    this.#cases = Object.values(cases).map((source, index) =>
+      (source as Selectable<unknown> | undefined)?.[CASE] ?? this.#adapt(source, index, mayWait)
+    );
+    if (!this.#cases.some(Boolean)) throw new TypeError("Cannot select: no case is enabled");
+    this.#check();
+    for (const source of this.#cases) source?.enter?.();
+  }
+
+  #adapt(source: unknown, index: number, mayWait: boolean): Case<unknown> | undefined {
+    if (source === null || source === undefined) return undefined;
+    if (source instanceof AbortSignal) return signalCase(source);
+    if (mayWait && typeof (source as PromiseLike<unknown>).then === "function") {
+      const adapted: PromiseCase = promiseCase(source as PromiseLike<unknown>);
+      if (adapted.fresh) this.#freshPromises++;
+      adapted.fresh = false;
+      return adapted;
+    }
+    throw new TypeError(
+      `Cannot select: case ${show(this.#keys[index])} must be a channel, a subscription without ` +
+        `a handler, a sendCase(), an after()${mayWait ? ", a promise" : ""} or a signal, ` +
+        `got ${show(source)}`,
+    );
+  }
+
+  #check(): void {
+    this.#signal?.throwIfAborted();
+    for (const source of this.#cases) source?.check?.();
+  }
+
+  /** Whether a promise that may already be settled would have a rival to be weighed against. */
+  unsure(): boolean {
+    return this.#freshPromises > 1 ||
+      this.#freshPromises === 1 && this.#cases.some((source) => source?.ready());
+  }
+
+  resume(): Promise<Picked> {
+    this.#check();
+    return this.choose();
+  }
+
+  choose(): Promise<Picked> {
+    const picked = this.poll();
+    return picked ? Promise.resolve(picked) : waitOn(this, this.#signal);
+  }
+
+  poll(): Picked | undefined {
+    const cases = this.#cases;
+    const ready: number[] = [];
+    for (let i = 0; i < cases.length; i++) if (cases[i]?.ready()) ready.push(i);
+    while (ready.length > 0) {
+      const choice = this.#priority ? 0 : Math.floor(Math.random() * ready.length);
+      const index = ready[choice]!;
+      const value = cases[index]!.poll();
+      const done = value === DONE;
+      if (value !== PENDING) {
+        return { key: this.#keys[index]!, value: done ? undefined : value, done };
+      }
+      ready.splice(choice, 1);
+    }
+  }
+
+  wait(waiter: Waiter<Picked>): Cancel {
+    const cancel = (): void => waits.forEach((wait) => wait?.cancel());
+    const waits = this.#cases.map((source, index) => {
+      const key = this.#keys[index]!;
+      return source?.wait({
+        resolve: (value) => (cancel(), waiter.resolve({ key, value, done: false })),
+        reject: (error) => (cancel(), waiter.reject(error)),
+        end: () => (cancel(), waiter.resolve({ key, value: undefined, done: true })),
+      });
+    });
+    return { cancel };
+  }
+}
