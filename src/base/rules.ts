@@ -34,3 +34,21 @@ export function overlay<T extends object>(base: T, options: Partial<T> | undefin
   for (const name in options) merged[name] = options[name] ?? merged[name];
   return merged;
 }
+
+/** Whether `text` could name something. Characters are code points. */
+export function isLabel(text: string): boolean {
+  return /^\P{Cc}{1,255}$/u.test(text);
+}
+
+/** The name of a topic, group or subscription. */
+export const NAME: Rule = {
+  allowed: 'text of 1 to 255 characters, with no control character and no "*" or ">" as a whole ' +
+    "dot-separated part (for patterns, subscribe to { match })",
+  is: (value) => typeof value === "string" && isLabel(value) && !/(^|\.)[*>](\.|$)/.test(value),
+};
+
+/** Refuses a `Map` or `Headers`, whose entries would be lost without a word. */
+export const PLAIN_OBJECT: Rule = {
+  allowed: "a plain object",
+  is: (value) => isObject(value) && !(Symbol.iterator in value),
+};

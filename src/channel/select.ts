@@ -117,8 +117,7 @@ class Selection {
       (source as Selectable<unknown> | undefined)?.[CASE] ?? this.#adapt(source, index, mayWait)
     );
     if (!this.#cases.some(Boolean)) throw new TypeError("Cannot select: no case is enabled");
-    this.#check();
-    for (const source of this.#cases) source?.enter?.();
+    this.#enter();
   }
 
   #adapt(source: unknown, index: number, mayWait: boolean): Case<unknown> | undefined {
@@ -137,9 +136,10 @@ class Selection {
     );
   }
 
-  #check(): void {
+  #enter(): void {
     this.#signal?.throwIfAborted();
     for (const source of this.#cases) source?.check?.();
+    for (const source of this.#cases) source?.enter?.();
   }
 
   /** Whether a promise that may already be settled would have a rival to be weighed against. */
@@ -149,7 +149,7 @@ class Selection {
   }
 
   resume(): Promise<Picked> {
-    this.#check();
+    this.#enter();
     return this.choose();
   }
 

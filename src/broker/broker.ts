@@ -1,0 +1,202 @@
+import { BOOLEAN, check, checkOptions, DELAY, ONLY_SIGNAL, type Rules } from "../base/check.ts";
+import { FUNCTION, NAME } from "../base/rules.ts";
+import type { WaitOptions } from "../channel/channel.ts";
+import type {
+  Handler,
+  HandlerOptions,
+  SubscribeOptions,
+  Subscription,
+  SubscriptionHandle,
+} from "../delivery/types.ts";
+import type { Receipt } from "../engine/entry.ts";
+import { brokerClosed } from "../engine/errors.ts";
+import { createDeadLetters } from "./dead_letters.ts";
+import { Drain } from "./drain.ts";
+import { checkBrokerOptions, TOPIC_OPTIONS } from "./options.ts";
+import { assemble, type Parts } from "./parts.ts";
+import { Shutdown } from "./shutdown.ts";
+import { collectStats } from "./stats.ts";
+import type {
+  BrokerOptions,
+  BrokerStats,
+  CloseOptions,
+  CloseResult,
+  DeadLetters,
+  MatchingTopic,
+  MessageOf,
+  PublishAllOptions,
+  PublishOptions,
+  TopicName,
+  TopicOptions,
+} from "./types.ts";
+
+const CLOSE_OPTIONS: Rules = { timeout: DELAY, drain: BOOLEAN };
+
+/**
+ * A message broker inside your program: typed topics, read in order, delivered at least
+ * once, in bounded memory.
+ *
+ * @typeParam Topics Maps topic names to payload types. Without it, any name goes and
+ * payloads are `unknown`.
+ *
+ * @example
+ * ```ts
+ * import { Broker } from "@sluice/broker";
+ *
+ * await using broker = new Broker<{ orders: { id: number } }>();
+ * broker.subscribe("orders", ({ payload }) => console.log("shipping", payload.id));
+ * await broker.publish("orders", { id: 1 });
+ * ```
+ */
+export class Broker<Topics extends object = Record<string, unknown>> implements AsyncDisposable {
+  /** The messages that subscriptions have given up on. */
+  readonly deadLetters: DeadLetters<Topics>;
+  readonly #parts: Parts;
+  #shutdown: Shutdown | undefined;
+
+  /** Creates a broker and opens its engine. */
+  constructor(options: NoInfer<BrokerOptions<Topics>> = {}) {
+    checkBrokerOptions(options as BrokerOptions);
+    const parts = this.#parts = assemble(options as BrokerOptions);
+    this.deadLetters = createDeadLetters(parts) as DeadLetters<Topics>;
+  }
+
+  /** Whether `close` has been called. */
+  get closing(): boolean {
+    return this.#shutdown !== undefined;
+  }
+
+  /**
+   * Resolves once the message is accepted. It never runs subscriber code, and waits only for
+   * room. Messages of a partition arrive in the order of these calls, awaited or not. A
+   * publish that rejects is never delivered and uses no offset.
+   */
+  publish<Name extends TopicName<Topics>>(
+    topic: Name,
+    payload: NoInfer<Topics[Name]>,
+    options?: PublishOptions,
+  ): Promise<Receipt<Name>> {
+    return this.#parts.publisher.publish(topic, payload, options) as Promise<Receipt<Name>>;
+  }
+
+  /**
+   * Publishes all of `payloads`, pulling at most one ahead of the room there is, and resolves
+   * with the count. If it fails or is aborted, what came before stays published, nothing after
+   * is, and the source is closed without waiting for it.
+   */
+  publishAll<Name extends TopicName<Topics>>(
+    topic: Name,
+    payloads: NoInfer<Iterable<Topics[Name]> | AsyncIterable<Topics[Name]>>,
+    options?: NoInfer<PublishAllOptions<Topics[Name]>>,
+  ): Promise<number> {
+    return this.#parts.publisher.publishAll(topic, payloads, options as PublishAllOptions);
+  }
+
+  /**
+   * Subscribes to one or more topics, to be read by `for await`, `receive`, `select` or
+   * `batches`. The position is fixed when this returns.
+   */
+  subscribe<Name extends TopicName<Topics>>(
+    topics: Name | readonly Name[],
+    options?: SubscribeOptions,
+  ): Subscription<MessageOf<Topics, Name>>;
+  /**
+   * Subscribes to every topic, present or future, that a pattern matches: `*` is one
+   * dot-separated part, and a final `>` is one or more.
+   */
+  subscribe<Pattern extends string>(
+    topics: { match: Pattern },
+    options?: SubscribeOptions,
+  ): Subscription<MessageOf<Topics, MatchingTopic<TopicName<Topics>, Pattern>>>;
+  /** Calls `handler`, in the async context of this call, for each message of a pattern. */
+  subscribe<Pattern extends string>(
+    topics: { match: Pattern },
+    handler: NoInfer<Handler<MessageOf<Topics, MatchingTopic<TopicName<Topics>, Pattern>>>>,
+    options?: HandlerOptions,
+  ): SubscriptionHandle;
+  /** Calls `handler`, in the async context of this call, for each message of the topics. */
+  subscribe<Name extends TopicName<Topics>>(
+    topics: Name | readonly Name[],
+    handler: NoInfer<Handler<MessageOf<Topics, Name>>>,
+    options?: HandlerOptions,
+  ): SubscriptionHandle;
+  subscribe(topics: unknown, second?: unknown, third?: HandlerOptions): SubscriptionHandle {
+    this.#checkOpen("subscribe");
+    const { subscriptions } = this.#parts;
+    if (typeof second !== "function" && third === undefined) {
+      return subscriptions.subscribe(topics, undefined, second as SubscribeOptions | undefined);
+    }
+    check(second, FUNCTION, "the handler", "subscribe");
+    return subscriptions.subscribe(topics, second as Handler, third);
+  }
+
+  /**
+   * Configures a topic at run time. Repeated, it applies the new options and keeps the
+   * others, but rejects another partition count.
+   */
+  async createTopic(name: TopicName<Topics>, options: TopicOptions = {}): Promise<void> {
+    this.#checkOpen("create topic", name);
+    checkOptions(options, TOPIC_OPTIONS, "create topic", name);
+    await this.#parts.topics.configure(name, options);
+  }
+
+  /**
+   * Discards a topic, rejects its waiting publishers, and ends the subscriptions and groups
+   * that read only it. Its dead letters stay.
+   */
+  async deleteTopic(name: TopicName<Topics>): Promise<void> {
+    this.#checkOpen("delete topic", name);
+    const { topics, groups } = this.#parts;
+    const slot = topics.get(name, "delete a topic");
+    await Promise.all([slot.open && groups.dropTopic(slot), slot.topic.delete()]);
+  }
+
+  /** Discards a group's position and backlog, and ends its members. */
+  async deleteGroup(name: string): Promise<void> {
+    this.#checkOpen("delete group", name);
+    check(name, NAME, "a group name", "delete a group");
+    const { groups, store } = this.#parts;
+    const group = groups.find(name);
+    if (group?.shared && group.spec.name === name) group.end();
+    await store.deleteGroup?.(name);
+  }
+
+  /** The state of every topic and subscription, as plain data. */
+  async stats(): Promise<BrokerStats> {
+    if (this.#parts.store.durable) this.#checkOpen("read stats");
+    return await collectStats(this.#parts);
+  }
+
+  /**
+   * Resolves when every handler has returned or timed out, every running loop has come round,
+   * and all that is theirs is settled, retries and what they published meanwhile included. It
+   * does not wait for a subscription that is unread, or read by `receive` or `select`.
+   */
+  async drain(options?: WaitOptions): Promise<void> {
+    checkOptions(options, ONLY_SIGNAL, "drain");
+    await new Drain(this.#parts, "A drain is", options?.signal).run();
+  }
+
+  /**
+   * Drains, accepting publishes meanwhile so that pipelines finish: stop your sources first.
+   * Then loops end, and publishes and `subscribe` fail with `BrokerClosedError`. At `timeout`
+   * it aborts the signals of the messages in hand and stops waiting. It may be called again
+   * with a shorter timeout.
+   */
+  async close(options?: CloseOptions): Promise<CloseResult> {
+    checkOptions(options, CLOSE_OPTIONS, "close the broker");
+    this.#shutdown ??= new Shutdown(this.#parts);
+    const timeout = options?.timeout ?? this.#parts.context.closeTimeout;
+    this.#shutdown.hurry(timeout, options?.drain !== false);
+    return { ...await this.#shutdown.result };
+  }
+
+  /** Closes the broker, within its `closeTimeout`. */
+  async [Symbol.asyncDispose](): Promise<void> {
+    await this.close();
+  }
+
+  #checkOpen(action: string, subject?: string): void {
+    if (this.#parts.context.closed) throw brokerClosed(action, subject);
+  }
+}

@@ -1,0 +1,43 @@
+import { check, isObject, type Rule } from "../base/check.ts";
+import { isLabel, NAME } from "../base/rules.ts";
+import type { GroupSpec } from "../engine/engine.ts";
+
+export type Selector = GroupSpec["topics"];
+
+const TOPICS: Rule = {
+  allowed: "a name, a list of at least one name, or { match: pattern }",
+  is: (value) =>
+    typeof value === "string" || Array.isArray(value) && value.length > 0 ||
+    isObject(value) && Object.keys(value).join() === "match",
+};
+
+const PATTERN: Rule = {
+  allowed: 'text of 1 to 255 characters, with no control character and ">" only as the last part',
+  is: (value) => typeof value === "string" && isLabel(value) && !/(^|\.)>\./.test(value),
+};
+
+/** Checks the first argument of `subscribe`, and gives it in a form that can be compared. */
+export function selectorOf(topics: unknown): Selector {
+  check(topics, TOPICS, "topics", "subscribe");
+  if (isObject(topics)) {
+    check(topics.match, PATTERN, "the pattern", "subscribe");
+    return { match: topics.match as string };
+  }
+  const names = Array.isArray(topics) ? [...new Set(topics)] : [topics];
+  for (const name of names) check(name, NAME, "a topic name", "subscribe");
+  return names.sort();
+}
+
+/** What error messages and generated names call it. */
+export function labelOf(selector: Selector): string {
+  return "match" in selector ? selector.match : selector.join(",");
+}
+
+export function selects(selector: Selector, name: string): boolean {
+  if (!("match" in selector)) return selector.includes(name);
+  const pattern = selector.match.split(".");
+  const parts = name.split(".");
+  const open = pattern.at(-1) === ">";
+  return (open ? parts.length >= pattern.length : parts.length === pattern.length) &&
+    pattern.every((part, i) => part === "*" || part === ">" || part === parts[i]);
+}

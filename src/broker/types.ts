@@ -1,0 +1,193 @@
+// The public face of the broker: its options, its results, and how topic types reach messages.
+
+import type { BrokerEvent, DeadLetter } from "../delivery/events.ts";
+import type { Message } from "../delivery/types.ts";
+import type { DeadLetterFilter, Engine } from "../engine/engine.ts";
+import type { MessageData } from "../engine/entry.ts";
+import type { PayloadIssue } from "../engine/errors.ts";
+
+/** The names in a map from topics to payload types. */
+export type TopicName<Topics> = keyof Topics & string;
+
+/** A message of any of the topics `Name`, as a union that narrows on `topic`. */
+export type MessageOf<Topics, Name = TopicName<Topics>> = Name extends TopicName<Topics>
+  ? Message<Topics[Name], Name>
+  : never;
+
+/** The data of a message of any of the topics `Name`. */
+export type MessageDataOf<Topics, Name = TopicName<Topics>> = Name extends TopicName<Topics>
+  ? MessageData<Topics[Name], Name>
+  : never;
+
+/** The topics among `Name` that `Pattern` may match. It errs towards too many. */
+export type MatchingTopic<Name extends string, Pattern extends string> = string extends Pattern
+  ? Name
+  : Pattern extends `${infer Head}*${string}` | `${infer Head}>`
+    ? Name extends `${Head}${string}` ? Name : `${Head}${string}` extends Name ? Name
+    : Head extends Name ? Name
+    : never
+  : Name extends Pattern ? Name
+  : Pattern extends Name ? Name
+  : never;
+
+/** The part of [Standard Schema](https://standardschema.dev) that a topic's `schema` needs. */
+export interface Schema {
+  /** Present on the schemas of zod, valibot, arktype and others. */
+  readonly "~standard": {
+    readonly validate: (value: unknown) =>
+      | { readonly issues?: readonly PayloadIssue[] | undefined; readonly value?: unknown }
+      | Promise<unknown>;
+  };
+}
+
+/** The history that each partition keeps for replay, until either limit is passed. */
+export interface RetentionOptions {
+  /** The most messages. 1,000,000 by default; 0 keeps none. */
+  messages?: number | undefined;
+  /** The greatest age, in milliseconds. Unlimited by default. */
+  age?: number | undefined;
+}
+
+/** Options of a topic. */
+export interface TopicOptions {
+  /**
+   * Messages that a partition holds, beyond its retention, for subscribers that are behind.
+   * 10,000 by default; may be `Infinity`.
+   */
+  capacity?: number | undefined;
+  /** From 1, the default, to 1,024. A key picks its partition as Kafka does. */
+  partitions?: number | undefined;
+  /** History to keep for replay. It never removes an unacknowledged message. */
+  retention?: RetentionOptions | undefined;
+  /** Publishes that may wait for room before the next is refused. 1,000,000 by default. */
+  maxWaiting?: number | undefined;
+  /** Snapshot each payload at publish, and give each delivery its own copy. */
+  clone?: boolean | undefined;
+  /** A synchronous schema that checks, and never changes, each payload. */
+  schema?: Schema | undefined;
+}
+
+/** Options of a broker's dead-letter store. */
+export interface DeadLetterOptions {
+  /** The most letters. 10,000 by default; may be `Infinity`. */
+  capacity?: number | undefined;
+  /** When it is full, the failing partition `"wait"`s, by default, or the oldest is dropped. */
+  overflow?: "wait" | "drop-oldest" | undefined;
+}
+
+/** Options of a broker. */
+export interface BrokerOptions<Topics = Record<string, unknown>> {
+  /** Options for every topic. */
+  defaults?: TopicOptions | undefined;
+  /** Options by topic name, over the defaults. */
+  topics?: { [Name in TopicName<Topics>]?: TopicOptions | undefined } | undefined;
+  /** The limits of the dead-letter store. */
+  deadLetters?: DeadLetterOptions | undefined;
+  /** At this many topics, an unused one is forgotten for each new one. 100,000 by default. */
+  maxTopics?: number | undefined;
+  /** Milliseconds without progress after which a wait raises a `stall`. 5,000 by default. */
+  stallTimeout?: number | undefined;
+  /** The default timeout of `close` and of `await using`. Unlimited by default. */
+  closeTimeout?: number | undefined;
+  /** Hears every event. Without it, all but `retry` and `skip` go to `console.warn`. */
+  onEvent?: ((event: BrokerEvent) => unknown) | undefined;
+  /** Where messages are kept. In memory by default. */
+  engine?: Engine | undefined;
+}
+
+/** Options of `publish`. */
+export interface PublishOptions {
+  /** Messages with the same key share a partition, and keep their order. */
+  key?: string | undefined;
+  /** Text that travels with the payload. */
+  headers?: Readonly<Record<string, string>> | undefined;
+  /** Aborting withdraws a publish that is waiting for room. */
+  signal?: AbortSignal | undefined;
+  /** `false` rejects with a `TopicFullError` rather than wait for room. */
+  wait?: boolean | undefined;
+}
+
+/** Options of `publishAll`. */
+export interface PublishAllOptions<Payload = unknown> {
+  /** Gives each payload's key. */
+  key?: ((payload: Payload) => string | undefined) | undefined;
+  /** The headers of every message. */
+  headers?: Readonly<Record<string, string>> | undefined;
+  /** Aborting stops it. What came before stays published. */
+  signal?: AbortSignal | undefined;
+}
+
+/** Options of `close`. */
+export interface CloseOptions {
+  /** Milliseconds after which it stops waiting. The broker's `closeTimeout` by default. */
+  timeout?: number | undefined;
+  /** `false` waits only for the messages in hand. */
+  drain?: boolean | undefined;
+}
+
+/** What `close` left undone. */
+export interface CloseResult {
+  /** Deliveries that will now never be made or settled. */
+  abandoned: number;
+  /** Dead letters that are still held. */
+  deadLetters: number;
+}
+
+/** A broker's dead letters. */
+export interface DeadLetters<Topics = Record<string, unknown>> {
+  /** The letters that match, oldest first, up to `limit`. */
+  list(
+    filter?: DeadLetterFilter & { limit?: number | undefined },
+  ): Promise<DeadLetter<MessageDataOf<Topics>>[]>;
+  /**
+   * Sends the letters that match, oldest first and from attempt 1, to the live subscription
+   * that gave up on each. A letter without one stays. Resolves with the number sent.
+   */
+  redrive(filter?: DeadLetterFilter): Promise<number>;
+  /** Discards the letters that match, and resolves with their number. */
+  remove(filter?: DeadLetterFilter): Promise<number>;
+}
+
+/** The state of one subscription or group on one topic. */
+export interface SubscriptionStats {
+  /** Its name. */
+  name: string;
+  /** How many members it has in this broker. */
+  members: number;
+  /** Messages that are not yet settled. */
+  lag: number;
+  /** Messages in hand. */
+  inFlight: number;
+  /** Messages that were acknowledged. */
+  acknowledged: number;
+  /** Attempts that failed and were to be repeated. */
+  retried: number;
+  /** Messages that became dead letters. */
+  deadLettered: number;
+  /** Messages that `slow: "skip"` dropped. */
+  skipped: number;
+}
+
+/** The state of one topic. */
+export interface TopicStats {
+  /** Its name. */
+  name: string;
+  /** Messages that it has accepted from this broker. */
+  published: number;
+  /** Messages that it holds, as backlog or as history. */
+  held: number;
+  /** Publishes that are waiting for room. */
+  waitingPublishers: number;
+  /** For each partition, the oldest offset held and the offset of the next message. */
+  partitions: { start: number; end: number }[];
+  /** Its subscriptions and groups. */
+  subscriptions: SubscriptionStats[];
+}
+
+/** The state of a broker, as plain data. */
+export interface BrokerStats {
+  /** How many dead letters it holds. */
+  deadLetters: number;
+  /** Its topics. */
+  topics: TopicStats[];
+}

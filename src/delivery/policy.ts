@@ -1,0 +1,92 @@
+import {
+  cannot,
+  checkOptions,
+  DELAY,
+  isObject,
+  number,
+  type Rules,
+  SIGNAL,
+} from "../base/check.ts";
+import { DURATION, FUNCTION, limit, NAME, nested, oneOf, overlay } from "../base/rules.ts";
+import type { HandlerOptions, RetryOptions } from "./types.ts";
+
+export type Retry = { readonly [Name in keyof RetryOptions]-?: RetryOptions[Name] & {} };
+
+/** How one member treats the messages that it takes. */
+export interface Policy {
+  readonly retry: Retry;
+  readonly ackTimeout: number;
+  readonly manual: boolean;
+}
+
+const DEFAULT_POLICY: Policy = {
+  retry: {
+    maxAttempts: 5,
+    minTimeout: 100,
+    maxTimeout: 30_000,
+    multiplier: 2,
+    jitter: 0.2,
+    isRetriable: () => true,
+  },
+  ackTimeout: Infinity,
+  manual: false,
+};
+
+const OPTIONS: Rules = {
+  group: NAME,
+  name: NAME,
+  from: {
+    allowed: '"latest", "earliest", a valid Date, an offset or { after: messageId }',
+    is: (from) =>
+      from === "latest" || from === "earliest" || typeof from === "number" ||
+      from instanceof Date ||
+      isObject(from) && typeof from.after === "string" && Object.keys(from).length === 1,
+    within: (from: unknown) =>
+      typeof from === "number"
+        ? Number.isSafeInteger(from) && from >= 0
+        : !(from instanceof Date && isNaN(+from)),
+  },
+  until: oneOf("end"),
+  order: oneOf("partition", "key"),
+  concurrency: limit(1),
+  retry: nested({
+    maxAttempts: limit(1),
+    minTimeout: DELAY,
+    maxTimeout: DURATION,
+    multiplier: number("a finite number of at least 1", (n) => n >= 1 && n < Infinity),
+    jitter: number("a number from 0 to 1", (n) => n >= 0 && n <= 1),
+    isRetriable: FUNCTION,
+  }),
+  ackTimeout: DURATION,
+  ack: oneOf("auto", "manual"),
+  slow: oneOf("wait", "skip"),
+  signal: SIGNAL,
+};
+
+/** Checks all that can be checked of `options` alone. `subject` is what is subscribed to. */
+export function policyOf(options: HandlerOptions, hasHandler: boolean, subject: string): Policy {
+  checkOptions(options, OPTIONS, "subscribe to", subject);
+  const refuse = (reason: string) => `${cannot("subscribe to", subject)}: ${reason}`;
+  if (options.concurrency !== undefined && !hasHandler) {
+    throw new TypeError(refuse('concurrency needs a handler; for several loops use a "group"'));
+  }
+  if (options.slow === "skip" && options.group !== undefined) {
+    throw new TypeError(refuse('slow: "skip" is not for a group, which must see every message'));
+  }
+  if (!options.retry && !options.ackTimeout && !options.ack) return DEFAULT_POLICY;
+  const retry = overlay(DEFAULT_POLICY.retry, options.retry as Partial<Retry>);
+  if (options.retry?.minTimeout !== undefined && retry.minTimeout > retry.maxTimeout) {
+    throw new RangeError(refuse(
+      `retry.minTimeout must be at most retry.maxTimeout (${retry.maxTimeout}), ` +
+        `got ${retry.minTimeout}`,
+    ));
+  }
+  return { retry, ackTimeout: options.ackTimeout ?? Infinity, manual: options.ack === "manual" };
+}
+
+/** The wait after attempt number `attempt`. */
+export function backoff(retry: Retry, attempt: number): number {
+  // Zero times an overflowed power is NaN.
+  const grown = retry.minTimeout * retry.multiplier ** (attempt - 1) || 0;
+  return Math.min(retry.maxTimeout, grown) * (1 - retry.jitter * Math.random());
+}

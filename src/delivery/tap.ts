@@ -1,0 +1,126 @@
+import { SETTLED } from "../base/pace.ts";
+import { show } from "../base/show.ts";
+import type { Feed, Follower, GroupSpec } from "../engine/engine.ts";
+import type { Letter } from "../engine/entry.ts";
+import type { Topic } from "../engine/topic.ts";
+import { Cursor } from "./cursor.ts";
+import type { Group } from "./group.ts";
+import { KeyCursor } from "./key_cursor.ts";
+import { RedriveLane } from "./redrive.ts";
+
+/** What one group or subscription has of one topic: a cursor per partition, and counters. */
+export class Tap implements Follower {
+  readonly group: Group;
+  readonly topic: Topic;
+  readonly skips: boolean;
+  cursors: Cursor[] = [];
+  redrives: RedriveLane | undefined;
+  closed = false;
+  /** Entries that have left their feed and are not settled. */
+  open = 0;
+  inFlight = 0;
+  acknowledged = 0;
+  retried = 0;
+  deadLettered = 0;
+  skipped = 0;
+  /** Letters that are not stored yet. */
+  burying = 0;
+  #skipsReported = 0;
+  #unreadAtClose = 0;
+
+  constructor(group: Group, topic: Topic) {
+    this.group = group;
+    this.topic = topic;
+    this.skips = group.skips;
+  }
+
+  get name(): string {
+    return this.group.label;
+  }
+
+  get shared(): GroupSpec | undefined {
+    return this.group.shared ? this.group.spec : undefined;
+  }
+
+  get watched(): boolean {
+    return this.group.watched;
+  }
+
+  get hungry(): boolean {
+    return this.group.hungry;
+  }
+
+  /** How many messages are not settled. */
+  get lag(): number {
+    return this.open + this.#unread;
+  }
+
+  get #unread(): number {
+    if (this.closed) return this.#unreadAtClose;
+    return this.cursors.reduce((sum, cursor) => sum + cursor.feed.unread, 0);
+  }
+
+  attach(feed: Feed): void {
+    const Kind = this.group.spec.order === "key" ? KeyCursor : Cursor;
+    const cursor = feed.reader = new Kind(this, feed, this.group.bounded ? 0 : Infinity);
+    // An array that is pushed to reserves room for many, and most taps have one cursor.
+    if (this.cursors.length === 0) this.cursors = [cursor];
+    else this.cursors.push(cursor);
+    if (feed.pending()) cursor.offer();
+  }
+
+  redrive(letter: Letter): void {
+    (this.redrives ??= new RedriveLane(this)).add(letter);
+  }
+
+  /** Counts skips. Those of one burst share an event. */
+  skip(count: number): void {
+    const { monitor } = this.group.context;
+    const pending = this.skipped > this.#skipsReported;
+    this.skipped += count;
+    if (pending || count === 0 || !monitor.verbose) return;
+    SETTLED.then(() => {
+      const count = this.skipped - this.#skipsReported;
+      const { name: subscription, topic: { name: topic } } = this;
+      this.#skipsReported = this.skipped;
+      const description = `${show(subscription)} skipped ${count} message(s) of ${show(topic)}`;
+      monitor.emit({ type: "skip", subscription, topic, count, description });
+    });
+  }
+
+  diagnose(): string {
+    if (this.burying > 0) return "the dead-letter store is full: redrive or remove letters";
+    const members = this.group.members.values();
+    if (members.length === 0) return "the group has no members: join it, or call deleteGroup";
+    return members.map((member) => member.diagnose()).find(Boolean) ??
+      (this.inFlight > 0
+        ? "a message in hand is not acknowledged"
+        : this.group.sleepers?.size
+        ? "it is retrying a message that fails"
+        : members.some((member) => member.attended)
+        ? "it is waiting for the engine"
+        : "nobody reads it");
+  }
+
+  fail(error: unknown): void {
+    this.group.end({ error });
+  }
+
+  lose(what: "topic" | "group"): void {
+    if (what === "group") this.group.end();
+    else this.group.context.topicLost(this.topic.name);
+  }
+
+  /** Lets go of the topic. What is in hand can still be settled, but nothing comes again. */
+  close(): void {
+    if (this.closed) return;
+    this.#unreadAtClose = this.#unread;
+    this.closed = true;
+    this.redrives?.giveUp();
+    this.group.context.office.dismiss(this);
+    // After the broker has closed, stats go on showing what was left.
+    if (this.group.context.closed) return;
+    this.topic.unfollow(this);
+    for (const cursor of this.cursors) cursor.feed.close();
+  }
+}

@@ -1,0 +1,75 @@
+/** Where an accepted message was put. */
+export interface Receipt<Topic extends string = string> {
+  /** The same on every attempt, and unique across brokers and restarts. */
+  readonly id: string;
+  /** The topic that it was published to. */
+  readonly topic: Topic;
+  /** Its partition, counted from 0. */
+  readonly partition: number;
+  /** Its place in the partition, counted from 0. */
+  readonly offset: number;
+  /** When it was accepted, in milliseconds since the epoch. */
+  readonly timestamp: number;
+}
+
+/** A message's data, without the means to settle it. */
+export interface MessageData<Payload = unknown, Topic extends string = string>
+  extends Receipt<Topic> {
+  /** The key that it was published with. */
+  readonly key: string | undefined;
+  /** The headers that it was published with, frozen. */
+  readonly headers: Readonly<Record<string, string>>;
+  /** The published value. */
+  readonly payload: Payload;
+}
+
+/**
+ * A message inside the broker. The publisher drafts it and the engine stamps it with
+ * its place. From then on it is shared and never changed: the optional fields appear
+ * on one subscriber's copy.
+ */
+export interface Entry extends MessageData {
+  id: string;
+  partition: number;
+  offset: number;
+  timestamp: number;
+  /** Whether each reader gets its own copy of the payload. */
+  readonly clone: boolean;
+  /** The payload as a durable engine keeps it. */
+  encoded?: string | Uint8Array;
+  /** Attempts used so far. `Infinity` if it cannot be delivered at all. */
+  readonly spent?: number;
+  /** Why the last attempt failed. */
+  readonly error?: unknown;
+  /** How many messages were skipped just before it. */
+  readonly skipped?: number;
+  /** The dead letter that it is redriven from. */
+  readonly letter?: Letter;
+}
+
+/** A dead letter inside the broker. A message has at most one per subscription. */
+export interface Letter {
+  readonly entry: Entry;
+  readonly subscription: string;
+  readonly error: unknown;
+  readonly attempts: number;
+  readonly failedAt: number;
+}
+
+export const NO_HEADERS: MessageData["headers"] = Object.freeze({});
+
+export function letterKey({ subscription, entry }: Letter): string {
+  return `${subscription}\n${entry.id}`;
+}
+
+export function payloadOf(entry: Entry): unknown {
+  return entry.clone ? structuredClone(entry.payload) : entry.payload;
+}
+
+export function receiptOf({ id, topic, partition, offset, timestamp }: Entry): Receipt {
+  return { id, topic, partition, offset, timestamp };
+}
+
+export function dataOf(entry: Entry): MessageData {
+  return { ...receiptOf(entry), key: entry.key, headers: entry.headers, payload: payloadOf(entry) };
+}

@@ -1,0 +1,109 @@
+import { cannot } from "../base/check.ts";
+import { show } from "../base/show.ts";
+
+/** The broker is closed, or closed before the work was done. */
+export class BrokerClosedError extends Error {
+  /** Creates the error. */
+  constructor(message: string) {
+    super(message);
+    this.name = "BrokerClosedError";
+  }
+}
+
+/** A publish found no room and could not wait for it. */
+export class TopicFullError extends Error {
+  /** The topic that is full. */
+  readonly topic: string;
+  /** The partition that is full. */
+  readonly partition: number;
+  /** The names of the subscriptions in the way. */
+  readonly subscriptions: readonly string[];
+
+  /** Creates the error. */
+  constructor(message: string, at: Pick<TopicFullError, "topic" | "partition" | "subscriptions">) {
+    super(message);
+    this.name = "TopicFullError";
+    this.topic = at.topic;
+    this.partition = at.partition;
+    this.subscriptions = at.subscriptions;
+  }
+}
+
+/** One thing that is wrong with a payload, in the form of Standard Schema. */
+export interface PayloadIssue {
+  /** What is wrong. */
+  readonly message: string;
+  /** Where in the payload. */
+  readonly path?: readonly (PropertyKey | { readonly key: PropertyKey })[] | undefined;
+}
+
+/** A payload failed its topic's schema, or cannot be cloned or stored. */
+export class InvalidPayloadError extends Error {
+  /** The topic that refused it. */
+  readonly topic: string;
+  /** What is wrong with it. */
+  readonly issues: readonly PayloadIssue[];
+
+  /** Creates the error, with a message made from the first issue. */
+  constructor(topic: string, issues: readonly PayloadIssue[], options?: ErrorOptions) {
+    const path = Array.from(
+      issues[0]?.path ?? [],
+      (p) => String(typeof p === "object" ? p.key : p),
+    );
+    super(
+      `${cannot("publish to", topic)}: invalid payload` +
+        (path.length > 0 ? ` at ${show(path.join("."))}` : "") +
+        `: ${show({ toString: () => issues[0]?.message })}` +
+        (issues.length > 1 ? ` (and ${issues.length - 1} more)` : ""),
+      options,
+    );
+    this.name = "InvalidPayloadError";
+    this.topic = topic;
+    this.issues = issues;
+  }
+}
+
+/** A subscription was told to start at a place that is not in the log. */
+export class OffsetOutOfRangeError extends Error {
+  /** The topic. */
+  readonly topic: string;
+  /** The partition. */
+  readonly partition: number;
+  /** The oldest offset that is held. */
+  readonly start: number;
+  /** The offset that the next message will get. */
+  readonly end: number;
+
+  /** Creates the error. */
+  constructor(
+    message: string,
+    at: Pick<OffsetOutOfRangeError, "topic" | "partition" | "start" | "end">,
+  ) {
+    super(message);
+    this.name = "OffsetOutOfRangeError";
+    this.topic = at.topic;
+    this.partition = at.partition;
+    this.start = at.start;
+    this.end = at.end;
+  }
+}
+
+export function brokerClosed(action: string, subject?: string): BrokerClosedError {
+  return new BrokerClosedError(`${cannot(action, subject)}: the broker is closed`);
+}
+
+/** `maxWaiting` is given if that limit is why the publish cannot wait. */
+export function topicFull(
+  topic: string,
+  partition: number,
+  subscriptions: string[],
+  maxWaiting?: number,
+): TopicFullError {
+  return new TopicFullError(
+    `${cannot("publish to", topic)}: partition ${partition} is full, held by ` +
+      (subscriptions.slice(0, 5).map(show).join(", ") || "publishes still being stored") +
+      (subscriptions.length > 5 ? ` and ${subscriptions.length - 5} more` : "") +
+      (maxWaiting === undefined ? "" : `, and maxWaiting (${maxWaiting}) is reached`),
+    { topic, partition, subscriptions },
+  );
+}

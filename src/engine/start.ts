@@ -1,0 +1,43 @@
+// The rules of `from`, which are the same on every engine.
+
+import { cannot } from "../base/check.ts";
+import { show } from "../base/show.ts";
+import type { StartPosition } from "./engine.ts";
+import { OffsetOutOfRangeError } from "./errors.ts";
+import type { Ids } from "./ids.ts";
+import type { Topic } from "./topic.ts";
+
+/** `from` as it applies to `topic`. Throws if it cannot. */
+export function startOn(topic: Topic, from: StartPosition, named: boolean): StartPosition {
+  if (from === "latest" || topic.config.retainMessages > 0) return from;
+  if (!named) return "latest";
+  throw new Error(
+    `${cannot("replay", topic.name)}: it keeps no history. ` +
+      'Give the topic a "retention", or leave "from" out',
+  );
+}
+
+export function isExact(from: StartPosition | undefined): from is number | { after: string } {
+  return typeof from === "number" || typeof from === "object" && !(from instanceof Date);
+}
+
+/**
+ * The offset that an exact position names on a single partition, and how many messages
+ * a subscription that `skips` has missed by starting there.
+ */
+export function locate(
+  topic: string,
+  from: number | { after: string },
+  { ids, start, end }: { ids: Ids; start: number; end: number },
+  skips: boolean,
+): { offset: number; missed: number } {
+  const offset = typeof from === "number" ? from : ids.offsetOf(from.after) + 1;
+  if (offset >= start && offset <= end) return { offset, missed: 0 };
+  if (skips) return { offset: start, missed: offset < start ? start - offset : 0 };
+  throw new OffsetOutOfRangeError(
+    `${cannot("read", topic)} ${
+      typeof from === "number" ? `from offset ${from}` : `after ${show(from.after)}`
+    }: that place is not in the log, which runs from ${start} to ${end}`,
+    { topic, partition: 0, start, end },
+  );
+}
