@@ -10,7 +10,7 @@ import {
 import { DURATION, FUNCTION, limit, NAME, nested, oneOf, overlay } from "../base/rules.ts";
 import type { HandlerOptions, RetryOptions } from "./types.ts";
 
-export type Retry = { readonly [Name in keyof RetryOptions]-?: RetryOptions[Name] & {} };
+export type Retry = { readonly [Name in keyof RetryOptions]-?: NonNullable<RetryOptions[Name]> };
 
 /** How one member treats the messages that it takes. */
 export interface Policy {

@@ -1,0 +1,51 @@
+import { fileURLToPath } from "node:url";
+
+export const ROOT = fileURLToPath(new URL("../../", import.meta.url));
+
+/** Starts `deno` in the project's folder, and collects what it prints. */
+export function startDeno(args, options = {}) {
+  const child = new Deno.Command(Deno.execPath(), {
+    args,
+    cwd: ROOT,
+    env: { NO_COLOR: "1" },
+    stdin: "piped",
+    stdout: "piped",
+    stderr: "piped",
+    ...options,
+  }).spawn();
+  const output = { stdout: "", stderr: "" };
+  const collect = async (name) => {
+    for await (const text of child[name].pipeThrough(new TextDecoderStream())) output[name] += text;
+  };
+  const stdin = child.stdin.getWriter();
+  const done = Promise.all([child.status, collect("stdout"), collect("stderr")])
+    .then(async ([{ code, signal }]) => {
+      await stdin.close().catch(() => {});
+      return { code, signal, ...output };
+    });
+  const kill = (signal = "SIGKILL") => {
+    try {
+      child.kill(signal);
+    } catch {
+      // It has exited by itself.
+    }
+    return done;
+  };
+  return { output, stdin, done, kill, [Symbol.asyncDispose]: () => kill() };
+}
+
+export async function runDeno(args, input = "") {
+  const { stdin, done } = startDeno(args);
+  await stdin.write(new TextEncoder().encode(input)).then(() => stdin.close()).catch(() => {});
+  return await done;
+}
+
+/** Runs a program that imports the package, with no permissions unless `flags` give some. */
+export function runScript(source, ...flags) {
+  return runDeno(["run", "--no-prompt", ...flags, "-"], source);
+}
+
+export function tempDir() {
+  const path = Deno.makeTempDirSync({ prefix: "sluice-" });
+  return { path, [Symbol.dispose]: () => Deno.removeSync(path, { recursive: true }) };
+}
