@@ -25,6 +25,8 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined>, Owner {
     try {
       reader.check(this);
     } catch (error) {
+      // A refused loop must not end the subscription under the one that is reading it.
+      this.#done = !reader.isReadBy(this);
       return Promise.reject(error);
     }
     reader.enter(this);

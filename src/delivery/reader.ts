@@ -36,6 +36,10 @@ export class Reader extends Member implements Case<unknown>, Cancel {
     }
   }
 
+  isReadBy(loop: Owner): boolean {
+    return this.#loop === loop;
+  }
+
   /** Throws if something other than `loop` is reading. */
   check(loop?: Owner): void {
     if (this.#waiter === undefined && (this.#loop === undefined || this.#loop === loop)) return;

@@ -1,0 +1,87 @@
+import { assertEquals, assertThrows } from "@std/assert";
+import { range } from "../support/data.ts";
+import { track, until } from "../support/waiting.ts";
+import { AT_ONCE, payloads, test } from "./harness.ts";
+
+function collect(subscription, options) {
+  const got = [];
+  const loop = track((async () => {
+    for await (const batch of subscription.batches(options)) got.push(payloads(batch));
+  })());
+  return { got, loop };
+}
+
+test("a batch goes when it is full, or once it has lingered", async (t) => {
+  const broker = t.open();
+  const { got } = collect(broker.subscribe("t"), { size: 3, linger: 100 });
+  await broker.publishAll("t", range(4));
+  await until(() => got.length === 1), await t.quiet();
+  t.time.tick(60);
+  await broker.publish("t", 4);
+  t.time.tick(39), await t.quiet();
+  assertEquals(got, [[0, 1, 2]]);
+  t.time.tick(1);
+  await until(() => got.length === 2);
+  assertEquals(got[1], [3, 4]);
+});
+
+test("a batch stops lingering when publishers wait, and on drain and close", async (t) => {
+  const broker = t.open({ defaults: { capacity: 3 } });
+  const subscription = broker.subscribe("t");
+  const { got, loop } = collect(subscription, { size: 100, linger: Infinity });
+  await broker.publishAll("t", range(4));
+  await subscription.drain();
+  await broker.publish("t", 4);
+  await broker.close();
+  await loop.promise;
+  assertEquals(got.flat(), range(5));
+  if (t.is("owner")) assertEquals(got, [[0, 1, 2], [3], [4]]);
+});
+
+test("a batch holds one partition", async (t) => {
+  const broker = t.open({ defaults: { partitions: 2 } });
+  const subscription = broker.subscribe("t");
+  await broker.publishAll("t", range(6));
+  const { got } = collect(subscription, { size: 3, linger: Infinity });
+  await broker.drain();
+  assertEquals(got.sort(), [[0, 2, 4], [1, 3, 5]]);
+});
+
+test("a failed batch comes again with the members it has left", async (t) => {
+  const broker = t.open();
+  const subscription = broker.subscribe("t", { retry: AT_ONCE });
+  await broker.publishAll("t", range(6));
+  const batches = subscription.batches({ size: 3, linger: Infinity });
+  const { value: first } = await batches.next();
+  assertEquals([first[1].deadLetter("bad"), first[1].deadLetter(), first[0].ack], [
+    true,
+    false,
+    undefined,
+  ]);
+  assertEquals([first.nack(), first.ack(), first[0].deadLetter()], [true, false, false]);
+  const { value: second } = await batches.next();
+  assertEquals([payloads(second), second[0].attempt], [[0, 2], 2]);
+  const { value: third } = await batches.next();
+  third.deadLetter("all bad");
+  await subscription.drain();
+  const letters = await broker.deadLetters.list();
+  assertEquals(letters.map(({ message }) => message.payload), [1, 3, 4, 5]);
+});
+
+test("leaving a loop of batches gives the batch back to the group", "owner", async (t) => {
+  const broker = t.open();
+  const first = broker.subscribe("t", { group: "g" });
+  await broker.publishAll("t", range(4));
+  for await (const _ of first.batches({ size: 3 })) break;
+  const { got } = collect(broker.subscribe("t", { group: "g" }), { size: 2 });
+  await broker.drain();
+  assertEquals(got, [[0, 1], [2], [3]]);
+});
+
+test("batches refuse bad options and key order", (t) => {
+  const broker = t.open();
+  assertThrows(() => broker.subscribe("t").batches(), TypeError, "size is required");
+  assertThrows(() => broker.subscribe("t").batches({ size: 0 }), RangeError, "size must be");
+  const byKey = broker.subscribe("t", { order: "key" });
+  assertThrows(() => byKey.batches({ size: 2 }), TypeError, 'order: "partition"');
+});

@@ -1,0 +1,138 @@
+import { assertEquals, assertRejects, assertStrictEquals } from "@std/assert";
+import { range } from "../support/data.ts";
+import { never, until } from "../support/waiting.ts";
+import { AT_ONCE, fail, record, subscriptionStats, test } from "./harness.ts";
+
+const ONCE = { maxAttempts: 1 };
+
+async function listed(broker, filter?) {
+  return (await broker.deadLetters.list(filter)).map(({ message }) => message.payload);
+}
+
+test("after its last attempt a message is a dead letter, and the rest move on", async (t) => {
+  const broker = t.open();
+  const thrown = new RangeError("poison");
+  const { seen } = record(broker, "t", { name: "s", retry: AT_ONCE }, ({ payload }) => {
+    if (payload === "bad") throw thrown;
+  });
+  const receipt = await broker.publish("t", "bad", { key: "k", headers: { a: "b" } });
+  await broker.publish("t", "good");
+  await broker.drain();
+  assertEquals(seen, [...Array(5).fill("bad"), "good"]);
+  const [{ error, ...letter }] = await broker.deadLetters.list();
+  assertEquals(letter, {
+    message: { ...receipt, key: "k", headers: { a: "b" }, payload: "bad" },
+    subscription: "s",
+    attempts: 5,
+    failedAt: t.time.now,
+  });
+  assertEquals([error.name, error.message, error.stack], ["RangeError", "poison", thrown.stack]);
+  assertStrictEquals(t.events("dead-letter")[0].letter.error, thrown);
+  assertEquals((await broker.stats()).deadLetters, 1);
+  assertEquals((await subscriptionStats(broker, "s")).deadLettered, 1);
+});
+
+test("a redriven letter can fail again, and no one else sees it twice", async (t) => {
+  const broker = t.open();
+  let broken = true;
+  const attempts = [];
+  record(broker, "t", { retry: { ...AT_ONCE, maxAttempts: 2 } }, ({ attempt }) => {
+    attempts.push(attempt);
+    if (broken) fail();
+  });
+  const other = record(broker, "t");
+  await broker.publish("t", "x");
+  await broker.drain();
+  assertEquals(await broker.deadLetters.redrive(), 1);
+  await broker.drain();
+  assertEquals(await listed(broker), ["x"]);
+  broken = false;
+  const twice = [broker.deadLetters.redrive(), broker.deadLetters.redrive()];
+  assertEquals(await Promise.all(twice), [1, 0]);
+  await broker.drain();
+  assertEquals([attempts, other.seen, await listed(broker)], [[1, 2, 1, 2, 1], ["x"], []]);
+});
+
+test("letters are filtered, limited and removed, oldest first", async (t) => {
+  const broker = t.open();
+  record(broker, "a", { name: "one" }, ({ deadLetter }) => deadLetter("no"));
+  record(broker, "b", { name: "two" }, ({ deadLetter }) => deadLetter());
+  const ids = [];
+  for (const [n, topic] of [..."abab"].entries()) {
+    ids.push((await broker.publish(topic, n)).id);
+    await broker.drain();
+  }
+  assertEquals(await listed(broker, { limit: 3 }), [0, 1, 2]);
+  assertEquals(await listed(broker, { topic: "b" }), [1, 3]);
+  assertEquals(await listed(broker, { subscription: "one", limit: 1 }), [0]);
+  assertEquals(await listed(broker, { id: ids[2], topic: "b" }), []);
+  assertEquals((await broker.deadLetters.list())[0].error, "no");
+  await assertRejects(() => broker.deadLetters.remove({ topics: "a" }), TypeError, '"topics"');
+  assertEquals(await broker.deadLetters.remove({ id: ids[2] }), 1);
+  assertEquals(await broker.deadLetters.remove(), 3);
+});
+
+test("a letter stays until a subscription of its name has settled it", async (t) => {
+  const broker = t.open();
+  const first = record(broker, "t", { name: "s", retry: ONCE }, () => fail());
+  await broker.publishAll("t", range(3));
+  await broker.drain();
+  first.subscription.unsubscribe();
+  record(broker, "t", { name: "another" });
+  assertEquals(await broker.deadLetters.redrive(), 0);
+  const second = broker.subscribe("t", { name: "s" });
+  assertEquals(await broker.deadLetters.redrive(), 3);
+  assertEquals([(await second.receive()).payload, (await second.receive()).payload], [0, 1]);
+  second.unsubscribe();
+  assertEquals(await listed(broker), [1, 2]);
+});
+
+test("a full store holds the partition until a letter is removed", async (t) => {
+  const broker = t.open({ deadLetters: { capacity: 2 } });
+  const { seen } = record(broker, "t", { retry: ONCE }, () => fail());
+  await broker.publishAll("t", range(4));
+  await until(() => seen.length === 3), await t.quiet();
+  assertEquals([seen, await listed(broker)], [[0, 1, 2], [0, 1]]);
+  await broker.deadLetters.remove();
+  await broker.drain();
+  assertEquals(await listed(broker), [2, 3]);
+});
+
+test("a full store can be redriven without a deadlock", async (t) => {
+  const broker = t.open({ deadLetters: { capacity: 1 } });
+  let broken = true;
+  const { seen } = record(broker, "t", { retry: ONCE }, () => broken && fail());
+  await broker.publishAll("t", range(3));
+  await until(() => seen.length === 2), await t.quiet();
+  broken = false;
+  await broker.deadLetters.redrive();
+  await broker.drain();
+  assertEquals([seen, await listed(broker)], [[0, 1, 0, 2], [1]]);
+});
+
+test("drop-oldest keeps the newest letters", async (t) => {
+  const broker = t.open({ deadLetters: { capacity: 2, overflow: "drop-oldest" } });
+  record(broker, "t", { retry: ONCE }, () => fail());
+  await broker.publishAll("t", range(5));
+  await broker.drain();
+  assertEquals(await listed(broker), [3, 4]);
+});
+
+test("a redriven letter that is abandoned is still held", async (t) => {
+  const broker = t.open();
+  const { seen } = record(broker, "t", { retry: ONCE }, () => seen.length > 1 ? never() : fail());
+  await broker.publish("t", 1);
+  await broker.drain();
+  await broker.deadLetters.redrive();
+  await until(() => seen.length === 2);
+  assertEquals((await broker.close({ timeout: 0 })).deadLetters, 1);
+});
+
+test("a listener that throws or rejects breaks nothing", async (t) => {
+  let calls = 0;
+  const broker = t.open({ onEvent: () => calls++ % 2 ? fail() : Promise.reject(new Error()) });
+  record(broker, "t", { retry: AT_ONCE }, () => fail());
+  await broker.publishAll("t", [1, 2]);
+  await broker.drain();
+  assertEquals([await listed(broker), calls], [[1, 2], 10]);
+});

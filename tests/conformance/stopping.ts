@@ -1,0 +1,152 @@
+import { BrokerClosedError } from "@sluice/broker";
+import { assertEquals, assertRejects, assertThrows } from "@std/assert";
+import { range } from "../support/data.ts";
+import { never, track, turn, until } from "../support/waiting.ts";
+import { AT_ONCE, fail, payloads, record, take, test, topicStats } from "./harness.ts";
+
+async function loopOver(subscription, body) {
+  for await (const message of subscription) await body(message);
+}
+
+test("close lets a pipeline finish, then ends loops and refuses calls", async (t) => {
+  const broker = t.open({ defaults: { capacity: 2 } });
+  const last = record(broker, "c", { retry: AT_ONCE }, ({ attempt }) => attempt < 2 && fail());
+  const loop = loopOver(broker.subscribe("b"), ({ payload }) => broker.publish("c", payload));
+  broker.subscribe("a", ({ payload }) => turn().then(() => broker.publish("b", payload)));
+  for (const n of range(6)) broker.publish("a", n);
+  const closed = broker.close();
+  assertEquals([broker.closing, await closed], [true, { abandoned: 0, deadLetters: 0 }]);
+  assertEquals([await loop, last.seen], [undefined, range(6).flatMap((n) => [n, n])]);
+  await assertRejects(() => broker.publish("a", 1), BrokerClosedError);
+  await assertRejects(() => broker.publishAll("a", []), BrokerClosedError);
+  await assertRejects(() => broker.createTopic("a"), BrokerClosedError);
+  assertThrows(() => broker.subscribe("a"), BrokerClosedError);
+  assertEquals(await broker.close(), await closed);
+});
+
+test("drain waits for retries and loops, but not for an unread subscription", async (t) => {
+  const broker = t.open();
+  broker.subscribe("t");
+  const gate = Promise.withResolvers();
+  record(broker, "t", {}, ({ attempt }) => attempt < 2 && fail());
+  loopOver(broker.subscribe("t"), ({ ack }) => (ack(), gate.promise));
+  broker.publish("t", 1);
+  const drained = track(broker.drain());
+  await until(() => t.events("retry").length === 1), await t.quiet();
+  t.time.tick(100), await t.quiet();
+  assertEquals(drained.state, "pending");
+  const stop = new AbortController();
+  const aborted = broker.drain({ signal: stop.signal });
+  stop.abort(new RangeError());
+  await assertRejects(() => aborted, RangeError);
+  gate.resolve();
+  await drained.promise;
+});
+
+test("a subscription's drain aims at what was published before the call", async (t) => {
+  const broker = t.open({ defaults: { capacity: 1 } });
+  const subscription = broker.subscribe("t");
+  broker.publish("t", 1), broker.publish("t", 2);
+  const drained = track(subscription.drain());
+  track(broker.publish("t", 3));
+  await subscription.receive();
+  const second = await subscription.receive();
+  await t.quiet();
+  assertEquals(drained.state, "pending");
+  second.ack();
+  await drained.promise;
+});
+
+test("a drain does not wait for a publish that is withdrawn", async (t) => {
+  const broker = t.open({ defaults: { capacity: 1 } });
+  broker.subscribe("t");
+  const { subscription } = record(broker, "t");
+  await broker.publish("t", 1);
+  const stop = new AbortController();
+  track(broker.publish("t", 2, { signal: stop.signal }));
+  const drained = track(subscription.drain());
+  await t.quiet();
+  assertEquals(drained.state, "pending");
+  stop.abort();
+  await drained.promise;
+});
+
+test("close returns at its timeout, aborts what is in hand and reports it", async (t) => {
+  const broker = t.open();
+  const signals = [];
+  const hang = ({ signal }) => (signals.push(signal), never());
+  const gate = Promise.withResolvers();
+  record(broker, "t", { name: "hangs" }, hang);
+  record(broker, "t", { name: "fails", retry: { maxAttempts: Infinity } }, () => fail());
+  const loop = loopOver(broker.subscribe("t", { name: "loops" }), (m) => (hang(m), gate.promise));
+  await broker.publishAll("t", range(3));
+  await until(() => signals.length === 2);
+  const closed = track(broker.close({ timeout: 60_000 }));
+  broker.close({ timeout: 1000 });
+  t.time.tick(999), await t.quiet();
+  assertEquals([closed.state, signals[0].aborted], ["pending", false]);
+  t.time.tick(1);
+  assertEquals(await closed.promise, { abandoned: 9, deadLetters: 0 });
+  assertEquals(signals.map(({ reason }) => reason.name), Array(2).fill("BrokerClosedError"));
+  const [{ count, subscriptions }] = t.events("abandoned");
+  assertEquals([count, subscriptions.toSorted()], [9, ["fails", "hangs", "loops"]]);
+  gate.resolve();
+  await assertRejects(() => loop, BrokerClosedError);
+});
+
+test("verdicts given during close count", async (t) => {
+  const broker = t.open({ defaults: { partitions: 2 } });
+  const gate = Promise.withResolvers();
+  const { seen } = record(broker, "t", { retry: { maxAttempts: 1 } }, async ({ payload }) => {
+    await gate.promise;
+    if (payload === "bad") fail();
+  });
+  await broker.publishAll("t", ["good", "bad", "unread"]);
+  await until(() => seen.length === 2);
+  const closed = broker.close({ drain: false });
+  await t.quiet();
+  gate.resolve();
+  assertEquals([await closed, seen.length], [{ abandoned: 1, deadLetters: 1 }, 2]);
+});
+
+test("close rejects the publishers that an unread subscription holds back", async (t) => {
+  const broker = t.open({ defaults: { capacity: 1 } });
+  broker.subscribe("t");
+  await broker.publish("t", 0);
+  const waiting = [broker.publish("t", 1), broker.publishAll("t", [2, 3])].map(track);
+  await broker.close();
+  for (const { promise } of waiting) await assertRejects(() => promise, BrokerClosedError);
+});
+
+test("a closed broker still hands over what it holds", "memory", async (t) => {
+  const broker = t.open();
+  const subscription = broker.subscribe("t");
+  broker.subscribe("t", { group: "memberless" }).unsubscribe();
+  await broker.publishAll("t", range(3));
+  (await subscription.receive()).nack();
+  assertEquals(await broker.close(), { abandoned: 3, deadLetters: 0 });
+  assertEquals(payloads(await Array.fromAsync(subscription)), range(3));
+  assertEquals([(await topicStats(broker)).published, await broker.deadLetters.list()], [3, []]);
+});
+
+test("await using drains a handler, but leaves a group's backlog", async (t) => {
+  const broker = t.open();
+  const [alone, member] = [{}, { group: "g" }].map((options) => record(broker, "t", options, turn));
+  await broker.publishAll("t", range(20));
+  await Promise.all([alone, member].map(({ subscription }) => subscription[Symbol.asyncDispose]()));
+  assertEquals([alone.seen, await alone.subscription.finished], [range(20), { unread: 0 }]);
+  const rest = await take(broker.subscribe("t", { group: "g" }), 20 - member.seen.length);
+  assertEquals([...member.seen, ...payloads(rest)], range(20));
+});
+
+test("await using gives up at closeTimeout", async (t) => {
+  const broker = t.open({ closeTimeout: 500 });
+  const [first] = range(2).map(() => record(broker, "t", {}, never));
+  await broker.publishAll("t", range(2));
+  await until(() => first.seen.length === 1);
+  for (const [n, resource] of [first.subscription, broker].entries()) {
+    const disposed = resource[Symbol.asyncDispose]();
+    await t.quiet(), t.time.tick(500), await disposed;
+    assertEquals(t.events("abandoned")[n].count, 2);
+  }
+});
