@@ -1,0 +1,132 @@
+// What the promises say must happen, in plain maps. It sees only what a user can.
+
+import { assert, assertEquals } from "@std/assert";
+
+/** The model of one group, or of a subscription outside any. */
+export class Consumer {
+  /** By payload: `{ attempts, inHand, notBefore, fate, filed }`. */
+  messages = new Map();
+  /** By partition or key: the newest payload seen, and whether it is unsettled. */
+  lanes = new Map();
+  members = new Set();
+  /** By topic and partition, the first offset that it is owed. */
+  origins;
+  skipped = 0;
+  mayBeRedriven = false;
+
+  constructor(name, topics, options) {
+    Object.assign(this, { name, topics, options });
+  }
+
+  #lane({ topic, partition, key, payload }) {
+    const byKey = this.options.order === "key";
+    const name = `${topic}/${partition}/${byKey ? key ?? payload : ""}`;
+    if (!this.lanes.has(name)) this.lanes.set(name, { last: -1, open: new Set() });
+    return this.lanes.get(name);
+  }
+
+  /** Messages are handed over together: one, or a batch. Payloads rise in call order. */
+  delivered(messages, closed) {
+    const lane = this.#lane(messages[0]);
+    const inBatch = new Set(messages.map(({ payload }) => payload));
+    for (const { topic, payload, attempt } of messages) {
+      const about = `${this.name} got ${payload}, attempt ${attempt}`;
+      if (!this.messages.has(payload)) this.messages.set(payload, { attempts: 0, notBefore: 0 });
+      const state = this.messages.get(payload);
+      assert(this.topics.includes(topic), `${about} of another topic`);
+      assert(!state.inHand, `${about} while it was in hand`);
+      if (state.mayRepeat) Object.assign(state, { mayRepeat: false, fate: undefined });
+      assert(state.fate !== "acknowledged", `${about} after its ack`);
+      assert(attempt <= this.options.retry.maxAttempts, `${about} past the limit`);
+      if (state.filed) {
+        assert(this.mayBeRedriven, `${about} after it was dead-lettered`);
+        assert(attempt === 1 || attempt === state.attempts + 1 || state.loose, about);
+      } else {
+        assert(state.fate === undefined, `${about} when it should be a dead letter`);
+        if (!state.loose) assertEquals(attempt, state.attempts + 1, about);
+        assert(closed || Date.now() >= state.notBefore, `${about} before its delay was over`);
+        assert(lane.open.has(payload) || payload > lane.last, `${about} out of order`);
+        for (const other of lane.open) {
+          assert(other > payload || inBatch.has(other), `${about} before ${other} was settled`);
+        }
+        lane.open.add(payload);
+        lane.last = Math.max(lane.last, payload);
+      }
+      Object.assign(state, { attempts: attempt, inHand: true, fate: undefined });
+    }
+  }
+
+  /** `how` is "ack", "fail", "dead" or "withdrawn". */
+  concluded(message, how, delay = 0) {
+    const state = this.messages.get(message.payload);
+    state.inHand = false;
+    state.notBefore = Date.now() + delay;
+    if (how === "withdrawn") state.attempts--;
+    if (how === "ack") state.fate = "acknowledged";
+    const spent = how === "fail" && state.attempts >= this.options.retry.maxAttempts;
+    if (how === "dead" || spent) state.fate = "dead";
+    if (state.fate) this.#lane(message).open.delete(message.payload);
+  }
+
+  filed({ message, attempts }) {
+    const state = this.messages.get(message.payload);
+    const about = `${this.name} dead-lettered ${message.payload}`;
+    assert(state.fate === "dead" || state.loose, `${about} for no reason`);
+    if (!state.loose) assertEquals(attempts, state.attempts, about);
+    Object.assign(state, { filed: true, fate: "dead" });
+    this.#lane(message).open.delete(message.payload);
+  }
+
+  /** A new broker may repeat what had not moved the stored position. */
+  reopened() {
+    const byKey = this.options.order === "key";
+    for (const state of this.messages.values()) {
+      state.notBefore = 0;
+      if (state.fate === "dead" && !state.filed || byKey && state.fate) {
+        state.mayRepeat = state.loose = true;
+      }
+    }
+    if (byKey) this.mayBeRedriven = true;
+    for (const lane of this.lanes.values()) lane.last = -1;
+  }
+
+  /** The accepted publishes that it is owed and has neither acknowledged nor dead-lettered. */
+  unsettled(publishes) {
+    return publishes.filter(({ payload, receipt }) => {
+      if (!receipt || !this.topics.includes(receipt.topic)) return false;
+      if (receipt.offset < this.origins[receipt.topic][receipt.partition]) return false;
+      const state = this.messages.get(payload);
+      return state?.fate !== "acknowledged" && !state?.filed;
+    }).length - this.skipped;
+  }
+}
+
+/** Offsets follow the order of the calls, with no gap, and what was refused went nowhere. */
+export function checkPublishes(publishes, consumers) {
+  const ends = new Map();
+  for (const { payload, receipt, refused } of publishes) {
+    assert(receipt || refused, `Publish ${payload} never settled`);
+    if (refused) {
+      assert(consumers.every(({ messages }) => !messages.has(payload)), `Refused ${payload} came`);
+      continue;
+    }
+    const partition = `${receipt.topic}/${receipt.partition}`;
+    assertEquals(receipt.offset, ends.get(partition) ?? 0, `The offset of ${payload}`);
+    ends.set(partition, receipt.offset + 1);
+  }
+}
+
+export function checkBounds(stats, options) {
+  assert(stats.deadLetters <= options.deadLetters.capacity, "Too many dead letters");
+  for (const { name, partitions, waitingPublishers, subscriptions } of stats.topics) {
+    const { capacity, retention, maxWaiting } = options.topics[name];
+    const room = capacity + (retention?.messages ?? 0);
+    assert(partitions.every(({ start, end }) => end - start <= room), `${name} holds too much`);
+    assert(waitingPublishers <= maxWaiting, `Too many publishers wait on ${name}`);
+    assert(subscriptions.every((s) => s.inFlight >= 0 && s.lag >= s.inFlight), "Impossible lag");
+    assert(
+      waitingPublishers === 0 || partitions.some(({ start, end }) => end - start === room),
+      `Publishers wait on ${name}, which has room`,
+    );
+  }
+}

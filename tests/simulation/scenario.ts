@@ -1,0 +1,240 @@
+// One run: a seed picks the options and the faults, the real broker runs under fake time,
+// and once the faults stop everything has to drain.
+
+import { Broker, BrokerClosedError, TopicFullError } from "@sluice/broker";
+import { assert, assertEquals } from "@std/assert";
+import { FakeTime } from "@std/testing/time";
+import { range, seeded, seedMathRandom, watchedSignal } from "../support/data.ts";
+import { track, turns } from "../support/waiting.ts";
+import { Member, STYLES } from "./member.ts";
+import { checkBounds, checkPublishes, Consumer } from "./model.ts";
+
+const STEPS = 120;
+const TOPICS = ["t.a", "t.b"];
+
+/** `engine` makes the engine of each broker, if it is a durable one. Gives the deliveries seen. */
+export async function simulate(seed, engine?) {
+  using time = new FakeTime();
+  using _ = seedMathRandom(seed);
+  const world = new World(seeded(seed), time, engine);
+  try {
+    return await world.run();
+  } catch (cause) {
+    throw new Error(`Seed ${seed} failed: ${cause.message}`, { cause });
+  } finally {
+    await world.broker.close({ timeout: 0 });
+  }
+}
+
+class World {
+  publishes = [];
+  consumers = [];
+  /** How to go on with each message that a member holds. */
+  hands = new Set();
+  calm = false;
+  closed = false;
+  #pending = [];
+  #failures = [];
+  #watched = watchedSignal();
+  signal = this.#watched.signal;
+
+  constructor(random, time, engine) {
+    Object.assign(this, { random, time, engine, haste: random.pick([0, 0.5, 0.9]) });
+    const topic = () => ({
+      capacity: 1 + random.below(6),
+      partitions: 1 + random.below(3),
+      maxWaiting: random.pick([0, 3, 1000]),
+      retention: random.pick([undefined, { messages: 1 + random.below(4) }]),
+    });
+    this.options = {
+      topics: Object.fromEntries(TOPICS.map((name) => [name, topic()])),
+      deadLetters: {
+        capacity: random.pick([1, 3, 1000]),
+        overflow: random.pick(["wait", "drop-oldest"]),
+      },
+      stallTimeout: Infinity,
+      onEvent: (event) => this.check(() => this.#hear(event)),
+    };
+    this.broker = new Broker({ ...this.options, engine: engine?.() });
+  }
+
+  /** The broker swallows what handlers and listeners throw, so failures are kept for later. */
+  check(run) {
+    try {
+      run();
+    } catch (error) {
+      this.#failures.push(error);
+    }
+  }
+
+  /** `promise` has to settle before the run ends. */
+  expect(promise) {
+    const excused = (error) => error instanceof BrokerClosedError || this.#failures.push(error);
+    this.#pending.push(track(promise.catch(excused)));
+  }
+
+  move() {
+    if (this.calm) return "return";
+    return this.random.pick(["return", "return", "ack", "ack", "nack", "throw", "dead", "pluck"]);
+  }
+
+  #hear(event) {
+    if (event.type === "error") throw event.error;
+    const name = event.subscription ?? event.letter?.subscription;
+    const consumer = this.consumers.find((consumer) => consumer.name === name);
+    if (event.type === "skip") consumer.skipped += event.count;
+    if (event.type === "dead-letter") consumer.filed(event.letter);
+  }
+
+  async #settle() {
+    await turns(this.engine ? 3 : 2);
+    if (this.#failures.length > 0) throw this.#failures[0];
+  }
+
+  #live() {
+    return this.consumers.filter((c) => !c.deleted && (c.options.group || c.members.size > 0));
+  }
+
+  #publish() {
+    const { random } = this;
+    const stop = new AbortController();
+    const publish = { payload: this.publishes.length, stop };
+    this.publishes.push(publish);
+    this.broker.publish(random.pick(TOPICS), publish.payload, {
+      key: random.pick([undefined, "hot", "hot", "a", "b"]),
+      wait: !random.chance(0.1),
+      signal: random.pick([stop.signal, this.signal]),
+    }).then((receipt) => publish.receipt = receipt, (error) => {
+      publish.refused = true;
+      const known = error instanceof TopicFullError || error instanceof BrokerClosedError;
+      if (!known && error !== stop.signal.reason) this.#failures.push(error);
+    });
+  }
+
+  async #found() {
+    const { random } = this;
+    const name = `c${this.consumers.length}`;
+    const topics = random.pick([[TOPICS[0]], [TOPICS[1]], TOPICS]);
+    const grouped = random.chance(0.5);
+    const replays = topics.every((topic) => this.options.topics[topic].retention);
+    const consumer = new Consumer(name, topics, {
+      ...grouped ? { group: name } : { name, slow: random.pick(["wait", "wait", "skip"]) },
+      order: random.pick(["partition", "key"]),
+      from: replays ? random.pick(["earliest", "latest"]) : "latest",
+      retry: { maxAttempts: 1 + random.below(3), minTimeout: random.pick([0, 10]) },
+    });
+    consumer.match = topics === TOPICS && random.chance(0.5);
+    this.consumers.push(consumer);
+    const stats = this.broker.stats();
+    this.#join(consumer);
+    const { topics: known } = await stats;
+    const edge = consumer.options.from === "latest" ? "end" : "start";
+    consumer.origins = Object.fromEntries(topics.map((topic) => [
+      topic,
+      range(3).map((n) => known.find(({ name }) => name === topic)?.partitions[n]?.[edge] ?? 0),
+    ]));
+  }
+
+  #join(consumer) {
+    const { random } = this;
+    const byKey = consumer.options.order === "key";
+    const style = random.pick(STYLES.filter((style) => !byKey || style !== "batches"));
+    new Member(this, consumer, style, {
+      ...consumer.options,
+      ack: random.pick(["auto", "auto", "manual"]),
+      ackTimeout: random.pick([undefined, 50]),
+      concurrency: style === "handler" ? random.pick([undefined, 1, byKey ? 3 : 1]) : undefined,
+      signal: this.signal,
+    });
+  }
+
+  /** Closes at once, with whatever is in hand, and opens the same store again. */
+  async #reopen() {
+    await this.#settle();
+    await this.broker.close({ timeout: 0 });
+    for (const act of [...this.hands]) act("return");
+    await this.#settle();
+    for (const consumer of this.consumers) consumer.members.clear(), consumer.reopened();
+    this.broker = new Broker({ ...this.options, engine: this.engine() });
+  }
+
+  async #step() {
+    const { random, broker } = this;
+    const consumer = random.pick(this.#live());
+    const roll = random.below(100);
+    if (roll < 30) range(1 + random.below(3)).forEach(() => this.#publish());
+    else if (roll < 65) random.pick([...this.hands])?.(this.move());
+    else if (roll < 69) random.pick(this.publishes.slice(-5))?.stop.abort();
+    else if (roll < 78) await this.#settle(), this.time.tick(random.pick([5, 30, 60]));
+    else if (roll < 84 || !consumer) this.#live().length < 4 && await this.#found();
+    else if (roll < 89) consumer.options.group && this.#join(consumer);
+    else if (roll < 93) await this.#settle(), random.pick([...consumer.members])?.leave();
+    else if (roll < 96) {
+      consumer.mayBeRedriven = true;
+      await broker.deadLetters.redrive({ subscription: consumer.name });
+    } else if (roll < 97) await broker.deadLetters.remove();
+    else if (roll < 98) this.expect(broker.drain({ signal: this.signal }));
+    else if (roll < 99) {
+      this.expect(random.pick([...consumer.members])?.subscription.drain() ?? turns(0));
+    } else if (this.engine) await this.#reopen();
+    if (random.chance(0.4)) return;
+    await this.#settle();
+    checkBounds(await this.broker.stats(), this.options);
+  }
+
+  /** Lets members finish and timers fire until nothing is left to happen. */
+  async #runOut() {
+    for (let idle = 0, rounds = 0; idle < 2; rounds++) {
+      assert(rounds < 2000, "It never came to rest");
+      await this.#settle();
+      const held = [...this.hands];
+      for (const act of held) act(this.move());
+      const removed = this.closed && this.engine ? 0 : await this.broker.deadLetters.remove();
+      idle = held.length > 0 || removed > 0 || this.time.next() ? 0 : idle + 1;
+    }
+  }
+
+  async #finishCalmly() {
+    for (const consumer of this.#live()) if (consumer.members.size === 0) this.#join(consumer);
+    await this.#runOut();
+    checkPublishes(this.publishes, this.consumers);
+    for (const consumer of this.#live()) {
+      assertEquals(consumer.unsettled(this.publishes), 0, `What ${consumer.name} never settled`);
+    }
+    const { topics } = await this.broker.stats();
+    assert(topics.every(({ subscriptions }) => subscriptions.every(({ lag }) => lag === 0)));
+    this.closed = true;
+    assertEquals((await this.broker.close()).abandoned, 0);
+  }
+
+  async #finishAbruptly() {
+    const { random } = this;
+    const owed = this.#live().filter(({ options }) => !this.engine || !options.group);
+    await this.#settle();
+    // Members that have left may still hold messages, which the model no longer counts.
+    const orphans = [...this.hands].reduce((sum, act) => sum + act.orphans(), 0);
+    this.closed = true;
+    const options = { timeout: random.pick([0, 40, Infinity]), drain: random.chance(0.5) };
+    const closing = track(this.broker.close(options));
+    await this.#settle();
+    this.time.tick(random.pick([0, 40]));
+    await this.#runOut();
+    assertEquals(closing.state, "resolved");
+    const lost = owed.reduce((sum, consumer) => sum + consumer.unsettled(this.publishes), 0);
+    const { abandoned } = closing.value;
+    assert(abandoned >= lost, `${lost} were lost, and ${abandoned} reported`);
+    assert(abandoned <= lost + orphans, `${lost} were lost, and ${abandoned} reported`);
+  }
+
+  async run() {
+    for (const _ of range(STEPS)) await this.#step();
+    await this.#settle();
+    this.calm = true;
+    await (this.random.chance(0.3) ? this.#finishAbruptly() : this.#finishCalmly());
+    await this.#settle();
+    checkPublishes(this.publishes, this.consumers);
+    assert(this.#pending.every(({ state }) => state === "resolved"), "Something still waits");
+    assertEquals([this.time.next(), this.#watched.listeners.size], [false, 0], "Left behind");
+    return this.consumers.reduce((sum, { messages }) => sum + messages.size, 0);
+  }
+}
