@@ -1,5 +1,4 @@
 import { checkOptions, type Rules } from "../base/check.ts";
-import { SETTLED } from "../base/pace.ts";
 import { limit, TEXT } from "../base/rules.ts";
 import { deadLetterOf } from "../delivery/office.ts";
 import { brokerClosed } from "../engine/errors.ts";
@@ -12,9 +11,7 @@ const LIST_FILTER: Rules = { ...FILTER, limit: limit(0) };
 /** Makes `broker.deadLetters`. */
 export function createDeadLetters({ context, store, host }: Parts): DeadLetters {
   const { office } = context;
-  let previous: Promise<unknown> = SETTLED;
 
-  // Calls take turns, so that a letter cannot be both removed and redriven.
   async function inTurn<Filter, T>(
     action: string,
     filter: Filter,
@@ -24,9 +21,7 @@ export function createDeadLetters({ context, store, host }: Parts): DeadLetters 
     checkOptions(filter, rules, action);
     if (context.closed && store.durable) throw brokerClosed(action);
     const copy = { ...filter };
-    const result = previous.then(() => call(copy));
-    office.track(previous = result.catch(() => {}));
-    return await result;
+    return await office.inTurn(() => call(copy));
   }
 
   return {

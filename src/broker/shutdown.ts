@@ -74,8 +74,9 @@ export class Shutdown {
     }
     for (const group of live) {
       group.rouse();
-      if (group.members.size > 0 || group.shared && store.durable) continue;
-      losses.set(group.label, group.lag);
+      if (group.members.size > 0) continue;
+      for (const tap of group.taps) tap.close();
+      if (!group.shared || !store.durable) losses.set(group.label, group.lag);
     }
     context.halted = false;
     for (const member of members.filter(stays)) {

@@ -3,6 +3,7 @@
 // - A letter that is being redriven stays stored, hidden, and keeps its room. Failing again
 //   therefore never waits for room.
 
+import { SETTLED } from "../base/pace.ts";
 import { type Cancel, Queue } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
@@ -45,6 +46,7 @@ export class DeadLetterOffice {
   #stall: Cancel | undefined;
   #retry: Cancel | undefined;
   #closed = false;
+  #lastTurn: Promise<unknown> = SETTLED;
   readonly #underWay = new Set<Promise<unknown>>();
 
   constructor(store: LetterStore, options: OfficeOptions, monitor: Monitor) {
@@ -94,7 +96,7 @@ export class DeadLetterOffice {
   /** A redriven letter is settled. If it failed again, it has been replaced and is not hidden. */
   clear(letter: Letter): void {
     if (!this.#hidden.delete(letterKey(letter))) return;
-    this.track(this.remove([letter]).catch((error) => this.#monitor.report(error)));
+    this.#track(this.remove([letter]).catch((error) => this.#monitor.report(error)));
   }
 
   /** `tap` has closed, so its letters stop waiting for room. */
@@ -108,8 +110,15 @@ export class DeadLetterOffice {
     this.#file();
   }
 
+  /** Whatever lists letters and acts on them takes turns, so that none is dropped and redriven. */
+  inTurn<T>(work: () => Promise<T>): Promise<T> {
+    const result = this.#lastTurn.then(work);
+    this.#track(this.#lastTurn = result.catch(() => {}));
+    return result;
+  }
+
   /** Has a drain wait for `work`, which must not reject. */
-  track(work: Promise<unknown>): void {
+  #track(work: Promise<unknown>): void {
     this.#underWay.add(work);
     work.then(() => this.#underWay.delete(work));
   }
@@ -126,7 +135,7 @@ export class DeadLetterOffice {
 
   #file(): void {
     this.#fileAgain = true;
-    if (!this.#filing) this.track(this.#fileAll());
+    if (!this.#filing) this.#track(this.#fileAll());
   }
 
   /** On an engine that answers at once and has room, this never awaits. */
@@ -141,10 +150,9 @@ export class DeadLetterOffice {
         const accepted = typeof put === "boolean" ? put : await put;
         this.#failing = false;
         if (!accepted) {
-          const oldest = overflow === "wait" ? [] : await this.list({}, 1);
-          if (oldest.length > 0) await this.#store.delete(oldest);
-          else if (!this.#fileAgain) break;
-          continue;
+          if (overflow === "drop-oldest") await this.inTurn(() => this.#dropOldest());
+          if (this.#fileAgain) continue;
+          break;
         }
       } catch (error) {
         if (!this.#failing) this.#monitor.report(error, letter.subscription);
@@ -160,6 +168,13 @@ export class DeadLetterOffice {
     }
     this.#filing = false;
     this.#waitForRoom();
+  }
+
+  async #dropOldest(): Promise<void> {
+    // Something may have made room while this waited for its turn.
+    if (this.#fileAgain) return;
+    const oldest = await this.list({}, 1);
+    if (oldest.length > 0) await this.remove(oldest);
   }
 
   #announce(letter: Letter): void {

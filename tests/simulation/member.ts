@@ -65,14 +65,19 @@ export class Member {
     const { world, consumer, style, options } = this;
     const { signal } = messages[0];
     const { promise, resolve } = Promise.withResolvers();
-    let open = true;
+    let [open, implied] = [true, false];
     const conclude = (how, delay?) => {
       if (open) messages.forEach((message) => consumer.concluded(message, how, delay));
       open = false;
     };
     world.check(() => consumer.delivered(messages, world.closed));
-    const aborted = () =>
-      conclude(signal.reason.name === "BrokerClosedError" ? "withdrawn" : "fail");
+    // Returning takes a few microtasks to reach the broker, and a close can come between.
+    const imply = (how) => (implied = open, conclude(how));
+    const aborted = () => {
+      const closed = signal.reason.name === "BrokerClosedError";
+      open ||= closed && implied;
+      conclude(closed ? "withdrawn" : "fail");
+    };
     if (signal.aborted) aborted();
     else signal.addEventListener("abort", aborted);
 
@@ -91,14 +96,14 @@ export class Member {
       if (move === "nack") verdict("fail", () => item.nack("why", { delay: 30 }), 30);
       else if (move === "dead") verdict("dead", () => item.deadLetter("why"));
       else if (move === "throw" && style === "handler" && open) {
-        return conclude("fail"), resolve("throw");
+        return imply("fail"), resolve("throw");
       } else if (move === "throw" && options.ack === "auto" && ["loop", "batches"].includes(style)) {
         return resolve("break");
       } else if (
         move === "ack" || options.ack === "manual" || style !== "handler" && !this.active
       ) {
         verdict("ack", () => item.ack());
-      } else conclude("ack");
+      } else imply("ack");
       resolve("next");
     };
     world.hands.add(Object.assign(act, { orphans: () => this.active ? 0 : messages.length }));

@@ -61,7 +61,10 @@ export class Consumer {
     const state = this.messages.get(message.payload);
     state.inHand = false;
     state.notBefore = Date.now() + delay;
-    if (how === "withdrawn") state.attempts--;
+    if (how === "withdrawn") {
+      Object.assign(state, { attempts: state.attempts - 1, fate: undefined });
+      if (!state.filed) this.#lane(message).open.add(message.payload);
+    }
     if (how === "ack") state.fate = "acknowledged";
     const spent = how === "fail" && state.attempts >= this.options.retry.maxAttempts;
     if (how === "dead" || spent) state.fate = "dead";
