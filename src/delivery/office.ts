@@ -60,8 +60,10 @@ export class DeadLetterOffice {
   }
 
   async list(filter: DeadLetterFilter, limit = Infinity): Promise<Letter[]> {
-    const letters = await this.#store.list(filter, limit + this.#hidden.size);
-    return letters.filter((letter) => !this.#hidden.has(letterKey(letter))).slice(0, limit);
+    // A copy, since one that is settled while the store answers is still in the answer.
+    const hidden = new Set(this.#hidden);
+    const letters = await this.#store.list(filter, limit + hidden.size);
+    return letters.filter((letter) => !hidden.has(letterKey(letter))).slice(0, limit);
   }
 
   async remove(letters: readonly Letter[]): Promise<number> {
@@ -145,6 +147,11 @@ export class DeadLetterOffice {
     for (let place; (place = this.#returning.first ?? this.#arriving.first);) {
       const { letter, tap, stored } = place.value;
       this.#fileAgain = false;
+      if (this.#closed && tap.closed) {
+        place.cancel(); // It has been reported as abandoned.
+        this.restore(letter);
+        continue;
+      }
       try {
         const put = this.#store.put(letter, place.queue === this.#returning ? Infinity : capacity);
         const accepted = typeof put === "boolean" ? put : await put;
