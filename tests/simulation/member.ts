@@ -97,7 +97,9 @@ export class Member {
       else if (move === "dead") verdict("dead", () => item.deadLetter("why"));
       else if (move === "throw" && style === "handler" && open) {
         return imply("fail"), resolve("throw");
-      } else if (move === "throw" && options.ack === "auto" && ["loop", "batches"].includes(style)) {
+      } else if (
+        move === "throw" && options.ack === "auto" && ["loop", "batches"].includes(style)
+      ) {
         return resolve("break");
       } else if (
         move === "ack" || options.ack === "manual" || style !== "handler" && !this.active
