@@ -1,0 +1,32 @@
+import { assert, assertEquals, assertMatch, assertStringIncludes } from "@std/assert";
+import { runDeno } from "../support/process.ts";
+
+async function run(...args) {
+  const { code, stdout, stderr } = await runDeno(["run", "--no-prompt", ...args]);
+  assertEquals([code, stderr], [0, ""]);
+  return stdout;
+}
+
+Deno.test("orders: every service handles every order, with no permissions", async () => {
+  const output = await run("examples/orders.ts");
+  const ids = (pattern) => [...output.matchAll(pattern)].map(([, id]) => id).join("");
+  assertEquals(ids(/charged order (\d)/g), "12345678");
+  assertEquals(ids(/shipped order (\d)/g), "12356784");
+  assertStringIncludes(output, "confirmed order 2 on attempt 3");
+  assertMatch(output, /│ shipping +│ +8 │ +1 │ +1 │ +0 │/);
+});
+
+Deno.test("select: alerts go first, and it idles and stops", async () => {
+  const kinds = (await run("examples/select.ts")).match(/^\w+/gm);
+  assertEquals(kinds.join(" "), "alert alert chore chore idle chore idle stop");
+});
+
+Deno.test("webhooks: in order, 20 at once, with a dead letter and a deadline", async () => {
+  const output = await run("--allow-net=127.0.0.1", "examples/webhooks.ts");
+  assertStringIncludes(output, "31 of 31 customers got all their hooks in order");
+  assertStringIncludes(output, "after 1 attempt(s): Error: gone answered 410");
+  assertStringIncludes(output, "1 dead letter, and 1 call abandoned");
+  const most = Number(output.match(/At most (\d+) calls/)[1]);
+  assert(most > 1 && most <= 20, output);
+  assert(Number(output.match(/a wait of (\d+) ms/)[1]) >= 1000, output);
+});

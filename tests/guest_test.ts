@@ -1,0 +1,152 @@
+// Sluice as a guest in a process: it lets timers run, lets go of memory, and lets the process exit.
+
+import { after, Broker, Channel, select } from "@sluice/broker";
+import { assert, assertEquals, assertMatch } from "@std/assert";
+import { range, watchedSignal } from "./support/data.ts";
+import { runScript } from "./support/process.ts";
+import { never, turn } from "./support/waiting.ts";
+
+const quiet = { onEvent() {} };
+const FLOODS = {
+  "a publisher and a loop": async (broker, going) => {
+    (async () => {
+      for await (const _ of broker.subscribe("t"));
+    })();
+    while (going()) await broker.publish("t", 0);
+  },
+  "an endless publishAll and a handler": (broker, going) => {
+    broker.subscribe("t", () => {});
+    return broker.publishAll("t", {
+      [Symbol.iterator]: () => ({ next: () => ({ done: !going() }) }),
+    });
+  },
+  "a handler that feeds itself": async (broker, going) => {
+    broker.subscribe("t", () => going() && broker.publish("t", 0), { order: "key" });
+    await broker.publish("t", 0);
+  },
+  "retries without a delay": async (broker, going) => {
+    const retry = { minTimeout: 0, maxAttempts: Infinity };
+    broker.subscribe("t", ({ nack }) => going() && nack(), { retry });
+    await broker.publish("t", 0);
+  },
+  "nacks in a loop of receives": async (broker, going) => {
+    const subscription = broker.subscribe("t", { retry: { minTimeout: 0, maxAttempts: Infinity } });
+    await broker.publish("t", 0);
+    while (going()) (await subscription.receive()).nack();
+  },
+  "refused publishes": async (broker, going) => {
+    broker.subscribe("t");
+    while (going()) await broker.publish("t", 0, { wait: false }).catch(() => {});
+  },
+  "redrives that fail again": async (broker, going) => {
+    broker.subscribe("t", ({ deadLetter }) => deadLetter());
+    await broker.publish("t", 0);
+    while (going()) await broker.drain().then(() => broker.deadLetters.redrive());
+  },
+};
+
+for (const [name, flood] of Object.entries(FLOODS)) {
+  Deno.test(`a timer gets through ${name}`, async () => {
+    const broker = new Broker({ ...quiet, defaults: { capacity: 8 } });
+    const giveUp = performance.now() + 5000;
+    let fired = false;
+    const timer = new Promise((resolve) => setTimeout(() => resolve(fired = true), 10));
+    await flood(broker, () => !fired && performance.now() < giveUp);
+    await broker.close();
+    await timer;
+    assert(performance.now() < giveUp, "The flood had to stop before the timer could fire");
+  });
+}
+
+async function collected(refs) {
+  await turn();
+  gc();
+  return refs.filter((ref) => ref.deref() === undefined).length;
+}
+
+Deno.test("settled payloads can be collected, however they were read", async () => {
+  await using broker = new Broker(quiet);
+  broker.subscribe("t", () => {});
+  broker.subscribe("t", () => {}, { order: "key", group: "g" });
+  const retry = { minTimeout: 0 };
+  broker.subscribe("t", ({ attempt, nack }) => attempt === 1 && nack(), { retry });
+  const subscription = broker.subscribe("t");
+  const refs = await Promise.all(
+    range(100).map(async (n) => {
+      const payload = { n };
+      await broker.publish("t", payload, { key: `${n % 7}` });
+      return new WeakRef(payload);
+    }),
+  );
+  for (const _ of refs) await subscription.receive().then(({ ack }) => ack());
+  await broker.drain();
+  assertEquals(await collected(refs), 100);
+});
+
+Deno.test("a million messages and selects fit in a small heap", async () => {
+  const { code, stdout } = await runScript(
+    `import { Broker, Channel, select } from "@sluice/broker";
+    const broker = new Broker();
+    const [busy, silent, pending] = [broker.subscribe("t"), new Channel(), new Promise(() => {})];
+    await broker.publishAll("t", [0, 0, 0, 0, 0]);
+    let sum = 0;
+    for (let n = 0; n < 1e6; n++) {
+      await broker.publish("t", 1, { key: "k" + n });
+      const picked = n % 10 ? undefined : await select({ busy, silent, pending });
+      sum += (picked?.value ?? await busy.receive()).payload;
+    }
+    console.log(sum);`,
+    "--v8-flags=--max-old-space-size=16",
+  );
+  assertEquals([code, stdout], [0, "999995\n"]);
+});
+
+Deno.test("10,000 waits on one signal leave no listener, however they end", async () => {
+  const { signal, listeners } = watchedSignal();
+  const broker = new Broker({ ...quiet, defaults: { capacity: 1 } });
+  const channel = new Channel();
+  broker.subscribe("t", () => {}, { signal });
+  broker.subscribe("stuck", never, { signal });
+  const waits = range(2000).flatMap(() => [
+    broker.publish("t", 0, { signal }),
+    broker.publishAll("stuck", [0], { signal }),
+    broker.subscribe("idle", { signal }).receive({ signal }),
+    select({ channel, timeout: after(1) }, { signal }),
+    broker.drain({ signal }),
+  ]);
+  const settled = Promise.allSettled(waits);
+  await waits.at(-5);
+  await broker.close({ timeout: 0 });
+  await settled;
+  assertEquals(listeners.size, 0);
+});
+
+Deno.test("a script exits by itself after close, whatever timers were pending", async () => {
+  const { code, stdout, stderr } = await runScript(
+    `import { Broker } from "@sluice/broker";
+    const broker = new Broker();
+    const slow = { retry: { minTimeout: 1e7, maxTimeout: 1e7 }, ackTimeout: 1e7 };
+    broker.subscribe("t", () => Promise.reject("no"), { ...slow, name: "failing" });
+    const reader = broker.subscribe("t", slow);
+    await broker.publish("t", 1);
+    const message = await reader.receive();
+    await broker.close({ timeout: 10 });
+    console.log(message.nack());`,
+  );
+  assertEquals([code, stdout], [0, "true\n"]);
+  assertEquals(stderr, '[sluice] Abandoned 1 unsettled message(s) of "failing"\n');
+});
+
+Deno.test("a script that never closes its broker exits once it is idle", async () => {
+  const { code, stdout, stderr } = await runScript(
+    `import { Broker } from "@sluice/broker";
+    const broker = new Broker({ defaults: { capacity: 1, retention: { age: 1e7 } } });
+    broker.subscribe("t", ({ payload }) => console.log(payload), { ackTimeout: 1e7 });
+    broker.subscribe("t", ({ deadLetter }) => deadLetter("%c\\n"), { until: "end", from: 0 });
+    broker.subscribe("%s", ({ deadLetter }) => deadLetter("%c\\n"));
+    await broker.publishAll("t", [1, 2]);
+    await broker.publish("%s", 3);`,
+  );
+  assertEquals([code, stdout], [0, "1\n2\n"]);
+  assertMatch(stderr, /^\[sluice\] "%s#3" dead-lettered offset 0 of "%s" .*: "%c\\n"\n$/);
+});

@@ -1,0 +1,75 @@
+// Never run, only type-checked. Each expected error fails the check if it goes away.
+
+import { after, Broker, Channel, select, trySelect } from "@sluice/broker";
+
+type Same<A, B> = (<T>() => T extends A ? 1 : 2) extends (<T>() => T extends B ? 1 : 2) ? true
+  : false;
+/** `is<T>()(value)` compiles only if `value` is exactly a `T`. */
+declare function is<T>(): <V>(
+  value: V,
+  ...mismatch: Same<T, V> extends true ? [] : [never]
+) => void;
+
+interface Topics {
+  "orders.new": { id: number };
+  "orders.paid": { amount: bigint };
+  logs: string;
+  [room: `room.${string}`]: string[];
+}
+const broker = new Broker<Topics>({ topics: { logs: { capacity: 1 }, "room.a": {} } });
+
+// @ts-expect-error: the helper itself has to be able to fail
+is<string>()(1);
+// @ts-expect-error: no such topic
+new Broker<Topics>({ topics: { log: {} } });
+// @ts-expect-error: no such topic
+broker.publish("order", { id: 1 });
+// @ts-expect-error: another topic's payload
+broker.publish("logs", { id: 1 });
+// @ts-expect-error: another topic's payload
+broker.publishAll("room.a", ["text"]);
+// @ts-expect-error: no such topic
+broker.subscribe(["logs", "log"]);
+// @ts-expect-error: concurrency needs a handler
+broker.subscribe("logs", { concurrency: 2 });
+// @ts-expect-error: a subscription with a handler cannot be read
+broker.subscribe("logs", () => {}).receive();
+
+broker.publishAll("orders.new", [{ id: 1 }], { key: (order) => `${order.id}` });
+broker.subscribe(`room.${Date.now()}`, ({ payload }) => is<string[]>()(payload));
+
+for await (const message of broker.subscribe(["logs", "orders.new"])) {
+  if (message.topic === "logs") is<string>()(message.payload);
+  else is<{ id: number }>()(message.payload);
+}
+for await (const { topic } of broker.subscribe({ match: "orders.*" })) {
+  is<"orders.new" | "orders.paid">()(topic);
+}
+for await (const batch of broker.subscribe("logs").batches({ size: 2 })) {
+  is<string>()(batch[0]!.payload);
+  // @ts-expect-error: a batch is settled whole
+  batch[0]!.ack();
+}
+for await (const { payload } of new Broker().subscribe("anything")) is<unknown>()(payload);
+
+const numbers = new Channel<number>();
+const picked = await select({
+  log: broker.subscribe("logs"),
+  number: numbers,
+  sent: numbers.sendCase(1),
+  date: Promise.resolve(new Date()),
+  stop: AbortSignal.abort(),
+  idle: after(1),
+  off: null,
+});
+is<"log" | "number" | "sent" | "date" | "stop" | "idle">()(picked.key);
+if (picked.key === "log" && !picked.done) is<string>()(picked.value.payload);
+if (picked.key === "number") is<number | undefined>()(picked.value);
+if (picked.key === "date") is<Date>()(picked.value);
+
+// @ts-expect-error: not a case
+select({ text: "text" });
+// @ts-expect-error: a promise cannot be polled
+trySelect({ date: Promise.resolve(new Date()) });
+// @ts-expect-error: not this channel's type
+numbers.sendCase("1");
