@@ -1,0 +1,102 @@
+// What Sluice costs the rest of the process: heap, late timers, and latency.
+
+import { Broker } from "@sluice/broker";
+import type { Payload, Row } from "../row.ts";
+import { atMost, expect, heap, percentile, readAll, times } from "../row.ts";
+
+const IDLE = 50_000;
+
+const open = (): Broker<Record<string, Payload>> =>
+  new Broker({ defaults: { capacity: 1024 }, stallTimeout: Infinity });
+
+async function idleSubscriber(): Promise<number> {
+  const broker = open();
+  const before = await heap();
+  let seen = 0;
+  const listen = async (): Promise<void> => {
+    for await (const _ of broker.subscribe("t")) seen++;
+  };
+  for (let n = 0; n < IDLE; n++) listen();
+  await broker.publish("t", { n: 0 });
+  await broker.drain();
+  const after = await heap();
+  await broker.close();
+  expect(seen, IDLE);
+  return (after - before) / IDLE;
+}
+
+async function idleTopic(): Promise<number> {
+  const broker = open();
+  const before = await heap();
+  for (let n = 0; n < IDLE; n++) await broker.publish(`topic.${n}`, { n });
+  const after = await heap();
+  expect((await broker.stats()).topics.length, IDLE);
+  return (after - before) / IDLE;
+}
+
+/** Kilobytes that the heap gains between the first tenth of the messages and the last. */
+async function growth(count: number, stalled: boolean): Promise<number> {
+  const broker = open();
+  const reading = readAll(broker.subscribe("t"), count, ({ payload }) => payload.n);
+  if (stalled) broker.subscribe("t", () => new Promise(() => {}), { slow: "skip" });
+  let early = 0;
+  for (let n = 0; n < count; n++) {
+    await broker.publish("t", { n });
+    if (n === count / 10) early = await heap();
+  }
+  await reading;
+  const late = await heap();
+  await broker.close({ timeout: 0 });
+  return (late - early) / 1000;
+}
+
+async function timerGap(subscribers: number): Promise<number> {
+  const broker = open();
+  const count = 10_000_000 / subscribers;
+  const reads = times(subscribers, () => readAll(broker.subscribe("t"), count, (m) => m.payload.n));
+  const gaps: number[] = [];
+  let last = performance.now();
+  const tick = (): number => gaps.push(-last + (last = performance.now()));
+  setInterval(tick, 1);
+  for (let n = 0; n < count; n++) await broker.publish("t", { n });
+  await Promise.all(reads);
+  tick();
+  return percentile(gaps, 0.95);
+}
+
+/** Microseconds from the call of `publish` to the body of a waiting loop. */
+async function latency(share: number): Promise<number> {
+  const broker = open();
+  const [count, delays] = [100_000, [] as number[]];
+  let sentAt = 0;
+  const reading = readAll(broker.subscribe("t"), count, ({ payload }) => {
+    delays.push((performance.now() - sentAt) * 1000);
+    return payload.n;
+  });
+  for (let n = 0; n < count; n++) {
+    do await new Promise((resolve) => setImmediate(resolve)); while (delays.length < n);
+    sentAt = performance.now();
+    await broker.publish("t", { n });
+  }
+  await reading;
+  return percentile(delays, share);
+}
+
+function row(work: string, unit: string, limit: number, trial: () => Promise<number>): Row {
+  return { work, unit, contenders: { Sluice: trial }, goal: atMost(limit), rounds: 3 };
+}
+
+export const rows: Row[] = [
+  row("Heap per idle subscriber, with its loop", "bytes", 2000, idleSubscriber),
+  row("Heap per idle topic", "bytes", 1500, idleTopic),
+  row("Heap growth over 50 M messages", "kB", 1000, () => growth(50_000_000, false)),
+  row("Heap growth over 5 M, one subscriber stalled", "kB", 1000, () => growth(5_000_000, true)),
+  row("Gap of a 1 ms timer under flood, p95", "ms", 10, () => timerGap(1)),
+  row("The same with 1,000 subscribers", "ms", 10, () => timerGap(1000)),
+  {
+    work: "From publish to delivery",
+    unit: "µs",
+    contenders: { p50: () => latency(0.5), p99: () => latency(0.99) },
+    rounds: 3,
+  },
+];
