@@ -1,3 +1,4 @@
+import { EventEmitter, on } from "node:events";
 import { Broker, Channel, select } from "@sluice/broker";
 import type { Payload, Row } from "../row.ts";
 import { expect, type Job, rate, times, timesTheBest } from "../row.ts";
@@ -144,8 +145,7 @@ const RALLIES: Record<string, Job> = {
       ));
     return () => rally(count, subscribe, (t, p) => PubSub.publishUnsafe(hubs[t], p), (p) => p);
   },
-  "node:events": async (count) => {
-    const { EventEmitter, on } = await import("node:events");
+  "node:events": (count) => {
     const emitter = new EventEmitter();
     return () => rally(count, (t) => on(emitter, t), (t, p) => emitter.emit(t, p), ([p]) => p);
   },

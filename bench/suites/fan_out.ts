@@ -1,5 +1,6 @@
 // One publisher and many subscribers. Figures count deliveries: messages times subscribers.
 
+import { EventEmitter, on } from "node:events";
 import { Broker, type HandlerOptions } from "@sluice/broker";
 import type { Payload, Row } from "../row.ts";
 import { expect, type Job, payloads, rate, readAll, times, timesTheBest } from "../row.ts";
@@ -90,14 +91,50 @@ function bare(subscribers: number): Job {
     Promise.all(times(subscribers, () => readAll(counter(), count, (p) => p.n)));
 }
 
+/** The least that the API can cost: an awaited receipt and a message each, and no broker. */
+function objectsAlone(subscribers: number): Job {
+  return (count) => async () => {
+    const [id, topic, partition, timestamp, headers] = ["id", "t", 0, Date.now(), {}];
+    const log = new Array<Payload>(CAPACITY);
+    const publish = (payload: Payload) => {
+      log[payload.n % CAPACITY] = payload;
+      return Promise.resolve({ id, topic, partition, offset: payload.n, timestamp });
+    };
+    const subscribe = (offset = -1) => {
+      const next = () => {
+        const payload = log[++offset % CAPACITY]!;
+        const value = {
+          id,
+          topic,
+          partition,
+          offset,
+          timestamp,
+          key: id,
+          headers,
+          payload,
+          attempt: 1,
+          skipped: 0,
+        };
+        return Promise.resolve({ value, done: false });
+      };
+      return { [Symbol.asyncIterator]: () => ({ next }) };
+    };
+    // Each takes one microtask a message, so the publisher stays one ahead.
+    const publishing = (async () => {
+      for (let n = 0; n < count; n++) await publish({ n });
+    })();
+    await Promise.all(times(subscribers, () => readAll(subscribe(), count, (m) => m.payload.n)));
+    await publishing;
+  };
+}
+
 function loops(work: string, subscribers: number, ratio: number): Row {
   const count = 2_000_000 / subscribers;
   const trials: Row["contenders"] = {
     "Sluice": () => rate(count, sluice(subscribers)),
     "Effect": () => rate(count, effect(subscribers)),
-    "node:events": async () => {
-      const { EventEmitter, on } = await import("node:events");
-      return await emitted<Payload[]>(count, () => {
+    "node:events": () => {
+      return emitted<Payload[]>(count, () => {
         const emitter = new EventEmitter().setMaxListeners(0);
         const sources = times(subscribers, () => on(emitter, "t"));
         return { sources, emit: (payload) => emitter.emit("t", payload), numberOf: (a) => a[0]!.n };
@@ -124,6 +161,7 @@ function loops(work: string, subscribers: number, ratio: number): Row {
       });
     },
     "Web Streams": () => rate(count / 4, webStreams(subscribers)),
+    "(objects alone)": () => rate(count, objectsAlone(subscribers)),
     "(bare iterator)": () => rate(count, bare(subscribers)),
   };
   return {

@@ -7,7 +7,7 @@ import { atMost, expect, heap, percentile, readAll, times } from "../row.ts";
 const IDLE = 50_000;
 
 const open = (): Broker<Record<string, Payload>> =>
-  new Broker({ defaults: { capacity: 1024 }, stallTimeout: Infinity });
+  new Broker({ defaults: { capacity: 1024 }, onEvent(): void {} });
 
 async function idleSubscriber(): Promise<number> {
   const broker = open();

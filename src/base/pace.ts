@@ -7,14 +7,18 @@
 
 const SLICE_MS = 4;
 /** The most operations that share one reading of the clock. */
-const MAX_STRIDE = 16;
+const MAX_STRIDE = 32;
 
 // Taken at load: a turn has to come even while the timers are fake.
 const immediate = (globalThis as { setImmediate?: (run: () => void) => void }).setImmediate;
 
+const RealDate = Date;
+
 let turn: Promise<boolean> | undefined;
 let sliceStart: number | undefined;
 let cut = false;
+/** Whether the slice before this one was used up. */
+let flooded = false;
 let lastReading = 0;
 let stride = 1;
 let countdown = 0;
@@ -25,8 +29,9 @@ export function nextTurn(): Promise<boolean> {
     const turned = () => {
       resolve(cut);
       turn = sliceStart = undefined;
+      flooded = cut;
       cut = false;
-      countdown = 0;
+      countdown = stride = 0;
     };
     if (immediate) return immediate(turned);
     const { port1, port2 } = new MessageChannel();
@@ -49,6 +54,7 @@ function readClock(): Promise<unknown> | undefined {
     nextTurn();
   } else if (Math.abs(now - sliceStart) >= SLICE_MS) {
     cut = true;
+    stride = 0;
     return turn;
   } else {
     // The clock costs more than an operation, so read it less often while it stands still.
@@ -56,6 +62,14 @@ function readClock(): Promise<unknown> | undefined {
   }
   lastReading = now;
   countdown = stride;
+}
+
+/**
+ * `Date.now()`, which costs as much as the rest of a publish. In a sustained flood on the real
+ * clock, it is the reading that the last few operations share.
+ */
+export function timestamp(): number {
+  return flooded && stride === MAX_STRIDE && Date === RealDate ? lastReading : Date.now();
 }
 
 /** A timer fired, so the time that led up to it was spent idle, or was fake. */
@@ -67,6 +81,12 @@ export function restartSlice(): void {
 export function paced<T>(outcome: Promise<T>): Promise<T> {
   const turn = pace();
   return turn === undefined ? outcome : outcome.finally(() => turn);
+}
+
+/** `paced` for a value that is at hand, with fewer promises. */
+export function pacedValue<T>(value: T): Promise<T> {
+  const turn = pace();
+  return turn === undefined ? Promise.resolve(value) : turn.then(() => value);
 }
 
 /** `SETTLED.then(f)` queues a microtask at a third of the cost of `queueMicrotask`. */

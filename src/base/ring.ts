@@ -1,5 +1,6 @@
 /** A ring never shrinks below this, so that steady traffic does not reallocate. */
 const SLOTS_KEPT = 4096;
+const NO_SLOTS: never[] = [];
 
 /**
  * A first-in, first-out buffer with random access that takes memory as needed.
@@ -8,7 +9,7 @@ const SLOTS_KEPT = 4096;
  * `undefined`, so that what was shifted can be collected.
  */
 export class Ring<T> {
-  #slots: (T | undefined)[] = [];
+  #slots: (T | undefined)[] = NO_SLOTS;
   #head = 0;
   size = 0;
 

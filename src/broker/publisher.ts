@@ -1,6 +1,6 @@
 import { onAbort } from "../base/abort.ts";
 import { BOOLEAN, cannot, check, checkOptions, type Rules, SIGNAL } from "../base/check.ts";
-import { paced } from "../base/pace.ts";
+import { paced, pacedValue } from "../base/pace.ts";
 import { FUNCTION, PLAIN_OBJECT, TEXT } from "../base/rules.ts";
 import { show } from "../base/show.ts";
 import { type Entry, NO_HEADERS, type Receipt, receiptOf } from "../engine/entry.ts";
@@ -41,7 +41,7 @@ export class Publisher {
       const slot = this.#slot(name);
       const entry = draft(slot, payload, options?.key, headers);
       const ticket = this.#append(slot, entry, admission);
-      return paced(ticket === undefined ? Promise.resolve(receiptOf(entry)) : ticket.promise);
+      return ticket === undefined ? pacedValue(receiptOf(entry)) : paced(ticket.promise);
     } catch (error) {
       return paced(Promise.reject(error));
     }

@@ -37,6 +37,7 @@ export class Topics {
   readonly #open = new Map<string, Slot>();
   /** Topics that might be forgotten, least recently used first. */
   readonly #recent = new Queue<Slot>();
+  #latest: Slot | undefined;
 
   constructor(store: Store, options: BrokerOptions) {
     this.#store = store;
@@ -61,13 +62,20 @@ export class Topics {
 
   /** The open topic of that name, or else a draft of it. Counts as a use. */
   get(name: string, action: string): Slot {
+    // Publishers tend to stay on one topic, and that one is touched already.
+    const latest = this.#latest;
+    return latest !== undefined && latest.topic.name === name ? latest : this.#look(name, action);
+  }
+
+  #look(name: string, action: string): Slot {
     const slot = this.#open.get(name);
     if (slot === undefined) return this.#draft(name, action);
     this.touch(slot);
     return slot;
   }
 
-  touch({ recency }: Slot): void {
+  touch(slot: Slot): void {
+    const { recency } = this.#latest = slot;
     if (recency === undefined || this.#recent.last === recency) return;
     recency.cancel();
     this.#recent.append(recency);
@@ -145,6 +153,7 @@ export class Topics {
   #remove(slot: Slot): Tap[] {
     const { taps } = slot;
     this.#open.delete(slot.topic.name);
+    this.#latest = undefined;
     slot.recency?.cancel();
     for (const tap of taps) tap.group.unfollow(tap);
     return taps;

@@ -104,6 +104,7 @@ class Selection {
   readonly #priority: boolean;
   readonly #signal: AbortSignal | undefined;
   #freshPromises = 0;
+  #entering = false;
 
   constructor(cases: unknown, options: SelectOptions | undefined, mayWait: boolean) {
     if (options !== undefined) checkOptions(options, OPTIONS, "select");
@@ -113,10 +114,18 @@ class Selection {
     this.#priority = options?.priority === true;
     this.#signal = options?.signal;
     this.#keys = Object.keys(cases);
-    this.#cases = Object.values(cases).map((source, index) =>
-      (source as Selectable<unknown> | undefined)?.[CASE] ?? this.#adapt(source, index, mayWait)
-    );
-    if (!this.#cases.some(Boolean)) throw new TypeError("Cannot select: no case is enabled");
+    const sources = this.#cases = new Array(this.#keys.length);
+    let [index, enabled] = [0, false];
+    // Only for-in reads an object's values without looking each key up.
+    for (const key in cases) {
+      if (key !== this.#keys[index]) break; // Inherited keys come last.
+      const given = cases[key] as Selectable<unknown> | undefined;
+      const source = sources[index] = given?.[CASE] ?? this.#adapt(given, index, mayWait);
+      enabled ||= source !== undefined;
+      this.#entering ||= source?.enter !== undefined;
+      index++;
+    }
+    if (!enabled) throw new TypeError("Cannot select: no case is enabled");
     this.#enter();
   }
 
@@ -138,6 +147,7 @@ class Selection {
 
   #enter(): void {
     this.#signal?.throwIfAborted();
+    if (!this.#entering) return;
     for (const source of this.#cases) source?.check?.();
     for (const source of this.#cases) source?.enter?.();
   }
@@ -160,18 +170,29 @@ class Selection {
 
   poll(): Picked | undefined {
     const cases = this.#cases;
+    // A guess that hits a ready case is as uniform as a draw among them, and spares the scan.
+    const guess = this.#draw(cases.length);
+    const lucky = cases[guess]?.ready() && this.#try(guess);
+    if (lucky) return lucky;
     const ready: number[] = [];
     for (let i = 0; i < cases.length; i++) if (cases[i]?.ready()) ready.push(i);
     while (ready.length > 0) {
-      const choice = this.#priority ? 0 : Math.floor(Math.random() * ready.length);
-      const index = ready[choice]!;
-      const value = cases[index]!.poll();
-      const done = value === DONE;
-      if (value !== PENDING) {
-        return { key: this.#keys[index]!, value: done ? undefined : value, done };
-      }
+      const choice = this.#draw(ready.length);
+      const picked = this.#try(ready[choice]!);
+      if (picked) return picked;
       ready.splice(choice, 1);
     }
+  }
+
+  #draw(count: number): number {
+    return this.#priority ? 0 : Math.floor(Math.random() * count);
+  }
+
+  #try(index: number): Picked | undefined {
+    const value = this.#cases[index]!.poll();
+    if (value === PENDING) return undefined;
+    const done = value === DONE;
+    return { key: this.#keys[index]!, value: done ? undefined : value, done };
   }
 
   wait(waiter: Waiter<Picked>): Cancel {

@@ -12,8 +12,10 @@ import { backoff } from "./policy.ts";
  */
 export class Attempt {
   readonly lane: Lane;
-  readonly number: number;
+  number: number;
   size: number;
+  /** How often it has been renewed. A message from an earlier round is acknowledged. */
+  round = 0;
   /** Set while a handler that was given this attempt counts as running. */
   running: Cancel | undefined;
   acknowledged = false;
@@ -78,6 +80,15 @@ export class Attempt {
     this.acknowledged = true;
     this.lane.acknowledge(this.size);
     return this.#release();
+  }
+
+  /** Acknowledges, and becomes the attempt at the lane's next message, if there is a short way. */
+  renew(): boolean {
+    if (this.#place === undefined || this.#timer || this.#controller) return false;
+    if (!this.lane.slide()) return false;
+    this.number = 1;
+    this.round++;
+    return true;
   }
 
   nack(error: unknown, delay?: number): boolean {

@@ -66,6 +66,18 @@ export class Cursor extends Lane implements FeedReader, Track {
     return counted;
   }
 
+  // Safe because the long way round would end with this lane in the same hand, and unobserved.
+  override slide(): boolean {
+    const { entries, tap } = this;
+    if (entries.length !== 1 || tap.skips || tap.closed || !tap.group.undisturbed) return false;
+    const entry = this.feed.slide?.(this.limit);
+    if (entry === undefined) return false;
+    entries[0] = entry;
+    this.#oldest = entry.offset;
+    tap.acknowledged++;
+    return true;
+  }
+
   protected advance(): boolean {
     this.#oldest = this.entries.length === 0 ? -1 : this.entries[0]!.offset;
     this.report();

@@ -52,6 +52,12 @@ export class Group {
     return this.#watchers?.first !== undefined;
   }
 
+  /** Whether no other lane or member is waiting its turn, and no one for progress. */
+  get undisturbed(): boolean {
+    const { buffer, receivers } = this.ready;
+    return buffer.size === 0 && receivers.size === 0 && !this.watched && !this.context.halted;
+  }
+
   get hungry(): boolean {
     return this.members.values().some((member) => member.hungry);
   }

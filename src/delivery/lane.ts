@@ -21,9 +21,11 @@ export interface Batching {
   readonly linger: number;
 }
 
+const NO_ENTRIES: Entry[] = [];
+
 export abstract class Lane {
   readonly tap: Tap;
-  readonly entries: Entry[] = [];
+  entries: Entry[] = NO_ENTRIES;
   readonly ledger: Ledger | undefined;
   /** Attempts and burials under way. */
   #holds = 0;
@@ -51,6 +53,11 @@ export abstract class Lane {
     return this.#holds > 0;
   }
 
+  /** Acknowledges the one entry in hand and takes the next in its place, if that is simple. */
+  slide(): boolean {
+    return false;
+  }
+
   /** Offers the lane to the group's members. */
   offer(): void {
     if (this.#offered || this.#holds > 0) return;
@@ -60,11 +67,10 @@ export abstract class Lane {
 
   /** Takes up an offer. Gives how many entries `member` now has in hand, which may be none. */
   claim(member: Member, batching: Batching | undefined): number {
-    const { entries } = this;
     this.#offered = false;
     if (this.#holds > 0 || this.tap.closed) return 0;
-    if (entries.length === 0 && !this.#extend()) return 0;
-    const { spent } = entries[0]!;
+    if (this.entries.length === 0 && !this.#extend()) return 0;
+    const { spent } = this.entries[0]!;
     if (spent !== undefined && !this.#mayRetry(spent, member)) return 0;
     const size = batching === undefined ? 1 : this.#gather(batching, spent);
     if (size === 0) return 0;
@@ -75,8 +81,11 @@ export abstract class Lane {
 
   #extend(): boolean {
     const entry = this.pull();
-    if (entry !== undefined) this.entries.push(entry);
-    return entry !== undefined;
+    if (entry === undefined) return false;
+    // An array that is pushed to reserves room for many, and most lanes only ever hold one.
+    if (this.entries === NO_ENTRIES) this.entries = [entry];
+    else this.entries.push(entry);
+    return true;
   }
 
   #mayRetry(spent: number, member: Member): boolean {

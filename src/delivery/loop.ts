@@ -20,6 +20,12 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined>, Owner {
   }
 
   next(): Promise<Step<T>> {
+    const turn = pace();
+    const value = turn === undefined ? this.#reader.carryOn(this) as T : undefined;
+    return value === undefined ? this.#ask(turn) : Promise.resolve({ value, done: false });
+  }
+
+  #ask(turn: Promise<unknown> | undefined): Promise<Step<T>> {
     if (this.#done) return this.return();
     const reader = this.#reader;
     try {
@@ -30,7 +36,6 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined>, Owner {
       return Promise.reject(error);
     }
     reader.enter(this);
-    const turn = pace();
     try {
       const value = turn === undefined ? reader.poll() : PENDING;
       if (value === DONE) return this.return();

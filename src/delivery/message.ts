@@ -9,71 +9,75 @@ import type * as Public from "./types.ts";
 
 const NACK_OPTIONS: Rules = { delay: DELAY };
 
-function nackOf(attempt: Attempt): Public.Verdicts["nack"] {
-  return (error, options) => {
-    checkOptions(options, NACK_OPTIONS, "nack");
-    return attempt.nack(error, options?.delay);
-  };
+function delayOf(options: Public.NackOptions | undefined): number | undefined {
+  checkOptions(options, NACK_OPTIONS, "nack");
+  return options?.delay;
 }
 
-abstract class Delivery {
-  // Only declared: a field definition would write each of these twice.
-  declare readonly id: string;
-  declare readonly topic: string;
-  declare readonly partition: number;
-  declare readonly offset: number;
-  declare readonly timestamp: number;
-  declare readonly key: string | undefined;
-  declare readonly headers: Entry["headers"];
-  declare readonly payload: unknown;
-  declare readonly attempt: number;
-  declare readonly skipped: number;
+type Data = Omit<Public.BatchMessage, "signal" | "deadLetter">;
 
-  constructor(entry: Entry, attempt: number) {
-    this.id = entry.id;
-    this.topic = entry.topic;
-    this.partition = entry.partition;
-    this.offset = entry.offset;
-    this.timestamp = entry.timestamp;
-    this.key = entry.key;
-    this.headers = entry.headers;
-    this.payload = payloadOf(entry);
-    this.attempt = attempt;
-    this.skipped = entry.skipped ?? 0;
-  }
+// A function rather than a base class, whose constructor would not be inlined.
+function fill(
+  message: { -readonly [K in keyof Data]: Data[K] },
+  entry: Entry,
+  attempt: number,
+): void {
+  message.id = entry.id;
+  message.topic = entry.topic;
+  message.partition = entry.partition;
+  message.offset = entry.offset;
+  message.timestamp = entry.timestamp;
+  message.key = entry.key;
+  message.headers = entry.headers;
+  message.payload = payloadOf(entry);
+  message.attempt = attempt;
+  message.skipped = entry.skipped ?? 0;
 }
 
-export class Message extends Delivery implements Public.Message {
+export interface Message extends Data {}
+interface BatchMessage extends Data {}
+
+export class Message implements Public.Message {
   readonly #attempt: Attempt;
+  readonly #round: number;
 
   constructor(attempt: Attempt) {
-    super(attempt.lane.entries[0]!, attempt.number);
+    fill(this, attempt.lane.entries[0]!, attempt.number);
     this.#attempt = attempt;
+    this.#round = attempt.round;
+  }
+
+  /** Its attempt, unless that has moved on to another message. */
+  static #current(message: Message): Attempt | undefined {
+    return message.#attempt.round === message.#round ? message.#attempt : undefined;
   }
 
   get signal(): AbortSignal {
-    return this.#attempt.signal;
+    return (Message.#current(this) ?? new AbortController()).signal;
   }
 
   get ack(): Public.Verdicts["ack"] {
-    return () => this.#attempt.ack();
+    return () => Message.#current(this)?.ack() ?? false;
   }
 
   get nack(): Public.Verdicts["nack"] {
-    return nackOf(this.#attempt);
+    return (error, options) => {
+      const delay = delayOf(options);
+      return Message.#current(this)?.nack(error, delay) ?? false;
+    };
   }
 
   get deadLetter(): Public.Verdicts["deadLetter"] {
-    return (error) => this.#attempt.deadLetter(error);
+    return (error) => Message.#current(this)?.deadLetter(error) ?? false;
   }
 }
 
-class BatchMessage extends Delivery implements Public.BatchMessage {
+class BatchMessage implements Public.BatchMessage {
   readonly #attempt: Attempt;
   readonly #entry: Entry;
 
   constructor(attempt: Attempt, entry: Entry) {
-    super(entry, attempt.number);
+    fill(this, entry, attempt.number);
     this.#attempt = attempt;
     this.#entry = entry;
   }
@@ -94,7 +98,10 @@ export function batchOf(attempt: Attempt): Public.Batch {
   // Not enumerable, so that a batch compares and prints as the plain array that it is.
   return Object.defineProperties(messages, {
     ack: { value: () => attempt.ack() },
-    nack: { value: nackOf(attempt) },
+    nack: {
+      value: (error: unknown, options?: Public.NackOptions) =>
+        attempt.nack(error, delayOf(options)),
+    },
     deadLetter: { value: (error: unknown) => attempt.deadLetter(error) },
   }) as unknown as Public.Batch;
 }

@@ -20,7 +20,6 @@ export class Reader extends Member implements Case<unknown>, Cancel {
   #waiter: Waiter<unknown> | undefined;
   /** Whether the waiter is served the moment a lane comes, as a channel would serve it. */
   #eager = false;
-  readonly #serveLater = () => this.#serve();
 
   get attended(): boolean {
     return this.#loop !== undefined;
@@ -60,6 +59,13 @@ export class Reader extends Member implements Case<unknown>, Cancel {
     this.group.changed();
   }
 
+  /** `enter` and `poll` in one step, for a loop that stays on one partition. */
+  carryOn(loop: Owner): Message | undefined {
+    const last = this.#last;
+    if (last === undefined || this.#loop !== loop || loop.batching) return undefined;
+    return this.active && !this.policy.manual && last.renew() ? new Message(last) : undefined;
+  }
+
   /** `loop` is over, or will never start. That unsubscribes, unless another one is reading. */
   leave(loop: Owner): void {
     if (this.#loop !== undefined && this.#loop !== loop) return;
@@ -97,7 +103,7 @@ export class Reader extends Member implements Case<unknown>, Cancel {
     this.#waiter = waiter;
     this.#eager = false;
     if (start === undefined) this.park();
-    else start.then(this.#serveLater);
+    else start.then(() => this.#serve());
     return this;
   }
 
@@ -109,7 +115,7 @@ export class Reader extends Member implements Case<unknown>, Cancel {
   protected wake(): void {
     if (this.#eager) this.#serve();
     // A microtask later the publisher is a step ahead, so the next read need not wait at all.
-    else if (this.#waiter !== undefined) SETTLED.then(this.#serveLater);
+    else if (this.#waiter !== undefined) SETTLED.then(() => this.#serve());
   }
 
   #serve(): void {

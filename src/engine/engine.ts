@@ -136,6 +136,8 @@ export interface Feed {
   pending(): boolean;
   /** The next entry below `limit`. If there is none yet, the reader is woken for it. */
   next(limit: number): Entry | undefined;
+  /** `next`, and `release` up to that entry, for a feed whose entries are all at first attempt. */
+  slide?(limit: number): Entry | undefined;
   /** All before `settled` is settled, and nothing before `hold` needs keeping. */
   release(settled: number, hold: number): void;
   /** The follower has no members for now, so it needs nothing that was fetched ahead. */

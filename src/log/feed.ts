@@ -8,6 +8,7 @@ export abstract class LocalFeed<Log extends LocalPartition = LocalPartition> imp
   readonly log: Log;
   readonly follower: Follower;
   reader!: FeedReader;
+  index = 0;
   position: number;
   /** The oldest offset that the partition has to keep for this feed. */
   hold: number;

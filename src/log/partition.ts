@@ -30,7 +30,8 @@ export abstract class LocalPartition implements Gate {
   staged = 0;
   /** Resolves when the turn that skipping feeds were given is over. */
   grace: Promise<void> | undefined;
-  readonly #feeds = new Set<LocalFeed>();
+  /** In no order. Each knows its `index`. */
+  readonly #feeds: LocalFeed[] = [];
   #skippers = 0;
   #floor = Infinity;
   #atFloor = 0;
@@ -98,7 +99,7 @@ export abstract class LocalPartition implements Gate {
 
   attach(follower: Follower, position: number): LocalFeed {
     const feed = this.createFeed(follower, position);
-    this.#feeds.add(feed);
+    feed.index = this.#feeds.push(feed) - 1;
     if (follower.skips) this.#skippers++;
     if (position < this.#floor) [this.#floor, this.#atFloor] = [position, 0];
     if (position === this.#floor) this.#atFloor++;
@@ -107,7 +108,10 @@ export abstract class LocalPartition implements Gate {
   }
 
   detach(feed: LocalFeed): void {
-    if (!this.#feeds.delete(feed)) return;
+    const feeds = this.#feeds;
+    if (feeds[feed.index] !== feed) return;
+    const last = feeds.pop()!;
+    if (last !== feed) feeds[last.index = feed.index] = last;
     if (feed.follower.skips) this.#skippers--;
     this.moved(feed.hold);
   }
@@ -157,20 +161,23 @@ export abstract class LocalPartition implements Gate {
 
   blockers(): Blocker[] {
     const needed = this.#needed();
-    return [...this.#feeds]
+    return this.#feeds
       .filter((feed) => feed.hold < needed && !feed.follower.skips)
       .map((feed) => feed.follower);
   }
 
   #historyStart(end: number): number {
     const { retainMessages, retainAge } = this.topic.config;
-    if (retainAge === Infinity) return end - retainMessages;
-    const oldest = Date.now() - retainAge;
+    const start = end - retainMessages;
+    return retainAge === Infinity ? start : Math.max(start, this.#since(Date.now() - retainAge));
+  }
+
+  #since(oldest: number): number {
     if (this.#young.timestamp < oldest) {
       const offset = this.seek(oldest);
       this.#young = { offset, timestamp: offset < this.end ? this.timestampAt(offset) : oldest };
     }
-    return Math.max(end - retainMessages, this.#young.offset);
+    return this.#young.offset;
   }
 
   /** The hold that every feed must have reached for one more entry to fit. */

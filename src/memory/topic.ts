@@ -1,3 +1,4 @@
+import { timestamp } from "../base/pace.ts";
 import { Ring } from "../base/ring.ts";
 import type { Follower } from "../engine/engine.ts";
 import type { Entry } from "../engine/entry.ts";
@@ -32,7 +33,7 @@ class MemoryPartition extends LocalPartition {
   }
 
   protected write(entry: Entry, _admission: Admission, ticket?: Ticket): undefined {
-    this.stamp(entry, this.end, Date.now());
+    this.stamp(entry, this.end, timestamp());
     this.#entries.push(entry);
     ticket?.resolve();
     this.grow(1);
@@ -54,5 +55,13 @@ class MemoryPartition extends LocalPartition {
 class MemoryFeed extends LocalFeed<MemoryPartition> {
   protected read(offset: number): Entry {
     return this.log.at(offset);
+  }
+
+  slide(limit: number): Entry | undefined {
+    const { log, position } = this;
+    if (position >= log.end || position >= limit) return undefined;
+    this.position++;
+    this.release(position, position);
+    return log.at(position);
   }
 }

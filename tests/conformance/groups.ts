@@ -118,3 +118,13 @@ test("members must agree, and a name in use is refused", async (t) => {
   named.unsubscribe();
   await broker.subscribe("b", { name: "s" }).ready;
 });
+
+test("a member that leaves just as it is woken passes the message on", async (t) => {
+  const broker = t.open();
+  const [leaver, stayer] = range(2).map(() => broker.subscribe("t", { group: "g" }));
+  const reads = [leaver.receive(), stayer.receive()];
+  await t.quiet();
+  broker.publish("t", 1);
+  leaver.unsubscribe();
+  assertEquals((await Promise.all(reads)).map((message) => message?.payload), [undefined, 1]);
+});

@@ -185,3 +185,30 @@ test("an ack stands when the handler then throws, and the error is reported", as
   const { acknowledged, retried } = await subscriptionStats(broker, "s");
   assertEquals([subscription, error.message, acknowledged, retried], ["s", "after the ack", 1, 0]);
 });
+
+test("in a loop over a backlog, an old message's verdicts and signal are its own", async (t) => {
+  const broker = t.open();
+  const subscription = broker.subscribe("t", { name: "s", retry: { minTimeout: 0 } });
+  await broker.publishAll("t", range(4));
+  const loop = subscription[Symbol.asyncIterator]();
+  const next = async () => (await loop.next()).value;
+  const { ack, nack, deadLetter } = await next();
+  const second = await next();
+  assertEquals([ack(), nack(), deadLetter(), second.nack()], [false, false, false, true]);
+  const [retried, third] = [await next(), await next()];
+  assertEquals([retried.attempt, third.attempt, subscription.lastProcessedOffset], [2, 1, 1]);
+  await broker.close({ timeout: 0 });
+  assertEquals([retried.signal.aborted, third.signal.aborted], [false, true]);
+});
+
+test("a loop with a backlog on one topic does not starve another", async (t) => {
+  const broker = t.open();
+  const subscription = broker.subscribe(["a", "b"]);
+  await broker.publishAll("a", range(50));
+  const topics = [];
+  for await (const { topic } of subscription) {
+    if (topics.push(topic) === 3) await broker.publish("b", 0), await t.quiet();
+    if (topics.length === 6) break;
+  }
+  assertEquals(topics.slice(3).sort(), ["a", "a", "b"]);
+});
