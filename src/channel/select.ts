@@ -115,10 +115,11 @@ class Selection {
     this.#signal = options?.signal;
     this.#keys = Object.keys(cases);
     const sources = this.#cases = new Array(this.#keys.length);
-    let [index, enabled] = [0, false];
+    let index = 0;
+    let enabled = false;
     // Only for-in reads an object's values without looking each key up.
     for (const key in cases) {
-      if (key !== this.#keys[index]) break; // Inherited keys come last.
+      if (index === sources.length) break; // Inherited keys come last.
       const given = cases[key] as Selectable<unknown> | undefined;
       const source = sources[index] = given?.[CASE] ?? this.#adapt(given, index, mayWait);
       enabled ||= source !== undefined;
