@@ -62,25 +62,24 @@ export function checkBrokerOptions(options: BrokerOptions): void {
 /** What has been said about a topic. What has not keeps its stored value, or the default. */
 export interface Settings {
   readonly stated: Partial<TopicConfig>;
-  readonly clone: boolean;
   readonly schema: Schema | undefined;
 }
 
-export const NO_SETTINGS: Settings = { stated: {}, clone: false, schema: undefined };
+export const NO_SETTINGS: Settings = { stated: {}, schema: undefined };
 
 /** A copy, so that changing `options` later changes nothing. */
 export function settingsOf(base: Settings, options: TopicOptions = {}): Settings {
-  const { capacity, partitions, maxWaiting, retention } = options;
+  const { capacity, partitions, maxWaiting, clone, retention } = options;
   const given = Object.entries({
     capacity,
     partitions,
     maxWaiting,
+    clone,
     retainMessages: retention && (retention.messages ?? DEFAULT_RETAINED),
     retainAge: retention && (retention.age ?? Infinity),
   }).filter(([, value]) => value !== undefined);
   return {
     stated: { ...base.stated, ...Object.fromEntries(given) },
-    clone: options.clone ?? base.clone,
     schema: options.schema ?? base.schema,
   };
 }

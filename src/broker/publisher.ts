@@ -97,8 +97,8 @@ function draft(
   key: string | undefined,
   headers: Entry["headers"],
 ): Entry {
-  const topic = slot.topic.name;
-  const { clone, schema } = slot.settings;
+  const { name: topic, config: { clone } } = slot.topic;
+  const { schema } = slot.settings;
   if (schema !== undefined) validate(topic, payload, schema);
   if (clone) payload = snapshot(topic, payload);
   return { id: "", topic, partition: 0, offset: 0, timestamp: NaN, key, headers, payload, clone };

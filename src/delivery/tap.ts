@@ -103,7 +103,7 @@ export class Tap implements Follower {
   }
 
   fail(error: unknown): void {
-    this.group.end({ error });
+    for (const member of this.group.members.values()) member.end({ error });
   }
 
   lose(what: "topic" | "group"): void {

@@ -112,6 +112,7 @@ export interface Follower extends Blocker {
   readonly hungry: boolean;
   /** Called for each partition that is in use, now or later. */
   attach(feed: Feed): void;
+  /** Fails its members. A group keeps its position, for members that join later. */
   fail(error: unknown): void;
   /** Another broker has deleted the topic or the group. */
   lose(what: "topic" | "group"): void;

@@ -12,6 +12,8 @@ export interface TopicConfig {
   readonly retainMessages: number;
   readonly retainAge: number;
   readonly maxWaiting: number;
+  /** Never stored, since it is about one process's objects. */
+  readonly clone: boolean;
 }
 
 export const DEFAULT_CONFIG: TopicConfig = {
@@ -20,6 +22,7 @@ export const DEFAULT_CONFIG: TopicConfig = {
   retainMessages: 0,
   retainAge: Infinity,
   maxWaiting: 1_000_000,
+  clone: false,
 };
 
 export interface TopicShape {

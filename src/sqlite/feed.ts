@@ -1,0 +1,78 @@
+import { SETTLED } from "../base/pace.ts";
+import { decode } from "../codec/codec.ts";
+import type { Follower } from "../engine/engine.ts";
+import type { Entry } from "../engine/entry.ts";
+import { LocalFeed } from "../log/feed.ts";
+import type { SqlitePartition } from "./partition.ts";
+import { Position } from "./position.ts";
+import { contentOf, type ContentRow, MAX_OFFSET, ROWID } from "./schema.ts";
+
+/** A page ends at whichever of these it reaches first. It is all that a backlog costs in heap. */
+const PAGE_ROWS = 256;
+const PAGE_BYTES = 65_536;
+
+const SELECT = `SELECT id & ${MAX_OFFSET} AS offset, timestamp, key, headers, payload
+  FROM messages WHERE id BETWEEN ${ROWID} AND ${ROWID}`;
+
+/** Reads a partition from the file, a page at a time. */
+export class SqliteFeed extends LocalFeed<SqlitePartition> {
+  /** Only a group has one. */
+  readonly ledger: Position | undefined;
+  /** The rows that are fetched and unread, newest first. */
+  #page: ContentRow[] = [];
+
+  constructor(log: SqlitePartition, follower: Follower, position: number) {
+    super(log, follower, position);
+    this.ledger = follower.shared && new Position(log, follower.shared.name, position);
+  }
+
+  protected read(offset: number): Entry | undefined {
+    const { log } = this;
+    const { shared: { db, codec }, name, config } = log.topic;
+    try {
+      let row = this.#page.pop();
+      while (row !== undefined && row.offset < offset) row = this.#page.pop(); // Skipped.
+      row ??= this.#fetch(offset);
+      if (row?.offset !== offset) throw new Error(`offset ${offset} is missing`);
+      const entry = decode(
+        contentOf(row, log.ids.at(offset), name, log.index),
+        codec,
+        config.clone,
+      );
+      return this.ledger?.withAttempts(entry) ?? entry;
+    } catch (cause) {
+      this.rest();
+      SETTLED.then(() => {
+        this.follower.fail(db.failure("read", cause));
+        this.reader.wake(); // A member that joins later tries again.
+      });
+    }
+  }
+
+  #fetch(offset: number): ContentRow | undefined {
+    const { id, end, topic } = this.log;
+    const last = Math.min(offset + PAGE_ROWS, end) - 1;
+    let bytes = 0;
+    for (const found of topic.shared.db.prepare(SELECT).iterate(id, offset, id, last)) {
+      const row = found as unknown as ContentRow;
+      this.#page.push(row);
+      bytes += (row.payload?.length ?? 0) + (row.headers?.length ?? 0) + (row.key?.length ?? 0);
+      if (bytes > PAGE_BYTES) break;
+    }
+    return this.#page.reverse().pop();
+  }
+
+  override release(settled: number, hold: number): void {
+    this.ledger?.moveTo(settled);
+    super.release(settled, hold);
+  }
+
+  rest(): void {
+    this.#page = [];
+  }
+
+  override close(): void {
+    this.ledger?.close();
+    super.close();
+  }
+}
