@@ -84,8 +84,18 @@ export abstract class LocalPartition implements Gate {
   grow(count: number): void {
     this.end += count;
     this.topic.published += count;
+    if (this.#skippers > 0) this.#shed();
     if (this.start < this.#floor) this.trim();
     if (this.parked.size > 0) this.wake();
+  }
+
+  /** Publishes that could not wait were given room that was itself still staged. */
+  #shed(): void {
+    const least = this.#historyStart(this.end) - this.topic.config.capacity;
+    if (this.#floor >= least) return;
+    for (const feed of this.#feeds.filter((feed) => feed.follower.skips && feed.hold < least)) {
+      feed.skipTo(least);
+    }
   }
 
   wake(): void {
@@ -204,7 +214,8 @@ export abstract class LocalPartition implements Gate {
   #makeRoom(force: boolean): boolean {
     const needed = this.#needed();
     if (this.#floor >= needed) return true;
-    if (this.#skippers === 0) return false;
+    // What is staged cannot be skipped before it is stored, which makes it look again.
+    if (this.#skippers === 0 || needed > this.end && !force) return false;
     const behind: LocalFeed[] = [];
     for (const feed of this.#feeds) {
       if (feed.hold >= needed) continue;
@@ -212,20 +223,20 @@ export abstract class LocalPartition implements Gate {
       behind.push(feed);
     }
     if (!force && !behind.every((feed) => feed.stuck)) {
-      this.grace ??= nextTurn().then((cut) => this.#endGrace(cut));
+      const { end } = this;
+      this.grace ??= nextTurn().then((cut) => this.#endGrace(cut, end));
       return false;
     }
-    // What is staged cannot be skipped before it is stored, which makes it look again.
     for (const feed of behind) feed.skipTo(Math.min(needed, this.end));
     return force || this.#floor >= needed;
   }
 
   // By the time the event loop turns, a reader that does no I/O has caught up, unless the
   // slice was `cut` short. Then it is stuck only if it did not move during a whole slice.
-  #endGrace(cut: boolean): void {
+  #endGrace(cut: boolean, offered: number): void {
     this.grace = undefined;
     if (this.line.size === 0) return;
-    const needed = this.#needed();
+    const needed = Math.min(this.#needed(), offered);
     for (const feed of this.#feeds) {
       if (feed.hold >= needed) continue;
       feed.stuck ||= !cut || feed.hold === feed.holdAtGrace;

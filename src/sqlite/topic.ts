@@ -69,6 +69,8 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Note {
   protected override connect(follower: Follower, from: StartPosition, named: boolean): void {
     const { db, groups, writer } = this.shared;
     const group = follower.shared?.name;
+    // As in memory, a publish that had room before `subscribe` is not for the subscriber.
+    if (this.#staging) writer.commitPublishes();
     if (group !== undefined && !this.#current) writer.note(this);
     if (group === undefined || !groups.has(group)) return super.connect(follower, from, named);
     // Nothing is trimmed here, since other stored groups may have yet to attach.
@@ -97,8 +99,12 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Note {
     this.shared.db.run(sql, this.exact, this.epoch, ...values);
   }
 
+  get #staging(): boolean {
+    return this.logs.some((log) => log.staged > 0);
+  }
+
   override settling(): Promise<void> | undefined {
-    return this.logs.some((log) => log.staged > 0) ? this.shared.writer.planned : super.settling();
+    return this.#staging ? this.shared.writer.planned : super.settling();
   }
 
   override turnAway(error: () => Error): void {

@@ -78,12 +78,12 @@ export class Writer {
   #plan(): void {
     this.planned ??= nextTurn().then(() => {
       this.planned = undefined;
-      if (this.#appenders.size > 0 && !this.#closed) this.#commitPublishes();
+      if (this.#appenders.size > 0 && !this.#closed) this.commitPublishes();
       else this.flush();
     });
   }
 
-  #commitPublishes(): void {
+  commitPublishes(): void {
     const appenders = [...this.#appenders];
     this.#appenders.clear();
     let failure: Error | undefined;

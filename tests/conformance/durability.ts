@@ -15,7 +15,8 @@ test("topics, history, positions and letters outlive the broker", "durable", asy
   const second = t.open();
   const { subscriptions: [{ name, members, lag }] } = await topicStats(second);
   assertEquals([name, members, lag], ["g", 0, 3]);
-  const history = await take(second.subscribe("t", { from: { after: receipts[0].id } }), 4);
+  const replay = second.subscribe("t", { from: { after: receipts[0].id }, until: "end" });
+  const history = await take(replay, 4);
   assertEquals(history.map(({ id }) => id), receipts.slice(1).map(({ id }) => id));
   const [{ error, message }] = await second.deadLetters.list();
   assertEquals([error, message.payload], ["as text", 0]);

@@ -91,6 +91,7 @@ export class Member {
       if (move === "pluck" && style === "batches" && open && messages.length > 1) {
         const [message] = messages.splice(world.random.below(messages.length), 1);
         consumer.concluded(message, "dead");
+        consumer.messages.get(message.payload).plucked = true;
         assert(message.deadLetter());
       }
       if (move === "nack") verdict("fail", () => item.nack("why", { delay: 30 }), 30);

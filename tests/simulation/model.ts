@@ -34,12 +34,12 @@ export class Consumer {
       if (!this.messages.has(payload)) this.messages.set(payload, { attempts: 0, notBefore: 0 });
       const state = this.messages.get(payload);
       assert(this.topics.includes(topic), `${about} of another topic`);
-      assert(!state.inHand, `${about} while it was in hand`);
-      if (state.mayRepeat) Object.assign(state, { mayRepeat: false, fate: undefined });
+      assert(!state.inHand || state.loose, `${about} while it was in hand`);
+      if (state.loose) state.fate = undefined;
       assert(state.fate !== "acknowledged", `${about} after its ack`);
       assert(attempt <= this.options.retry.maxAttempts, `${about} past the limit`);
       if (state.filed) {
-        assert(this.mayBeRedriven, `${about} after it was dead-lettered`);
+        assert(this.mayBeRedriven || state.loose, `${about} after it was dead-lettered`);
         assert(attempt === 1 || attempt === state.attempts + 1 || state.loose, about);
       } else {
         assert(state.fate === undefined, `${about} when it should be a dead letter`);
@@ -80,16 +80,21 @@ export class Consumer {
     this.#lane(message).open.delete(message.payload);
   }
 
-  /** A new broker may repeat what had not moved the stored position. */
+  /**
+   * A new broker may repeat what was settled beyond the stored position: by key, or as a letter
+   * taken out of a batch. Those become `loose`, as do letters that were not filed yet.
+   */
   reopened() {
     const byKey = this.options.order === "key";
     for (const state of this.messages.values()) {
       state.notBefore = 0;
-      if (state.fate === "dead" && !state.filed || byKey && state.fate) {
-        state.mayRepeat = state.loose = true;
+      if (
+        state.fate === "dead" && !state.filed || state.plucked ||
+        byKey && (state.fate || state.filed)
+      ) {
+        state.loose = true;
       }
     }
-    if (byKey) this.mayBeRedriven = true;
     for (const lane of this.lanes.values()) lane.last = -1;
   }
 

@@ -2,9 +2,11 @@
 // and once the faults stop everything has to drain.
 
 import { Broker, BrokerClosedError, TopicFullError } from "@sluice/broker";
+import { sqlite } from "@sluice/broker/sqlite";
 import { assert, assertEquals } from "@std/assert";
 import { FakeTime } from "@std/testing/time";
 import { range, seeded, seedMathRandom, watchedSignal } from "../support/data.ts";
+import { tempDir } from "../support/process.ts";
 import { track, turns } from "../support/waiting.ts";
 import { Member, STYLES } from "./member.ts";
 import { checkBounds, checkPublishes, Consumer } from "./model.ts";
@@ -24,6 +26,11 @@ export async function simulate(seed, engine?) {
   } finally {
     await world.broker.close({ timeout: 0 });
   }
+}
+
+export async function simulateOnFile(seed) {
+  using dir = tempDir();
+  return await simulate(seed, () => sqlite(`${dir.path}/store.db`, { sync: "normal" }));
 }
 
 class World {
@@ -87,7 +94,13 @@ class World {
   }
 
   async #settle() {
-    await turns(this.engine ? 3 : 2);
+    // On a file each commit can let the next publish in, so it goes on while any gets through.
+    const open = () => this.publishes.filter(({ receipt, refused }) => !receipt && !refused).length;
+    for (let before; before !== open();) {
+      before = open();
+      await turns(this.engine ? 3 : 2);
+      if (!this.engine) break;
+    }
     if (this.#failures.length > 0) throw this.#failures[0];
   }
 
@@ -113,6 +126,7 @@ class World {
 
   async #found() {
     const { random } = this;
+    if (this.engine) await this.#settle(); // Stats leave out what is still being stored.
     const name = `c${this.consumers.length}`;
     const topics = random.pick([[TOPICS[0]], [TOPICS[1]], TOPICS]);
     const grouped = random.chance(0.5);

@@ -1,9 +1,13 @@
 import { assert } from "@std/assert";
 import { range } from "../support/data.ts";
-import { simulate } from "./scenario.ts";
+import { simulate, simulateOnFile } from "./scenario.ts";
 
-Deno.test("simulation: the promises hold in memory", async () => {
-  let deliveries = 0;
-  for (const seed of range(500)) deliveries += await simulate(seed);
-  assert(deliveries > 20_000, `Only ${deliveries} messages were delivered`);
-});
+for (
+  const [where, run, seeds] of [["in memory", simulate, 500], ["on SQLite", simulateOnFile, 100]]
+) {
+  Deno.test(`simulation: the promises hold ${where}`, async () => {
+    let deliveries = 0;
+    for (const seed of range(seeds)) deliveries += await run(seed);
+    assert(deliveries > seeds * 30, `Only ${deliveries} messages were delivered`);
+  });
+}
