@@ -56,7 +56,6 @@ export class Shutdown {
     const error = new BrokerClosedError("The broker closed before all messages were settled");
     context.closed = context.halted = true;
     context.office.close();
-    publisher.close();
 
     // In memory, a subscription that no loop is reading stays readable to its end.
     const stays = (member: Member) => member.active && !member.attended && !store.durable;
@@ -68,6 +67,7 @@ export class Shutdown {
       if (!live.has(group)) losses.set(name, holding);
     }
     for (const member of stopped) member.unpark();
+    publisher.close();
     const attempts = stopped.flatMap((member) => member.abandon());
     for (const member of stopped) {
       member.end(member instanceof Reader && member.group.lag > 0 ? { error } : undefined);

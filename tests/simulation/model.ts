@@ -81,19 +81,16 @@ export class Consumer {
   }
 
   /**
-   * A new broker may repeat what was settled beyond the stored position: by key, or as a letter
-   * taken out of a batch. Those become `loose`, as do letters that were not filed yet.
+   * A new broker repeats what was settled beyond the stored position: by key, taken out of a
+   * batch, or in a batch with a letter that was not filed yet. Such messages become `loose`.
    */
   reopened() {
-    const byKey = this.options.order === "key";
-    for (const state of this.messages.values()) {
+    const states = [...this.messages.values()];
+    const lagging = this.options.order === "key" ||
+      states.some(({ fate, filed }) => fate === "dead" && !filed);
+    for (const state of states) {
       state.notBefore = 0;
-      if (
-        state.fate === "dead" && !state.filed || state.plucked ||
-        byKey && (state.fate || state.filed)
-      ) {
-        state.loose = true;
-      }
+      state.loose ||= state.plucked || lagging && (state.fate || state.filed);
     }
     for (const lane of this.lanes.values()) lane.last = -1;
   }

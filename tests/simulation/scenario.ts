@@ -203,7 +203,9 @@ class World {
       await this.#settle();
       const held = [...this.hands];
       for (const act of held) act(this.move());
-      const removed = this.closed && this.engine ? 0 : await this.broker.deadLetters.remove();
+      const removed = await this.broker.deadLetters.remove().catch((error) => {
+        assert(this.engine && error instanceof BrokerClosedError, error);
+      });
       idle = held.length > 0 || removed > 0 || this.time.next() ? 0 : idle + 1;
     }
   }
