@@ -1,3 +1,4 @@
+import { nextTurn } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { startTimer } from "../base/timer.ts";
 import { Mark } from "../delivery/mark.ts";
@@ -42,6 +43,8 @@ export class Shutdown {
       if (!signal.aborted) context.monitor.report(error);
       this.#end();
     }
+    // Calls on dead letters that are under way finish, on an engine that answers at once.
+    if (context.office.settling()) await nextTurn();
     // An engine that cannot be reached must not keep the broker from closing.
     const counted = context.office.count().catch((error) => (context.monitor.report(error), 0));
     await store.close?.(signal);

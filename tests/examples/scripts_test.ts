@@ -1,5 +1,7 @@
 import { assert, assertEquals, assertMatch, assertStringIncludes } from "@std/assert";
-import { runDeno } from "../support/process.ts";
+import { range } from "../support/data.ts";
+import { runDeno, startDeno, tempDir } from "../support/process.ts";
+import { until } from "../support/waiting.ts";
 
 async function run(...args) {
   const { code, stdout, stderr } = await runDeno(["run", "--no-prompt", ...args]);
@@ -29,4 +31,15 @@ Deno.test("webhooks: in order, 20 at once, with a dead letter and a deadline", a
   const most = Number(output.match(/At most (\d+) calls/)[1]);
   assert(most > 1 && most <= 20, output);
   assert(Number(output.match(/a wait of (\d+) ms/)[1]) >= 1000, output);
+});
+
+Deno.test("durable jobs: killed, it resumes where it was", async () => {
+  using dir = tempDir();
+  const args = ["--allow-read", "--allow-write", "examples/durable_jobs.ts", `${dir.path}/jobs.db`];
+  await using child = startDeno(["run", ...args]);
+  await until(() => child.output.stdout.includes(" 50/200"));
+  const jobs = (output) => [...output.matchAll(/photo-(\d+)/g)].map(([, n]) => Number(n));
+  const [first, second] = [jobs((await child.kill()).stdout), jobs(await run(...args))];
+  assert(second[0] > 40, `It started again at ${second[0]}`);
+  assertEquals([...new Set([...first, ...second])], range(200, 1));
 });

@@ -2,9 +2,11 @@ import { fileURLToPath } from "node:url";
 
 export const ROOT = fileURLToPath(new URL("../../", import.meta.url));
 
-/** Starts `deno` in the project's folder, and collects what it prints. */
-export function startDeno(args, options = {}) {
-  const child = new Deno.Command(Deno.execPath(), {
+export const startDeno = (args) => startProcess(Deno.execPath(), args);
+
+/** Starts a program in the project's folder, and collects what it prints. */
+export function startProcess(program, args, options = {}) {
+  const child = new Deno.Command(program, {
     args,
     cwd: ROOT,
     env: { NO_COLOR: "1" },
@@ -31,7 +33,7 @@ export function startDeno(args, options = {}) {
     }
     return done;
   };
-  return { output, stdin, done, kill, [Symbol.asyncDispose]: () => kill() };
+  return { pid: child.pid, output, stdin, done, kill, [Symbol.asyncDispose]: () => kill() };
 }
 
 export async function runDeno(args, input = "") {

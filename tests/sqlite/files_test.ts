@@ -1,0 +1,172 @@
+import { DatabaseSync } from "node:sqlite";
+import { pathToFileURL } from "node:url";
+import { Broker, InvalidPayloadError } from "@sluice/broker";
+import { sqlite } from "@sluice/broker/sqlite";
+import {
+  assert,
+  assertEquals,
+  assertMatch,
+  assertRejects,
+  assertStringIncludes,
+  assertThrows,
+} from "@std/assert";
+import { payloads, take } from "../conformance/harness.ts";
+import { range } from "../support/data.ts";
+import { runScript, startProcess, tempDir } from "../support/process.ts";
+
+const open = (path, options = {}) => new Broker({ engine: sqlite(path), ...options });
+const opener = (path) =>
+  `import { Broker } from "@sluice/broker";
+  import { sqlite } from "@sluice/broker/sqlite";
+  await using broker = new Broker({ engine: sqlite(${JSON.stringify(path)}) });`;
+
+function test(name, run) {
+  Deno.test(`sqlite: ${name}`, async () => {
+    using dir = tempDir();
+    await run(`${dir.path}/store.db`, dir.path);
+  });
+}
+
+async function fill(path) {
+  await using broker = open(path);
+  broker.subscribe("t", { group: "g" }).unsubscribe();
+  await broker.publishAll("t", range(2000).map((n) => `${n}`.padEnd(100)));
+}
+
+function execute(path, sql) {
+  const db = new DatabaseSync(path);
+  db.exec(sql);
+  db.close();
+}
+
+const UNUSABLE = {
+  "a text file": ["not a database", (path) => Deno.writeTextFileSync(path, "notes\n".repeat(50))],
+  "a file of one byte": ["not a Sluice store", (path) => Deno.writeTextFileSync(path, "\n")],
+  "another program's database": [
+    "not a Sluice store",
+    (path) => execute(path, "CREATE TABLE a(b)"),
+  ],
+  "a truncated store": ["truncated", (path) => fill(path).then(() => Deno.truncate(path, 100_000))],
+  "a newer format": [
+    "it has format 2",
+    (path) => fill(path).then(() => execute(path, "PRAGMA user_version = 2")),
+  ],
+};
+
+for (const [name, [reason, make]] of Object.entries(UNUSABLE)) {
+  test(`${name} is refused and left as it is`, async (path, folder) => {
+    await make(path);
+    const before = Deno.readFileSync(path);
+    const { message } = assertThrows(() => open(path), Error, reason);
+    assertStringIncludes(message, path);
+    assertEquals(Deno.readFileSync(path), before);
+    assertEquals([...Deno.readDirSync(folder)].length, 1);
+  });
+}
+
+test("a missing folder or permission, or a bad argument, is named", async (path) => {
+  assertThrows(() => open(`${path}/a.db`), Error, `${path}/a.db": unable to open`);
+  const { stderr } = await runScript(opener(path), "--allow-read");
+  assertMatch(stderr, /Cannot open ".*store.db": .*--allow-write/);
+  assertThrows(() => sqlite(""), TypeError, "the path must be");
+  assertThrows(() => sqlite(path, { sync: "off" }), TypeError, '"full" or "normal"');
+  assertThrows(() => sqlite(path, { codec: JSON }), TypeError, "encode and decode");
+});
+
+test("a read-only folder or file is named, and undamaged", async (path, folder) => {
+  await fill(path);
+  const before = Deno.readFileSync(path);
+  // Root may write anywhere, so it gives that up once the modules are loaded.
+  const script = opener(path).replace(
+    "await using",
+    "if (Deno.uid() === 0) process.seteuid(65534); await using",
+  );
+  for (const [folderMode, fileMode] of [[0o555, 0o666], [0o777, 0o444]]) {
+    Deno.chmodSync(path, fileMode);
+    Deno.chmodSync(folder, folderMode);
+    const { stderr } = await runScript(script, "-A");
+    Deno.chmodSync(folder, 0o700);
+    assertMatch(stderr, /Cannot open ".*store.db": .*writable/);
+    assertEquals(Deno.readFileSync(path), before);
+  }
+});
+
+test(
+  "a second opener is refused, here or elsewhere, until the first closes",
+  async (path, folder) => {
+    const first = open(pathToFileURL(path));
+    assertThrows(() => open(path), Error, "another broker or program has it open");
+    const scoped = [`--allow-read=${folder}`, `--allow-write=${folder}`];
+    assertMatch((await runScript(opener(path), ...scoped)).stderr, /store.db": .*has it open/);
+    assertEquals((await first.publish("t", 1)).offset, 0);
+    await first.close();
+    assertEquals((await runScript(opener(path), ...scoped)).stderr, "");
+  },
+);
+
+test("a write that does not fit is rejected whole, and the broker carries on", async (path) => {
+  const script = `${opener(path)}
+    const member = broker.subscribe("t", { group: "g" });
+    const results = await Promise.allSettled(["a", "x".repeat(9e6)].map((p) => broker.publish("t", p)));
+    console.log(results.map(({ reason }) => reason.message).join("\\n"));
+    await broker.publish("t", "b");
+    console.log((await member.receive()).offset);`;
+  const limited = 'trap "" XFSZ; ulimit -f 8000; exec "$0" eval "$1"';
+  const { stdout, stderr } = await startProcess("sh", ["-c", limited, Deno.execPath(), script])
+    .done;
+  assertEquals(stderr, "");
+  assertMatch(stdout, /^(Cannot write to ".*store.db": .*disk.*\n){2}0\n$/);
+  await using broker = open(path);
+  assertEquals((await broker.stats()).topics[0].partitions, [{ start: 0, end: 1 }]);
+});
+
+test("a damaged page fails the member that reads it, and the group keeps its place", async (path) => {
+  await fill(path);
+  execute(path, "DELETE FROM messages WHERE id = 3");
+  await using broker = open(path);
+  for (const _ of range(2)) {
+    const read = async () => {
+      for await (const _ of broker.subscribe("t", { group: "g" }));
+    };
+    await assertRejects(read, Error, `Cannot read "${path}": offset 3 is missing`);
+  }
+  assertEquals((await broker.stats()).topics[0].partitions, [{ start: 3, end: 2000 }]);
+});
+
+test("a payload above the limit is refused before it is encoded whole", async (path) => {
+  await using broker = open(path);
+  let huge = ["x"];
+  for (const _ of range(60)) huge = [huge, huge];
+  for (const payload of [huge, "é".repeat(2 ** 23), new Uint8Array(2 ** 24)]) {
+    await assertRejects(() => broker.publish("t", payload), InvalidPayloadError, "16777216 bytes");
+  }
+});
+
+test("steady traffic reuses the file's space, as do forgotten topics", async (path) => {
+  const sizes = [];
+  for (const round of range(4)) {
+    const broker = open(path, { maxTopics: 3, topics: { t: { capacity: 500 } } });
+    broker.subscribe("t", () => {}, { group: "g" });
+    await broker.publishAll("t", range(3000).map(() => "x".repeat(200)));
+    for (const n of range(20)) await broker.publish(`${round}.${n}`.padEnd(200), 0);
+    await broker.close();
+    sizes.push(Deno.statSync(path).size);
+  }
+  assert(sizes[3] < 400_000 && sizes[3] <= sizes[0] * 1.2, `${sizes}`);
+});
+
+test("a store of format 1 opens whole", async (path) => {
+  Deno.copyFileSync(new URL("format_1.db", import.meta.url), path);
+  await using broker = open(path);
+  const history = await take(broker.subscribe("orders", { from: "earliest", until: "end" }), 5);
+  assertEquals(payloads(history), range(5).map((id) => ({ id, at: new Date(id), total: 10n })));
+  assertEquals([history[0].key, history[0].headers], ["a\0b", { source: "web" }]);
+  const [{ message, error, attempts, subscription }] = await broker.deadLetters.list();
+  assertEquals(
+    [message.id, message.payload.id, error.name, error.message, attempts, subscription],
+    [history[1].id, 1, "RangeError", "no stock", 1, "billing"],
+  );
+  const backlog = await take(broker.subscribe("orders", { group: "billing" }), 3);
+  assertEquals(backlog.map(({ offset, attempt }) => [offset, attempt]), [[2, 2], [3, 1], [4, 1]]);
+  assertEquals((await broker.publish("orders", null)).offset, 5);
+});
