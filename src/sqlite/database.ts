@@ -107,6 +107,6 @@ function hintFor(cause: unknown): string {
   const text = String(cause);
   if (text.includes("is locked")) return " (another broker or program has it open)";
   if (text.includes("malformed")) return " (it is truncated or damaged: restore it from a copy)";
-  if (/unable to open|readonly/.test(text)) return " (its folder must exist, and both be writable)";
-  return "";
+  if (!/unable to open|readonly|disk I\/O/.test(text)) return "";
+  return " (the file and its folder must be writable, and the folder must exist)";
 }
