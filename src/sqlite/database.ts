@@ -81,9 +81,10 @@ export class Database {
     }
   }
 
-  /** All of `work` is stored, or none. */
-  write(work: () => void): void {
+  /** All of `work` is stored, or none. A `single` statement is a transaction by itself. */
+  write(work: () => void, single = false): void {
     try {
+      if (single) return work();
       this.run("BEGIN");
       work();
       this.run("COMMIT");

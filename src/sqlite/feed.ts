@@ -5,14 +5,15 @@ import type { Entry } from "../engine/entry.ts";
 import { LocalFeed } from "../log/feed.ts";
 import type { SqlitePartition } from "./partition.ts";
 import { Position } from "./position.ts";
-import { contentOf, type ContentRow, MAX_OFFSET, ROWID } from "./schema.ts";
+import { contentOf, type ContentRow, MAX_OFFSET, RANGE } from "./schema.ts";
 
 /** A page ends at whichever of these it reaches first. It is all that a backlog costs in heap. */
 const PAGE_ROWS = 256;
 const PAGE_BYTES = 65_536;
 
-const SELECT = `SELECT id & ${MAX_OFFSET} AS offset, timestamp, key, headers, payload
-  FROM messages WHERE id BETWEEN ${ROWID} AND ${ROWID}`;
+const SELECT = `SELECT id & ${MAX_OFFSET} AS offset, timestamp, key, headers, payload ${RANGE}`;
+const WEIGH = `SELECT total(length(payload)) + total(length(headers)) + total(length(key)) AS bytes
+  ${RANGE}`;
 
 /** Reads a partition from the file, a page at a time. */
 export class SqliteFeed extends LocalFeed<SqlitePartition> {
@@ -20,6 +21,8 @@ export class SqliteFeed extends LocalFeed<SqlitePartition> {
   readonly ledger: Position | undefined;
   /** The rows that are fetched and unread, newest first. */
   #page: ContentRow[] = [];
+  /** The size of the last page. */
+  #rows = 8;
 
   constructor(log: SqlitePartition, follower: Follower, position: number) {
     super(log, follower, position);
@@ -51,15 +54,14 @@ export class SqliteFeed extends LocalFeed<SqlitePartition> {
 
   #fetch(offset: number): ContentRow | undefined {
     const { id, end, topic } = this.log;
-    const last = Math.min(offset + PAGE_ROWS, end) - 1;
-    let bytes = 0;
-    for (const found of topic.shared.db.prepare(SELECT).iterate(id, offset, id, last)) {
-      const row = found as unknown as ContentRow;
-      this.#page.push(row);
-      bytes += (row.payload?.length ?? 0) + (row.headers?.length ?? 0) + (row.key?.length ?? 0);
-      if (bytes > PAGE_BYTES) break;
-    }
-    return this.#page.reverse().pop();
+    const { db } = topic.shared;
+    let rows = Math.min(this.#rows * 2, PAGE_ROWS, end - offset);
+    const range = () => [id, offset, id, offset + rows - 1];
+    // Weighing first is cheaper than iterating, which costs three times as much as `all`.
+    while (rows > 1 && db.get<{ bytes: number }>(WEIGH, ...range())!.bytes > PAGE_BYTES) rows >>= 1;
+    this.#rows = rows;
+    this.#page = db.all<ContentRow>(SELECT, ...range()).reverse();
+    return this.#page.pop();
   }
 
   override release(settled: number, hold: number): void {

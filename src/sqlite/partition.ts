@@ -9,15 +9,17 @@ import { type Admission, Ticket } from "../engine/line.ts";
 import type { LocalFeed } from "../log/feed.ts";
 import { LocalPartition } from "../log/partition.ts";
 import { SqliteFeed } from "./feed.ts";
-import { MAX_OFFSET, MAX_PARTITIONS, ROWID, toExact } from "./schema.ts";
+import { MAX_OFFSET, MAX_PARTITIONS, RANGE, ROWID, toExact } from "./schema.ts";
 import type { SqliteTopic } from "./topic.ts";
 import type { Appender, Note } from "./writer.ts";
 
 /** The most rows that one commit deletes, so that dropping a backlog does not stop timers. */
 const DELETE_STEP = 10_000;
 
-const INSERT = `INSERT INTO messages VALUES (${ROWID}, ?, ?, ?, ?)`;
-const RANGE = `FROM messages WHERE id BETWEEN ${ROWID} AND ${ROWID}`;
+/** Rows that share a statement cost a third as much. */
+const ROWS_AT_ONCE = 32;
+const INSERT_ONE = `INSERT INTO messages VALUES (${ROWID}, ?, ?, ?, ?)`;
+const INSERT_MANY = INSERT_ONE + `, (${ROWID}, ?, ?, ?, ?)`.repeat(ROWS_AT_ONCE - 1);
 
 export interface PartitionRow {
   id: number;
@@ -58,22 +60,26 @@ export class SqlitePartition extends LocalPartition implements Note, Appender {
   }
 
   insert(now: number): void {
-    const insert = this.topic.shared.db.prepare(INSERT);
-    let offset = this.end;
-    if (offset + this.staged > MAX_OFFSET) throw new RangeError("a partition is out of offsets");
-    for (const { entry } of this.#tickets) {
-      this.stamp(entry, offset, now);
-      const key = entry.key === undefined ? null : toExact(entry.key);
-      insert.run(
-        this.id,
-        offset++,
-        entry.timestamp,
-        key,
-        encodeHeaders(entry.headers),
-        entry.encoded!,
-      );
+    const total = this.#inserted = this.#tickets.length;
+    if (this.end + total > MAX_OFFSET) throw new RangeError("a partition is out of offsets");
+    for (let done = 0; done < total;) {
+      const rows = total - done >= ROWS_AT_ONCE ? ROWS_AT_ONCE : 1;
+      const values = [];
+      for (const stop = done + rows; done < stop; done++) {
+        const { entry } = this.#tickets[done]!;
+        this.stamp(entry, this.end + done, now);
+        const key = entry.key === undefined ? null : toExact(entry.key);
+        values.push(
+          this.id,
+          entry.offset,
+          entry.timestamp,
+          key,
+          encodeHeaders(entry.headers),
+          entry.encoded!,
+        );
+      }
+      this.topic.shared.db.prepare(rows === 1 ? INSERT_ONE : INSERT_MANY).run(...values);
     }
-    this.#inserted = this.#tickets.length;
   }
 
   conclude(error: Error | undefined): void {

@@ -15,6 +15,8 @@ const OFFSET_BITS = 43;
 export const MAX_PARTITIONS = 2 ** (63 - OFFSET_BITS);
 /** SQL for a rowid. Takes the partition's id and the offset. */
 export const ROWID = `(? << ${OFFSET_BITS} | ?)`;
+/** SQL for the messages from one rowid to another. */
+export const RANGE = `FROM messages WHERE id BETWEEN ${ROWID} AND ${ROWID}`;
 export const MAX_OFFSET = 2 ** OFFSET_BITS - 1;
 
 export const SCHEMA = `

@@ -18,6 +18,7 @@ export interface Note {
 
 /** A partition that has publishes staged. */
 export interface Appender {
+  readonly staged: number;
   insert(now: number): void;
   /** The commit is over, and has failed if there is an `error`. */
   conclude(error: Error | undefined): void;
@@ -89,7 +90,10 @@ export class Writer {
     let failure: Error | undefined;
     try {
       const now = Date.now();
-      this.commit(() => appenders.forEach((appender) => appender.insert(now)));
+      const insert = () => appenders.forEach((appender) => appender.insert(now));
+      const single = this.#notes.size === 0 && appenders.length === 1 && appenders[0]!.staged === 1;
+      if (single) this.#db.write(insert, true);
+      else this.commit(insert);
     } catch (error) {
       failure = error as Error;
       this.flush(); // The notes alone may fit, and they are what frees space.
