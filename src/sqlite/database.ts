@@ -73,6 +73,14 @@ export class Database {
     return this.prepare(sql).all(...values) as Row[];
   }
 
+  /** Like `all`, with each row as an array, which is much cheaper to make and to read. */
+  tuples<Row>(sql: string, ...values: SQLInputValue[]): Row[] {
+    const statement = this.prepare(sql);
+    if (!statement.setReturnArrays) return statement.all(...values).map(Object.values) as Row[];
+    statement.setReturnArrays(true);
+    return statement.all(...values) as Row[];
+  }
+
   read<T>(work: () => T): T {
     try {
       return work();

@@ -34,9 +34,9 @@ export class SqliteFeed extends LocalFeed<SqlitePartition> {
     const { shared: { db, codec }, name, config } = log.topic;
     try {
       let row = this.#page.pop();
-      while (row !== undefined && row.offset < offset) row = this.#page.pop(); // Skipped.
+      while (row !== undefined && row[0] < offset) row = this.#page.pop(); // Skipped.
       row ??= this.#fetch(offset);
-      if (row?.offset !== offset) throw new Error(`offset ${offset} is missing`);
+      if (row?.[0] !== offset) throw new Error(`offset ${offset} is missing`);
       const entry = decode(
         contentOf(row, log.ids.at(offset), name, log.index),
         codec,
@@ -60,7 +60,7 @@ export class SqliteFeed extends LocalFeed<SqlitePartition> {
     // Weighing first is cheaper than iterating, which costs three times as much as `all`.
     while (rows > 1 && db.get<{ bytes: number }>(WEIGH, ...range())!.bytes > PAGE_BYTES) rows >>= 1;
     this.#rows = rows;
-    this.#page = db.all<ContentRow>(SELECT, ...range()).reverse();
+    this.#page = db.tuples<ContentRow>(SELECT, ...range()).reverse();
     return this.#page.pop();
   }
 

@@ -7,15 +7,10 @@ import type { Shared } from "./shared.ts";
 
 const TWIN = "FROM letters WHERE message_id = ? AND subscription = ?";
 
-interface Row extends ContentRow {
-  message_id: string;
-  subscription: Exact;
-  topic: Exact;
-  number: number;
-  attempts: number;
-  failed_at: number;
-  error: string;
-}
+const COLUMNS = `message_id, subscription, topic, number, attempts, failed_at, error,
+  offset, timestamp, key, headers, payload`;
+
+type Row = [string, Exact, Exact, number, number, number, string, ...ContentRow];
 
 function keyOf({ entry, subscription }: Letter): [string, Exact] {
   return [entry.id, toExact(subscription)];
@@ -63,19 +58,18 @@ export class SqliteLetters implements LetterStore {
       .filter((term): term is [string, string] => term[1] !== undefined);
     const where = terms.map(([column]) => `AND ${column} = ?`).join(" ");
     const values = [...terms.map(([, text]) => toExact(text)), Math.min(limit, 2 ** 31)];
+    const sql = `SELECT ${COLUMNS} FROM letters WHERE true ${where} ORDER BY id LIMIT ?`;
     return db.read(() =>
-      db.all<Row>(`SELECT * FROM letters WHERE true ${where} ORDER BY id LIMIT ?`, ...values)
-        .map((row) => ({
-          entry: decode(
-            contentOf(row, row.message_id, fromExact(row.topic), row.number),
-            codec,
-            false,
-          ),
-          subscription: fromExact(row.subscription),
-          error: unpackThrown(JSON.parse(row.error)),
-          attempts: row.attempts,
-          failedAt: row.failed_at,
-        }))
+      db.tuples<Row>(sql, ...values).map((row) => {
+        const [id, subscription, topic, partition, attempts, failedAt, error, ...content] = row;
+        return {
+          entry: decode(contentOf(content, id, fromExact(topic), partition), codec, false),
+          subscription: fromExact(subscription),
+          error: unpackThrown(JSON.parse(error)),
+          attempts,
+          failedAt,
+        };
+      })
     );
   }
 

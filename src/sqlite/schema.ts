@@ -63,18 +63,18 @@ export function fromExact(exact: Exact): string {
 }
 
 /** The columns that a message and its dead letter have in common. */
-export interface ContentRow {
-  offset: number;
-  timestamp: number;
-  key: Exact | null;
-  headers: string | null;
+export type ContentRow = [
+  offset: number,
+  timestamp: number,
+  key: Exact | null,
+  headers: string | null,
   /** Some runtimes store empty bytes as `NULL`. */
-  payload: Encoded | null;
-}
+  payload: Encoded | null,
+];
 
 export function contentOf(row: ContentRow, id: string, topic: string, partition: number): Stored {
-  const { offset, timestamp } = row;
-  const key = row.key === null ? undefined : fromExact(row.key);
-  const [headers, encoded] = [decodeHeaders(row.headers), row.payload ?? new Uint8Array()];
-  return { id, topic, partition, offset, timestamp, key, headers, encoded };
+  const key = row[2] === null ? undefined : fromExact(row[2]);
+  const headers = decodeHeaders(row[3]);
+  const encoded = row[4] ?? new Uint8Array();
+  return { id, topic, partition, offset: row[0], timestamp: row[1], key, headers, encoded };
 }
