@@ -75,7 +75,7 @@ export class Database {
 
   /** Like `all`, with each row as an array, which is much cheaper to make and to read. */
   tuples<Row>(sql: string, ...values: SQLInputValue[]): Row[] {
-    const statement = this.prepare(sql);
+    const statement: StatementSync & { setReturnArrays?(on: boolean): void } = this.prepare(sql);
     if (!statement.setReturnArrays) return statement.all(...values).map(Object.values) as Row[];
     statement.setReturnArrays(true);
     return statement.all(...values) as Row[];
