@@ -47,6 +47,15 @@ export class Queue<T> {
     return this.last = place;
   }
 
+  /** Puts a place that is in no queue at the front of this one. */
+  prepend(place: Place<T>): Place<T> {
+    if (this.first === undefined) return this.append(place);
+    place.queue = this;
+    place.next = this.first;
+    this.size++;
+    return this.first = this.first.previous = place;
+  }
+
   shift(): T | undefined {
     const first = this.first;
     first?.cancel();

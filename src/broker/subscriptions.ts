@@ -11,7 +11,7 @@ import type { Handler, HandlerOptions } from "../delivery/types.ts";
 import { Worker } from "../delivery/worker.ts";
 import type { Eventually, GroupSpec, Store } from "../engine/engine.ts";
 import { randomToken } from "../engine/ids.ts";
-import { isExact } from "../engine/start.ts";
+import { isExact, notSingle } from "../engine/start.ts";
 import type { Topic } from "../engine/topic.ts";
 import type { Groups } from "./groups.ts";
 import { labelOf, selectorOf } from "./selector.ts";
@@ -96,7 +96,7 @@ export class Subscriptions {
       for (const { topic } of slots) topic.verify?.();
       group.bound();
       if (founder) this.#groups.found(group, slots, options.from ?? "latest");
-      const mark: Eventually<Mark> | undefined = options.until && Mark.now(group);
+      const mark: Eventually<Mark> | undefined = options.until && Mark.now(group, false);
       if (!group.registering && !(mark instanceof Promise)) return finish(mark);
       member.registering = Promise.all([mark, group.registering]).then(([mark]) => {
         checkShape(group.spec, slots, options, !founder);
@@ -113,11 +113,7 @@ function checkShape(spec: GroupSpec, slots: Slot[], options: HandlerOptions, joi
   const topics: Topic[] = slots.map(({ topic }) => topic);
   const partitions = topics.reduce((sum, topic) => sum + topic.config.partitions, 0);
   const refuse = (reason: string) => `${cannot("subscribe to", labelOf(spec.topics))}: ${reason}`;
-  if (isExact(options.from) && partitions !== 1 && !joins) {
-    throw new TypeError(refuse(
-      'from can be an offset or { after } only on a single partition; use "earliest" or a Date',
-    ));
-  }
+  if (isExact(options.from) && partitions !== 1 && !joins) throw notSingle(labelOf(spec.topics));
   const { concurrency = 0 } = options;
   if (partitions === 0 || spec.order === "key" || topics.some((topic) => topic.provisional)) return;
   if (concurrency > partitions) {

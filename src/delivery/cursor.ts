@@ -78,7 +78,17 @@ export class Cursor extends Lane implements FeedReader, Track {
     return true;
   }
 
+  /** The group has no members here, so a shared engine may want back what is not in hand. */
+  rest(): void {
+    if (this.held || this.tap.closed || !this.feed.rest?.(this.delay)) return;
+    this.tap.open -= this.entries.splice(0).length;
+    this.#oldest = -1;
+    this.endWait();
+    this.offer();
+  }
+
   protected advance(): boolean {
+    if (this.tap.group.members.size === 0) this.rest();
     this.#oldest = this.entries.length === 0 ? -1 : this.entries[0]!.offset;
     this.report();
     return !this.tap.closed && this.feed.pending();

@@ -58,10 +58,6 @@ export class Group {
     return buffer.size === 0 && receivers.size === 0 && !this.watched && !this.context.halted;
   }
 
-  get hungry(): boolean {
-    return this.members.values().some((member) => member.hungry);
-  }
-
   /** Whether batches should go out without lingering. */
   get flushing(): boolean {
     return this.#draining > 0 || this.context.draining > 0;
@@ -107,7 +103,7 @@ export class Group {
     this.rouse(); // No timer runs for a group that no one would read.
     for (const tap of this.taps) {
       tap.redrives?.giveUp();
-      if (!tap.closed) { for (const cursor of tap.cursors) cursor.feed.rest?.(); }
+      for (const cursor of tap.cursors) cursor.rest();
     }
   }
 

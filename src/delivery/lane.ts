@@ -53,6 +53,11 @@ export abstract class Lane {
     return this.#holds > 0;
   }
 
+  /** What is left of the backoff or linger. */
+  protected get delay(): number {
+    return Math.max(0, (this.#notBefore ?? 0) - Date.now());
+  }
+
   /** Acknowledges the one entry in hand and takes the next in its place, if that is simple. */
   slide(): boolean {
     return false;
@@ -112,8 +117,8 @@ export abstract class Lane {
   /** Sees that the lane is offered again at `#notBefore`. Gives `false` if that has come. */
   #sleep(): boolean {
     const { group } = this.tap;
-    const delay = (this.#notBefore ?? 0) - Date.now();
-    if (delay <= 0 || group.context.closed) return false;
+    const { delay } = this;
+    if (delay === 0 || group.context.closed) return false;
     if (this.#timer === undefined) {
       (group.sleepers ??= new Set()).add(this);
       this.#timer = startTimer(delay, () => {

@@ -30,9 +30,9 @@ export class Mark {
   }
 
   /** Marks all that was published before this call, asking the engine if need be. */
-  static now(group: Group): Eventually<Mark> {
+  static now(group: Group, patient: boolean): Eventually<Mark> {
     if (!group.taps[0]?.topic.ends) return Mark.at(group, "due");
-    const asked = group.taps.map(async (tap) => [tap, await tap.topic.ends!()] as const);
+    const asked = group.taps.map(async (tap) => [tap, await tap.topic.ends!(patient)] as const);
     return Promise.all(asked).then((ends) => Mark.at(group, "due", new Map(ends)));
   }
 

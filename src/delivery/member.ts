@@ -64,11 +64,6 @@ export abstract class Member implements Waiter<Lane> {
   /** A lane has come, or the member has ended. */
   protected abstract wake(): void;
 
-  /** Whether it would take a message now. */
-  get hungry(): boolean {
-    return this.#parked !== undefined || this.#lane !== undefined;
-  }
-
   /** Whether `finished` has to wait. */
   protected get finishing(): boolean {
     return false;

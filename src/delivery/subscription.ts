@@ -1,7 +1,6 @@
 // The objects that `subscribe` returns. They check arguments and make promises; the state
 // is the member's.
 
-import { unlessAborted } from "../base/abort.ts";
 import { cannot, checkOptions, DELAY, ONLY_SIGNAL, type Rules } from "../base/check.ts";
 import { pace, SETTLED } from "../base/pace.ts";
 import { integer } from "../base/rules.ts";
@@ -72,9 +71,14 @@ export class SubscriptionHandle implements Public.SubscriptionHandle {
   async #drain(who: string, signal: AbortSignal | undefined): Promise<void> {
     const member = this.#member;
     if (!member.active) return;
-    const asked = Mark.now(member.group);
-    const mark = asked instanceof Mark ? asked : await unlessAborted(asked, signal);
-    await this.#wait(who, () => !member.active || mark.reached, signal);
+    const asked = Mark.now(member.group, true);
+    let mark = asked instanceof Mark ? asked : undefined;
+    let failed = false;
+    if (asked instanceof Promise) {
+      asked.then((known) => mark = known, () => failed = true).then(() => member.group.changed());
+    }
+    await this.#wait(who, () => !member.active || failed || mark?.reached === true, signal);
+    if (failed) await asked;
   }
 
   async #wait(who: string, done: () => boolean, signal: AbortSignal | undefined): Promise<void> {

@@ -46,8 +46,8 @@ export class Tap implements Follower {
     return this.group.watched;
   }
 
-  get hungry(): boolean {
-    return this.group.hungry;
+  get ordered(): GroupSpec["order"] {
+    return this.group.spec.order;
   }
 
   /** How many messages are not settled. */

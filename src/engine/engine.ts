@@ -58,7 +58,7 @@ export interface Store {
   refresh?(): Promise<void>;
   /** Learns where each topic ends, and has feeds stop there until cancelled. */
   aim?(): Cancel & { readonly done: Promise<void> };
-  /** Never rejects. Once `deadline` aborts, it stops waiting for anything. */
+  /** Never rejects. Once `deadline` aborts, it waits no more than a moment. */
   close?(deadline?: AbortSignal): Eventually<void>;
 }
 
@@ -80,6 +80,8 @@ export interface Host {
   watch(wait: Wait): Cancel;
   /** Raises an `error` event. */
   report(error: unknown): void;
+  /** Whether a subscription of that name on that topic lives in this broker. */
+  reads(subscription: string, topic: string): boolean;
   /** Hands a letter to its subscription, if that lives in this broker. */
   redrive(letter: Letter): boolean;
 }
@@ -108,8 +110,7 @@ export interface Follower extends Blocker {
   readonly skips: boolean;
   /** Whether anyone is waiting for its messages to be settled. */
   readonly watched: boolean;
-  /** Whether a member would take a message right now. */
-  readonly hungry: boolean;
+  readonly ordered: GroupSpec["order"];
   /** Called for each partition that is in use, now or later. */
   attach(feed: Feed): void;
   /** Fails its members. A group keeps its position, for members that join later. */
@@ -141,8 +142,11 @@ export interface Feed {
   slide?(limit: number): Entry | undefined;
   /** All before `settled` is settled, and nothing before `hold` needs keeping. */
   release(settled: number, hold: number): void;
-  /** The follower has no members for now, so it needs nothing that was fetched ahead. */
-  rest?(): void;
+  /**
+   * The follower has no members for now. Gives `true` if the feed takes back what is read and
+   * not settled, to come again after `delay`, here or in another broker.
+   */
+  rest?(delay: number): boolean;
   /** Someone has begun to wait for this feed's position to move. */
   watch?(): void;
   close(): void;

@@ -1,5 +1,5 @@
 import { onAbort } from "../base/abort.ts";
-import { type Cancel, Queue } from "../base/queue.ts";
+import { type Cancel, Place, Queue } from "../base/queue.ts";
 import type { Blocker, Wait } from "./engine.ts";
 import { type Entry, type Receipt, receiptOf } from "./entry.ts";
 import { topicFull } from "./errors.ts";
@@ -71,6 +71,10 @@ export class Line implements Wait {
     return this.#tickets.size;
   }
 
+  get newest(): Ticket | undefined {
+    return this.#tickets.last?.value;
+  }
+
   mayJoin(admission: Admission): boolean {
     return admission.wait !== false && this.#topic.waiting < this.#topic.config.maxWaiting;
   }
@@ -86,9 +90,9 @@ export class Line implements Wait {
   }
 
   /** An abort takes the ticket out of the line, and leaves nothing behind. */
-  join(ticket: Ticket): Ticket {
+  join(ticket: Ticket, first = false): Ticket {
     const { signal } = ticket.admission;
-    const place = this.#tickets.push(ticket);
+    const place = this.#tickets[first ? "prepend" : "append"](new Place(ticket));
     const watch = signal && onAbort(signal, () => {
       ticket.waiting!.cancel();
       ticket.reject(signal.reason);

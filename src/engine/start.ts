@@ -17,6 +17,13 @@ export function startOn(topic: Topic, from: StartPosition, named: boolean): Star
   );
 }
 
+export function notSingle(topics: string): TypeError {
+  return new TypeError(
+    `${cannot("subscribe to", topics)}: from can be an offset or { after } only on a single ` +
+      'partition; use "earliest" or a Date',
+  );
+}
+
 export function isExact(from: StartPosition | undefined): from is number | { after: string } {
   return typeof from === "number" || typeof from === "object" && !(from instanceof Date);
 }

@@ -76,8 +76,8 @@ export abstract class Topic {
   forget?(): void;
   /** Throws if the topic cannot be used as it is configured. */
   verify?(): void;
-  /** Where each partition ends for the publishes made so far, if that takes asking. */
-  ends?(): Promise<readonly number[]>;
+  /** Where each partition ends, if that takes asking. If `patient`, after publishes that wait. */
+  ends?(patient: boolean): Promise<readonly number[]>;
   /** Attaches a feed for each partition in use. */
   protected abstract connect(follower: Follower, from: StartPosition, named: boolean): Eventually<
     void

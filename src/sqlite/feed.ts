@@ -69,8 +69,9 @@ export class SqliteFeed extends LocalFeed<SqlitePartition> {
     super.release(settled, hold);
   }
 
-  rest(): void {
+  rest(): boolean {
     this.#page = [];
+    return false;
   }
 
   override close(): void {

@@ -14,7 +14,7 @@
 import { Broker } from "@sluice/broker";
 import { assertEquals } from "@std/assert";
 import { FakeTime } from "@std/testing/time";
-import { until } from "../support/waiting.ts";
+import { until, withinPatience } from "../support/waiting.ts";
 
 const tests = [];
 
@@ -26,7 +26,7 @@ export function test(name, ...rest) {
 export function conform(rig) {
   for (const { name, run, needs } of tests) {
     if (needs && !rig.traits.includes(needs)) continue;
-    Deno.test(`${rig.name}: ${name}`, () => perform(rig, run));
+    Deno.test({ name: `${rig.name}: ${name}`, ignore: rig.ignore, fn: () => perform(rig, run) });
   }
 }
 
@@ -56,7 +56,7 @@ async function perform(rig, run) {
       fastForward: (condition) => until(async () => await condition() || void time.next()),
     };
     try {
-      await run(t);
+      await withinPatience(run(t));
     } finally {
       for (const broker of brokers) await broker.close({ timeout: 0 });
     }

@@ -1,7 +1,7 @@
 // Ways to wait that work whether or not the clock is fake.
 
-const realSetTimeout = setTimeout;
-const PATIENCE_MS = 30_000;
+const [realSetTimeout, realClearTimeout] = [setTimeout, clearTimeout];
+const PATIENCE_MS = Number(Deno.env.get("SLUICE_PATIENCE") ?? 40_000);
 
 /** One turn of the event loop. */
 export const turn = () => new Promise((resolve) => setImmediate(resolve));
@@ -22,6 +22,14 @@ export async function until(condition) {
     await (tries < 20 ? turn() : realDelay(2));
   }
   throw new Error(`It never came true: ${condition}`);
+}
+
+/** Turns a hang into a failure. */
+export function withinPatience(promise) {
+  return new Promise((resolve, reject) => {
+    const timer = realSetTimeout(() => reject(new Error("It never finished")), PATIENCE_MS + 500);
+    Promise.resolve(promise).then(resolve, reject).finally(() => realClearTimeout(timer));
+  });
 }
 
 /** Shows the state of a promise. */

@@ -1,0 +1,119 @@
+// Format 1 of what is on the server. docs/nats.md describes it, and any change needs a new version.
+
+import { createHash } from "node:crypto";
+import { isObject } from "../base/check.ts";
+import { show } from "../base/show.ts";
+import { type Entry, NO_HEADERS } from "../engine/entry.ts";
+import type { Fields } from "./api.ts";
+import type { NatsMessage } from "./client.ts";
+
+const VERSION = 1;
+
+/** Any name as one token of a subject, which is also fit for a stream or consumer name. */
+export function tokenOf(name: string): string {
+  if (/^[\w.-]{1,80}$/.test(name)) return name.replaceAll(".", "~");
+  const hash = createHash("sha256").update(name, "utf16le").digest("hex").slice(0, 32);
+  return `${name.slice(0, 32).replace(/\W/g, "_")}=${hash}`;
+}
+
+/** A stream's description, which says that it is ours. `null` is `Infinity`. */
+export function describe(settings: object = {}): string {
+  return JSON.stringify({ sluice: VERSION, ...settings });
+}
+
+/** Throws unless the stream is ours, and of this format. */
+export function settingsOf<T>(stream: { name: string; description?: string }): T {
+  let settings;
+  try {
+    settings = JSON.parse(stream.description!, (_, value) => value ?? Infinity);
+  } catch {
+    // Refused below.
+  }
+  if (settings?.sluice === VERSION) return settings;
+  throw new Error(
+    `Cannot use the NATS stream ${show(stream.name)}: ` +
+      (settings?.sluice > VERSION
+        ? `it has format ${settings.sluice}, and this release reads format ${VERSION}`
+        : 'Sluice did not make it. Choose another "prefix"'),
+  );
+}
+
+/** The first letter of a consumer's name: a group, a subscription, one that skips, or a probe. */
+export type Kind = "g" | "s" | "k" | "x";
+
+export function consumerName(kind: Kind, token: string, partition: number): string {
+  return `${kind}_${token}_${partition}`;
+}
+
+/** JSON in ASCII, because a header's value is trimmed and cannot hold a line end. */
+function ascii(value: unknown): string {
+  const escape = (char: string) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  return JSON.stringify(value).replace(/[^ -~]/g, escape);
+}
+
+export function fieldsOf({ key, headers }: Entry): Fields {
+  const fields: Fields = {};
+  if (key !== undefined) fields["Sluice-Key"] = ascii(key);
+  if (headers !== NO_HEADERS) fields["Sluice-Headers"] = ascii(headers);
+  return fields;
+}
+
+function parsed(json: string | undefined): unknown {
+  try {
+    return json ? JSON.parse(json) : undefined;
+  } catch {
+    return json;
+  }
+}
+
+/** Anyone may have published the message, so nothing in it is trusted to be well formed. */
+export function metadataOf(
+  { headers: fields }: NatsMessage,
+  { time }: Delivery,
+): Pick<Entry, "key" | "headers" | "timestamp"> {
+  const key = parsed(fields?.get("Sluice-Key"));
+  const stamp = Number(fields?.get("Sluice-Time") || NaN);
+  const given = parsed(fields?.get("Sluice-Headers"));
+  const pairs = isObject(given)
+    ? Object.entries(given).map((
+      [name, value],
+    ) => [name, typeof value === "string" ? value : ascii(value)])
+    : stamp >= 0
+    ? []
+    : fields?.keys().filter((name) => !/^(Nats|Sluice)-/.test(name)).map((
+      name,
+    ) => [name, fields.get(name)]);
+  return {
+    key: key === undefined || typeof key === "string" ? key : ascii(key),
+    headers: pairs?.length ? Object.freeze(Object.fromEntries(pairs)) : NO_HEADERS,
+    timestamp: Number.isSafeInteger(stamp) ? stamp : time,
+  };
+}
+
+/** What the server says of one delivery, in the subject that acknowledges it. */
+export interface Delivery {
+  readonly reply: string;
+  /** How often the consumer has delivered this message. */
+  readonly count: number;
+  /** An offset is the stream's sequence number less one. */
+  readonly offset: number;
+  /** The consumer's own sequence number. */
+  readonly sequence: number;
+  readonly time: number;
+  /** How many messages the consumer has yet to deliver. */
+  readonly pending: number;
+}
+
+export function deliveryOf(reply: string): Delivery {
+  const tokens = reply.split(".");
+  // The longer form has a domain and an account before the stream.
+  const at = tokens.length === 9 ? 4 : 6;
+  return {
+    reply,
+    count: Number(tokens[at]),
+    offset: Number(tokens[at + 1]) - 1,
+    sequence: Number(tokens[at + 2]),
+    time: Number(tokens[at + 3]!.slice(0, -6)),
+    pending: Number(tokens[at + 4]),
+  };
+}

@@ -1,0 +1,293 @@
+// A group is a durable consumer per partition that has one message out at a time, which is what
+// keeps order across processes. A message is pulled only when a member asks for one. It is then
+// retried here, like on any engine, while the server is told that work is in progress.
+//
+// The server counts deliveries, not attempts. So a message that is given back leaves a record of
+// its attempts, and only deliveries beyond that record, which ended in a crash, count as spent.
+
+import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
+import type { Ledger } from "../engine/engine.ts";
+import type { Entry } from "../engine/entry.ts";
+import type { NatsMessage, NatsSubscription } from "./client.ts";
+import { ConsumerFeed } from "./feed.ts";
+import { consumerName, type Delivery, deliveryOf, tokenOf } from "./format.ts";
+import type { RemoteFeed } from "./partition.ts";
+import {
+  type ConsumerInfo,
+  consumerInfo,
+  createConsumer,
+  floorOf,
+  lagOf,
+  NANOS_PER_MS,
+} from "./streams.ts";
+import { sleep } from "./api.ts";
+
+/** How long after a member falls silent its message goes to another. */
+const ACK_WAIT_MS = 10_000;
+const PULL_MS = 3000;
+/** How long a message may wait for a busy member, before other brokers get their chance. */
+const SURPLUS_MS = 200;
+
+interface Loan {
+  readonly message: NatsMessage;
+  readonly delivery: Delivery;
+  state: "counting" | "ready" | "taken";
+  spent: number;
+  error: unknown;
+  /** When it came, or once taken, when the server last heard of it. */
+  at: number;
+}
+
+interface Attempts {
+  id: string;
+  deliveries: number;
+  spent: number;
+  error: Thrown;
+}
+
+export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
+  readonly consumer: string = consumerName(
+    "g",
+    tokenOf(this.follower.shared!.name),
+    this.partition,
+  );
+  readonly ledger: Ledger = this;
+  readonly pressed = true;
+  /** All before this is settled, by whichever member. */
+  position = 0;
+  unread = 0;
+  #inbox = "";
+  #subscription: NatsSubscription | undefined;
+  /** When the pull that is out is overdue. */
+  #pull: number | undefined;
+  #loan: Loan | undefined;
+  /** The last message that was settled here, and whether the server is known to have the ack. */
+  #settled: Delivery | undefined;
+  #confirmed = true;
+  #ackWait = ACK_WAIT_MS;
+
+  /** Whether the group has a position here. */
+  async find(): Promise<boolean> {
+    const info = await consumerInfo(this.topic.shared.api, this.topic.stream.name, this.consumer);
+    if (info) this.observe(info);
+    return info !== undefined;
+  }
+
+  async create(start: number): Promise<void> {
+    this.observe(
+      await createConsumer(this.topic.shared.api, this.topic.stream.name, this.consumer, {
+        description: JSON.stringify(this.follower.shared!.name),
+        filter_subject: this.log.subject,
+        deliver_policy: "by_start_sequence",
+        opt_start_seq: start + 1,
+        ack_policy: "explicit",
+        ack_wait: ACK_WAIT_MS * NANOS_PER_MS,
+        max_ack_pending: 1,
+      }),
+    );
+  }
+
+  observe(info: ConsumerInfo): void {
+    this.#ackWait = info.config.ack_wait / NANOS_PER_MS;
+    const floor = floorOf(info);
+    if (this.#settled && floor <= this.#settled.offset && lagOf(info) > 0) return; // Out of date.
+    this.unread = Math.max(0, lagOf(info) - (this.#loan?.state === "taken" ? 1 : 0));
+    if (floor <= this.position || this.#loan) return;
+    this.position = floor;
+    this.reader?.wake();
+  }
+
+  expect(offset: number): void {
+    if (offset > (this.#loan?.delivery.offset ?? this.position - 1)) this.unread++;
+  }
+
+  pending(): boolean {
+    return this.#loan ? this.#loan.state === "ready" : this.#pull === undefined;
+  }
+
+  next(limit: number): Entry | undefined {
+    const loan = this.#loan;
+    if (this.closed || !this.pending() || this.position >= Math.min(limit, this.stop)) {
+      return undefined;
+    }
+    if (loan === undefined) return void this.#request();
+    // After a freeze, another member may have it by now.
+    if (performance.now() - loan.at > this.#ackWait / 2) {
+      return void this.rest(0), void this.#request();
+    }
+    loan.state = "taken";
+    this.unread = Math.max(0, this.unread - 1);
+    const entry = this.entryOf(loan.message, loan.delivery);
+    const { spent, error } = loan;
+    return spent === 0 || entry.spent !== undefined ? entry : { ...entry, spent, error };
+  }
+
+  #request(): void {
+    const { shared: { api, chores }, stream } = this.topic;
+    this.#pull = performance.now() + PULL_MS + 1000;
+    chores.start(this);
+    if (api.fault) return;
+    if (this.#subscription === undefined) {
+      const inbox = this.#inbox = api.newInbox();
+      this.#subscription = api.listen(
+        inbox,
+        (message) => this.#hear(message, inbox === this.#inbox),
+      );
+    }
+    const request = `{"batch":1,"expires":${PULL_MS * NANOS_PER_MS}}`;
+    api.tell(`$JS.API.CONSUMER.MSG.NEXT.${stream.name}.${this.consumer}`, request, this.#inbox);
+  }
+
+  #hear(message: NatsMessage, wanted: boolean): void {
+    const code = message.headers?.code;
+    if (code) {
+      // Anything but an expiry may mean that the consumer is gone, which the next tick finds out.
+      if (wanted) this.#pull = code === 408 ? undefined : 0;
+      return this.reader.wake();
+    }
+    const delivery = deliveryOf(message.reply!);
+    const { api, chores } = this.topic.shared;
+    const loan: Loan = {
+      message,
+      delivery,
+      state: "counting",
+      spent: 0,
+      error: undefined,
+      at: performance.now(),
+    };
+    if (wanted) this.#pull = undefined;
+    if (delivery.offset === this.#settled?.offset) api.tell(delivery.reply, "+ACK"); // It was lost.
+    else if (!wanted || this.#loan) {
+      chores.run(this.#count(loan).then(() => this.#giveBack(loan, 0)));
+    } else {
+      this.#loan = loan;
+      this.position = Math.max(this.position, delivery.offset);
+      this.unread = delivery.pending + 1;
+      this.arrived(delivery.offset);
+      if (delivery.count === 1) loan.state = "ready";
+      else chores.run(this.#count(loan)).then(() => this.reader.wake());
+    }
+    this.reader.wake();
+  }
+
+  get #recordKey(): string {
+    return `attempts.${this.topic.stream.token}.${
+      tokenOf(this.follower.shared!.name)
+    }.${this.partition}`;
+  }
+
+  async #count(loan: Loan): Promise<void> {
+    const { count, offset } = loan.delivery;
+    loan.spent = count - 1;
+    loan.error = new Error("A member was lost while the message was in hand");
+    try {
+      const record = count > 1
+        ? await this.topic.shared.records.getJson<Attempts>(this.#recordKey)
+        : undefined;
+      if (record?.id !== this.log.ids.at(offset)) return;
+      const crashes = Math.max(0, count - 1 - record.deliveries);
+      loan.spent = record.spent + crashes;
+      if (crashes === 0) loan.error = unpackThrown(record.error);
+    } finally {
+      loan.state = "ready";
+      loan.at = performance.now();
+    }
+  }
+
+  async #giveBack({ delivery, spent, error, at }: Loan, delay: number): Promise<void> {
+    const { api, records } = this.topic.shared;
+    if (performance.now() - at > this.#ackWait) return; // It is no longer ours.
+    const id = this.log.ids.at(delivery.offset);
+    const record: Attempts = { id, deliveries: delivery.count, spent, error: packThrown(error) };
+    await records.put(this.#recordKey, JSON.stringify(record));
+    const nanos = Math.ceil(Math.min(delay, 1e12)) * NANOS_PER_MS;
+    await api.ask(delivery.reply, delay > 0 ? `-NAK {"delay":${nanos}}` : "-NAK");
+  }
+
+  update({ spent = 0, error }: Entry): void {
+    if (this.#loan && spent !== Infinity) Object.assign(this.#loan, { spent, error });
+  }
+
+  finish(): void {
+    if (this.#loan === undefined) return;
+    const delivery = this.#settled = this.#loan.delivery;
+    this.#loan = undefined;
+    this.#confirmed = false;
+    this.position = Math.max(this.position, delivery.offset + 1);
+    this.topic.shared.api.tell(delivery.reply, "+ACK");
+    this.topic.released(this.log);
+  }
+
+  release(): void {}
+
+  sync(): Promise<unknown> | undefined {
+    if (this.#confirmed) return undefined;
+    const settled = this.#settled!;
+    const confirm = async () => {
+      const reply = await this.topic.shared.api.ask(settled.reply, "+ACK");
+      if (reply && settled === this.#settled) this.#confirmed = true;
+    };
+    return confirm().catch(() => {});
+  }
+
+  /** Withdraws the pull, and gives back the message, to come again after `delay`. */
+  rest(delay: number): boolean {
+    const { chores } = this.topic.shared;
+    const loan = this.#loan;
+    // The server forgets a pull whose inbox no one listens on.
+    if (this.#subscription) chores.run(this.#subscription.drain());
+    this.#subscription = this.#pull = this.#loan = undefined;
+    this.#inbox = "";
+    if (loan === undefined) return true;
+    if (loan.state === "taken") this.unread++;
+    const counted = loan.state === "counting" ? this.#count(loan) : undefined;
+    chores.run(counted ? counted.then(() => this.#giveBack(loan, 0)) : this.#giveBack(loan, delay));
+    return true;
+  }
+
+  watch(): void {
+    this.topic.shared.chores.start(this);
+  }
+
+  tick(now: number): void {
+    const loan = this.#loan;
+    if (loan?.state === "ready" && now - loan.at > SURPLUS_MS) {
+      this.rest(0);
+      this.reader.wake();
+    } else if (loan?.state === "taken" && now - loan.at > this.#ackWait / 5) {
+      loan.at = now;
+      this.topic.shared.api.tell(loan.delivery.reply, "+WPI");
+    } else if (loan === undefined) {
+      const overdue = now > (this.#pull ?? Infinity);
+      if (overdue || this.follower.watched && this.position < this.end) {
+        this.check(() => this.#probe(overdue));
+      }
+    }
+  }
+
+  /** Learns how far other members have come, or why a pull has not been answered. */
+  async #probe(overdue: boolean): Promise<void> {
+    const { shared: { api }, stream } = this.topic;
+    const { end } = this;
+    const look = () => consumerInfo(api, stream.name, this.consumer);
+    await this.sync();
+    // A server that is starting up can deny what it has.
+    const info = await look() ?? await sleep(300).then(look);
+    if (this.closed) return;
+    if (info === undefined) return void (await this.topic.look() && this.follower.lose("group"));
+    this.observe(info);
+    if (lagOf(info) === 0) this.position = Math.max(this.position, end);
+    if (overdue) this.#pull = undefined;
+    this.reader.wake();
+  }
+
+  close(): void {
+    const { chores } = this.topic.shared;
+    if (this.closed) return;
+    this.closed = true;
+    this.rest(0);
+    chores.run(Promise.resolve(this.sync()));
+    chores.stop(this);
+    this.log.feeds.delete(this);
+  }
+}

@@ -1,0 +1,135 @@
+// The JetStream API's streams and consumers, as far as they are used.
+
+import { type Api, CODES, PATIENCE_MS, Refused, RETRY_MS, sleep, unanswered } from "./api.ts";
+
+export const NANOS_PER_MS = 1e6;
+
+export interface StreamConfig {
+  name: string;
+  description?: string;
+  max_msgs_per_subject?: number;
+}
+
+export interface StreamInfo {
+  config: StreamConfig;
+  state: {
+    messages: number;
+    first_seq: number;
+    last_seq: number;
+    /** How many messages each subject has, if that was asked for. */
+    subjects?: Record<string, number>;
+  };
+}
+
+export interface ConsumerInfo {
+  name: string;
+  config: { description?: string; opt_start_seq?: number; ack_wait: number };
+  delivered: { stream_seq: number; consumer_seq: number };
+  ack_floor: { stream_seq: number };
+  num_ack_pending: number;
+  num_pending: number;
+}
+
+/** Creates the stream if it is missing and there is a `config`. Another broker may win that race. */
+export async function openStream(
+  api: Api,
+  name: string,
+  config: StreamConfig | undefined,
+  query?: object,
+): Promise<StreamInfo | undefined> {
+  const look = () => api.call<StreamInfo>(`STREAM.INFO.${name}`, query, CODES.noStream);
+  const found = await look();
+  if (found || !config) return found;
+  const made = await api.call<StreamInfo>(`STREAM.CREATE.${name}`, config, CODES.streamExists);
+  return made ?? await eventually(look);
+}
+
+export async function readMessage(
+  api: Api,
+  stream: string,
+  query: object,
+): Promise<{ seq: number; data?: string } | undefined> {
+  type Found = { message: { seq: number; data?: string } };
+  const tolerated = [CODES.noMessage, CODES.noStream];
+  return (await api.call<Found>(`STREAM.MSG.GET.${stream}`, query, ...tolerated))?.message;
+}
+
+export function consumerInfo(
+  api: Api,
+  stream: string,
+  name: string,
+): Promise<ConsumerInfo | undefined> {
+  return api.call(`CONSUMER.INFO.${stream}.${name}`, undefined, CODES.noConsumer, CODES.noStream);
+}
+
+/** If another broker has just made a consumer of that name, gives that one. */
+export async function createConsumer(
+  api: Api,
+  stream: string,
+  name: string,
+  config: object,
+): Promise<ConsumerInfo> {
+  try {
+    const body = { stream_name: stream, config: { durable_name: name, ...config } };
+    return (await api.call<ConsumerInfo>(`CONSUMER.DURABLE.CREATE.${stream}.${name}`, body))!;
+  } catch (error) {
+    const existing = error instanceof Refused && await consumerInfo(api, stream, name);
+    if (existing) return existing;
+    throw error;
+  }
+}
+
+export async function deleteConsumer(api: Api, stream: string, name: string): Promise<void> {
+  await api.call(`CONSUMER.DELETE.${stream}.${name}`, undefined, CODES.noConsumer, CODES.noStream);
+}
+
+/** The oldest offset that a consumer still needs. */
+export function floorOf({ num_ack_pending, delivered, ack_floor, config }: ConsumerInfo): number {
+  const start = (config.opt_start_seq ?? 1) - 1;
+  return Math.max(start, num_ack_pending === 0 ? delivered.stream_seq : ack_floor.stream_seq);
+}
+
+export function lagOf(consumer: ConsumerInfo): number {
+  return consumer.num_pending + consumer.num_ack_pending;
+}
+
+/** Every consumer of a stream. To miss one would be to purge what it has not read. */
+export function listConsumers(api: Api, stream: string): Promise<ConsumerInfo[]> {
+  return list<ConsumerInfo>(api, `CONSUMER.LIST.${stream}`, {}, "consumers", ({ name }) => name);
+}
+
+export function listStreams(api: Api, subject: string): Promise<StreamInfo[]> {
+  return list<StreamInfo>(api, "STREAM.LIST", { subject }, "streams", ({ config }) => config.name);
+}
+
+/** Pages overlap by one item, which shows if the list has shifted between them. */
+function list<T>(
+  api: Api,
+  endpoint: string,
+  query: object,
+  field: string,
+  nameOf: (item: T) => string,
+): Promise<T[]> {
+  type Page = { total: number; missing?: string[] } & Record<string, T[] | null>;
+  return eventually(async () => {
+    const all: T[] = [];
+    while (true) {
+      const last = all.pop();
+      const page = await api.call<Page>(endpoint, { ...query, offset: all.length }, CODES.noStream);
+      if (page === undefined) return [];
+      const items = page[field] ?? [];
+      if (page.missing?.length || last && (!items[0] || nameOf(items[0]) !== nameOf(last))) return;
+      if (all.push(...items) >= page.total) return all;
+      if (items.length < 2) return;
+    }
+  });
+}
+
+async function eventually<T>(attempt: () => Promise<T | undefined>): Promise<T> {
+  for (const giveUp = performance.now() + PATIENCE_MS; performance.now() < giveUp;) {
+    const result = await attempt();
+    if (result !== undefined) return result;
+    await sleep(RETRY_MS);
+  }
+  throw unanswered();
+}
