@@ -1,0 +1,179 @@
+// Several brokers, and plain NATS clients, on one server.
+
+import { assert, assertEquals, assertRejects } from "@std/assert";
+import { fail, payloads, record, take, topicStats } from "../conformance/harness.ts";
+import { range } from "../support/data.ts";
+import { until } from "../support/waiting.ts";
+import { headers, join, natsTest, startServer } from "./server.ts";
+
+function test(name, options, run) {
+  natsTest(name, async () => {
+    await using server = await startServer();
+    await using one = await join(server, options);
+    await using two = await join(server, options);
+    await run(one.broker, two.broker, one, server);
+    assertEquals([...one.events, ...two.events].filter(({ type }) => type === "error"), []);
+  });
+}
+
+test("un-awaited publishes keep their order while rivals fill the topic", {
+  defaults: { capacity: 7, partitions: 2 },
+}, async (one, two) => {
+  const { seen, subscription } = record(two, "t", { group: "g" });
+  await subscription.ready;
+  await Promise.all(
+    [one, two].flatMap((broker, who) =>
+      range(200).map((n) => broker.publish("t", [who, n], { key: `${who}` + n % 4 }))
+    ),
+  );
+  await two.drain();
+  const byKey = Object.values(Object.groupBy(seen, ([who, n]) => `${who}` + n % 4));
+  assertEquals(byKey.map((run) => run.map(([, n]) => n >> 2)), range(8).map(() => range(50)));
+});
+
+test("another broker lists and redrives dead letters, of any size", {}, async (one, two) => {
+  let broken = true;
+  const { seen } = record(
+    one,
+    "t",
+    { name: "s", retry: { maxAttempts: 1 } },
+    () => broken && fail(),
+  );
+  await one.publish("t", "x".repeat(2 ** 20 - 300));
+  await one.drain();
+  const [{ subscription, error }] = await two.deadLetters.list({ topic: "t" });
+  assertEquals([subscription, error.message, (await two.stats()).deadLetters], ["s", "boom", 1]);
+  broken = false;
+  assertEquals(await two.deadLetters.redrive(), 1);
+  await one.drain();
+  assertEquals([seen.length, await two.deadLetters.list()], [2, []]);
+});
+
+test("a group's backoff and attempts follow it to another broker", {}, async (one, two) => {
+  const first = one.subscribe("t", { group: "g" });
+  await one.publish("t", 1);
+  const start = Date.now();
+  (await first.receive()).nack("later", { delay: 400 });
+  await one.close();
+  assertEquals((await two.subscribe("t", { group: "g" }).receive()).attempt, 2);
+  assert(Date.now() - start >= 390);
+});
+
+test(
+  "a busy member leaves other partitions to another broker",
+  { defaults: { partitions: 3 } },
+  async (one, two) => {
+    const busy = one.subscribe("t", { group: "g" });
+    await one.publishAll("t", range(3));
+    const first = await busy.receive();
+    const others = await take(two.subscribe("t", { group: "g" }), 2);
+    assertEquals(payloads([first, ...others]).sort(), range(3));
+    assertEquals(others.map(({ attempt }) => attempt), [1, 1]);
+    first.ack();
+    await busy.drain();
+  },
+);
+
+test("close does not chase what others go on publishing", {}, async (one, two) => {
+  const members = [{}, { group: "g" }].map((options) => record(one, "t", options));
+  await Promise.all(members.map(({ subscription }) => subscription.ready));
+  const stop = new AbortController();
+  const flood = (async () => {
+    for (let n = 0; !stop.signal.aborted; n++) await two.publish("t", n);
+  })();
+  await until(() => members[1].seen.length > 20);
+  const { published } = await topicStats(two);
+  await one.close();
+  stop.abort();
+  await flood;
+  for (const { seen } of members) assertEquals(seen.slice(0, published), range(published));
+});
+
+test("members in different brokers must agree, and deletions reach them", {}, async (one, two) => {
+  const [member, reader] = [one.subscribe("a", { group: "g" }), one.subscribe("b")];
+  await Promise.all([member.ready, reader.ready]);
+  await assertRejects(() => two.subscribe("c", { group: "g" }).ready, TypeError, "must agree");
+  const ends = Promise.all([member.receive(), reader.receive()]);
+  await two.deleteGroup("g");
+  await two.deleteTopic("b");
+  assertEquals(await ends, [undefined, undefined]);
+  assertEquals((await one.publish("b", 1)).offset, 0);
+});
+
+test("a publisher carries on after another broker has deleted its topic", {}, async (one, two) => {
+  await one.publishAll("t", range(3));
+  await two.deleteTopic("t");
+  await assertRejects(() => one.publish("t", 3), Error, "the topic was deleted");
+  assertEquals((await one.publish("t", 4)).offset, 0);
+});
+
+test("lowering capacity discards nothing that is unread", {}, async (one, two) => {
+  const member = one.subscribe("t", { group: "g" });
+  await one.publishAll("t", range(10));
+  await two.createTopic("t", { capacity: 2 });
+  await assertRejects(() => two.publish("t", 10, { wait: false }), Error, "is full");
+  assertEquals(payloads(await take(member, 10)), range(10));
+});
+
+test(
+  "history is kept for each partition, by count and by age, and found by date",
+  {},
+  async (one) => {
+    const replay = async (from) =>
+      payloads(await Array.fromAsync(one.subscribe("t", { from, until: "end" }))).sort();
+    await one.createTopic("t", { partitions: 2, retention: { messages: 2 } });
+    await one.publishAll("t", range(8));
+    const between = new Date(Date.now() + 2);
+    await until(() => Date.now() > +between + 2);
+    assertEquals(await replay("earliest"), [4, 5, 6, 7]);
+    await one.publish("t", 8);
+    assertEquals([await replay(between), await replay(new Date(8.64e15))], [[8], []]);
+    await one.createTopic("t", { retention: { age: 1 } });
+    await until(async () => (await topicStats(one)).held === 0);
+  },
+);
+
+test(
+  "the consumers of a wide topic, over several pages, all hold their messages",
+  {},
+  async (one, two) => {
+    await one.createTopic("t", { partitions: 300 });
+    const member = one.subscribe("t", { group: "g" });
+    await one.publishAll("t", range(300));
+    const { held, subscriptions } = await topicStats(two);
+    assertEquals([held, subscriptions[0].lag], [300, 300]);
+    member.unsubscribe();
+  },
+);
+
+test(
+  "a plain client reads our messages, and what it publishes is delivered",
+  {},
+  async (one, _two, { connection }) => {
+    const subject = "sluice.topic.orders~new.0";
+    const subscription = one.subscribe("orders.new", { group: "g" });
+    const overheard = connection.subscribe(subject, { max: 1 })[Symbol.asyncIterator]().next();
+    await one.publish("orders.new", { id: 1 }, { key: " é\n", headers: { a: "b" } });
+    const { value: seen } = await overheard;
+    assertEquals(
+      [seen.string(), seen.headers.get("Sluice-Key"), seen.headers.get("Sluice-Headers")],
+      ['{"id":1}', '" \\u00e9\\n"', '{"a":"b"}'],
+    );
+    const own = headers();
+    own.set("Trace", "abc");
+    own.set("Sluice-Key", "not JSON");
+    await connection.request(subject, "not JSON");
+    await connection.request(subject, '{"id":2}', { headers: own });
+    const [, { payload, key, headers: got, timestamp }] = await take(subscription, 2);
+    assertEquals([payload, key, got], [{ id: 2 }, "not JSON", { Trace: "abc" }]);
+    assert(Math.abs(Date.now() - timestamp) < 60_000);
+    const [letter] = await one.deadLetters.list();
+    assertEquals(new TextDecoder().decode(letter.message.payload), "not JSON");
+  },
+);
+
+test("brokers with another prefix share nothing", {}, async (one, _two, _main, server) => {
+  await using apart = await join(server, {}, { prefix: "sluice-2" });
+  await one.publish("t", 1);
+  assertEquals((await apart.broker.stats()).topics, []);
+});

@@ -1,0 +1,110 @@
+// Members in processes of their own, which die and freeze.
+
+import { assert, assertEquals } from "@std/assert";
+import { fail, record } from "../conformance/harness.ts";
+import { range } from "../support/data.ts";
+import { startDeno } from "../support/process.ts";
+import { realDelay, track, until } from "../support/waiting.ts";
+import { join, natsTest, startServer } from "./server.ts";
+
+async function startWorker(server, ...args) {
+  const child = startDeno([
+    "run",
+    "-A",
+    "--no-check",
+    "tests/nats/worker.ts",
+    server.address,
+    ...args,
+  ]);
+  await until(() => child.output.stdout.includes("ready"));
+  return child;
+}
+
+/** Makes the group "g", with a shorter ack wait than its own so that tests need not take long. */
+async function foundGroup({ broker, api }) {
+  const member = broker.subscribe("t", { group: "g" });
+  await member.ready;
+  member.unsubscribe();
+  for (
+    const { stream_name, name, config } of (await api("CONSUMER.LIST.sluice_topic_t")).consumers
+  ) {
+    const changed = { stream_name, config: { ...config, ack_wait: 1.5e9 } };
+    assertEquals(
+      (await api(`CONSUMER.DURABLE.CREATE.${stream_name}.${name}`, changed)).error,
+      undefined,
+    );
+  }
+}
+
+natsTest("with one worker killed and one frozen, nothing is lost and keys keep order", async () => {
+  await using server = await startServer();
+  await using main = await join(server, { defaults: { partitions: 6 } });
+  await foundGroup(main);
+  await using killed = await startWorker(server, "g");
+  await using frozen = await startWorker(server, "g");
+  await using healthy = await startWorker(server, "g");
+  const linesOf = ({ output }) => [...output.stdout.matchAll(/^(k\d+) (\d+) (\d+)\n/gm)];
+  const all = () => [killed, frozen, healthy].flatMap(linesOf);
+  const lag = async () => (await main.broker.stats()).topics[0].subscriptions[0].lag;
+
+  await main.broker.publishAll("t", range(1800), { key: (n) => `k${n % 20}` });
+  await until(() => linesOf(killed).length > 10 && linesOf(frozen).length > 10);
+  await killed.kill();
+  Deno.kill(frozen.pid, "SIGSTOP");
+  await realDelay(2500);
+  Deno.kill(frozen.pid, "SIGCONT");
+  await until(async () => await lag() === 0 && new Set(all().map(([, , n]) => n)).size === 1800);
+
+  const firstSeen = [];
+  for (const [, , n, time] of all()) firstSeen[n] = Math.min(firstSeen[n] ?? Infinity, time);
+  for (const n of range(1780)) {
+    assert(firstSeen[n] <= firstSeen[n + 20], `${n + 20} came before ${n}`);
+  }
+  assert(all().length < 1830, "Only what was in hand comes twice");
+});
+
+natsTest("a handler or a backoff that outlasts the ack wait causes no redelivery", async () => {
+  await using server = await startServer();
+  await using first = await join(server, { defaults: { partitions: 2 } });
+  await using second = await join(server);
+  await foundGroup(first);
+  const options = { group: "g", retry: { minTimeout: 3500, jitter: 0 } };
+  const handler = ({ payload, attempt }) =>
+    payload === "slow" ? realDelay(3500) : attempt === 1 && fail();
+  const members = [first, second].map(({ broker }) => record(broker, "t", options, handler));
+  await first.broker.publishAll("t", ["slow", "flaky"]);
+  await Promise.all([first, second].map(({ broker }) => broker.drain()));
+  assertEquals(members.flatMap(({ seen }) => seen).sort(), ["flaky", "flaky", "slow"]);
+});
+
+natsTest("a message whose member dies every time ends as a dead letter", async () => {
+  await using server = await startServer();
+  await using main = await join(server);
+  await foundGroup(main);
+  await main.broker.publishAll("t", ["poison", "good"]);
+  const options = { group: "g", retry: { maxAttempts: 2 } };
+  for (const attempt of [1, 2]) {
+    await using doomed = await join(server);
+    assertEquals((await doomed.broker.subscribe("t", options).receive()).attempt, attempt);
+    await doomed.connection.close();
+  }
+  assertEquals((await main.broker.subscribe("t", options).receive()).payload, "good");
+  const [{ message, attempts }] = await main.broker.deadLetters.list();
+  assertEquals([message.payload, attempts], ["poison", 2]);
+});
+
+natsTest(
+  "a subscription holds publishers back in other processes, until its own dies",
+  async () => {
+    await using server = await startServer();
+    await using main = await join(server, { defaults: { capacity: 3 }, stallTimeout: 200 });
+    await main.broker.createTopic("t");
+    await using stuck = await startWorker(server);
+    const publishing = track(main.broker.publishAll("t", range(10)));
+    const { description } = await until(() => main.events.find(({ type }) => type === "stall"));
+    assert(description.includes("in another broker"), description);
+    assertEquals(publishing.state, "pending");
+    await stuck.kill();
+    assertEquals(await publishing.promise, 10);
+  },
+);
