@@ -112,7 +112,9 @@ export class TopicStream {
 
   /** Removes a partition's messages before `offset`, and gives their number. */
   async purge(partition: number, offset: number): Promise<number> {
-    const body = { filter: this.subject(partition), seq: offset + 1 };
+    // A wildcard, because servers before 2.9.15 make a consumer forget the message that it has
+    // out, and so lose it in a crash, if a purge has the very same filter.
+    const body = { filter: `*.topic.${this.token}.${partition}`, seq: offset + 1 };
     return (await this.#api.call<{ purged: number }>(
       `STREAM.PURGE.${this.name}`,
       body,

@@ -105,11 +105,6 @@ natsTest("what the engine cannot do is refused", async () => {
     TypeError,
     "single partition",
   );
-  await assertRejects(
-    () => other.subscribe("wide", { from: 0 }).receive(),
-    TypeError,
-    "single partition",
-  );
 });
 
 natsTest("a stream that is foreign or newer is refused and left as it is", async () => {

@@ -81,11 +81,14 @@ natsTest("a message whose member dies every time ends as a dead letter", async (
   await using server = await startServer();
   await using main = await join(server);
   await foundGroup(main);
-  await main.broker.publishAll("t", ["poison", "good"]);
+  await main.broker.publishAll("t", ["settled", "poison", "good"]);
   const options = { group: "g", retry: { maxAttempts: 2 } };
   for (const attempt of [1, 2]) {
     await using doomed = await join(server);
-    assertEquals((await doomed.broker.subscribe("t", options).receive()).attempt, attempt);
+    const member = doomed.broker.subscribe("t", options);
+    if (attempt === 1) await member.receive();
+    assertEquals((await member.receive()).attempt, attempt);
+    await doomed.broker.stats(); // Purges what is settled, while the poison is out.
     await doomed.connection.close();
   }
   assertEquals((await main.broker.subscribe("t", options).receive()).payload, "good");
