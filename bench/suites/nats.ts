@@ -49,7 +49,7 @@ async function open(connection: NatsConnection, partitions = 1): Promise<Jobs> {
 /** The same with the official client. Ids make a publish safe to retry, as ours are. */
 async function openOfficial(connection: NatsConnection): Promise<{
   publish(payload: Payload): Promise<unknown>;
-  read(count: number, grouped: boolean): Promise<void>;
+  read(count: number, grouped: boolean, withHeaders: boolean): Promise<void>;
 }> {
   const [name, client, manager] = [
     `o${streams++}`,
@@ -64,11 +64,12 @@ async function openOfficial(connection: NatsConnection): Promise<{
   });
   return {
     publish: (payload) => client.publish(name, JSON.stringify(payload), { msgID: `${payload.n}` }),
-    async read(count, grouped): Promise<void> {
+    async read(count, grouped, withHeaders): Promise<void> {
       const messages = await (await client.consumers.get(name, grouped ? "g" : undefined))
         .consume();
       await readAll(messages, count, (message) => {
         if (grouped) message.ack();
+        if (withHeaders) expect(message.headers!.get("Sluice-Key"), "");
         return message.json<Payload>().n;
       });
     },
@@ -110,16 +111,21 @@ function publishes(work: string, total: number, window: number): Row {
 }
 
 function consumes(work: string, total: number, grouped: boolean): Row {
-  return versus(work, total, (connection) => async (count) => {
+  const theirs = (withHeaders: boolean) => (connection: NatsConnection): Job => async (count) => {
+    const { publish, read } = await openOfficial(connection);
+    await publishing(publish, count, 1000);
+    return () => read(count, grouped, withHeaders);
+  };
+  const row = versus(work, total, (connection) => async (count) => {
     const broker = await open(connection);
     await broker.publishAll("t", payloads(count));
     const options = grouped ? { group: "g" } : { from: "earliest" as const };
     return () => readAll(broker.subscribe("t", options), count, ({ payload }) => payload.n);
-  }, (connection) => async (count) => {
-    const { publish, read } = await openOfficial(connection);
-    await publishing(publish, count, 1000);
-    return () => read(count, grouped);
-  });
+  }, theirs(false));
+  // The client parses headers only when they are asked for, and Sluice always has to ask.
+  row.contenders["(official, reading a header)"] = async () =>
+    rate(total, theirs(true)(await startServer()));
+  return row;
 }
 
 /** Messages a second through processes that each run one handler of 10 ms, over 16 partitions. */

@@ -80,7 +80,13 @@ export function decode(stored: Stored, codec: Codec | undefined, clone: boolean)
   } catch (cause) {
     const message = `Cannot decode offset ${offset} of ${show(topic)}: ${show(cause)}`;
     const error = new Error(message, { cause });
-    return { ...stored, payload: bytesOf(encoded), clone: true, spent: Infinity, error };
+    return {
+      ...stored,
+      payload: new Uint8Array(bytesOf(encoded)),
+      clone: true,
+      spent: Infinity,
+      error,
+    };
   }
 }
 

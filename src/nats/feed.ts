@@ -65,8 +65,8 @@ export abstract class ConsumerFeed implements Ticking {
     const { offset } = delivery;
     const { key, headers, timestamp } = metadataOf(message, delivery);
     const id = this.log.ids.at(offset);
-    // A copy, since the client's bytes are a view of its whole read buffer.
-    const encoded = new Uint8Array(message.data);
+    // A codec gets a copy to keep, since the client's bytes are a view of its whole read buffer.
+    const encoded = shared.codec ? new Uint8Array(message.data) : message.data;
     const stored = {
       id,
       topic,

@@ -58,12 +58,16 @@ export function fieldsOf({ key, headers }: Entry): Fields {
   return fields;
 }
 
-function parsed(json: string | undefined): unknown {
+function parsed(json: string): unknown {
   try {
-    return json ? JSON.parse(json) : undefined;
+    return JSON.parse(json);
   } catch {
     return json;
   }
+}
+
+function asText(value: unknown): string {
+  return typeof value === "string" ? value : JSON.stringify(value);
 }
 
 /** Anyone may have published the message, so nothing in it is trusted to be well formed. */
@@ -71,23 +75,22 @@ export function metadataOf(
   { headers: fields }: NatsMessage,
   { time }: Delivery,
 ): Pick<Entry, "key" | "headers" | "timestamp"> {
-  const key = parsed(fields?.get("Sluice-Key"));
-  const stamp = Number(fields?.get("Sluice-Time") || NaN);
-  const given = parsed(fields?.get("Sluice-Headers"));
-  const pairs = isObject(given)
-    ? Object.entries(given).map((
-      [name, value],
-    ) => [name, typeof value === "string" ? value : ascii(value)])
-    : stamp >= 0
-    ? []
-    : fields?.keys().filter((name) => !/^(Nats|Sluice)-/.test(name)).map((
-      name,
-    ) => [name, fields.get(name)]);
-  return {
-    key: key === undefined || typeof key === "string" ? key : ascii(key),
-    headers: pairs?.length ? Object.freeze(Object.fromEntries(pairs)) : NO_HEADERS,
-    timestamp: Number.isSafeInteger(stamp) ? stamp : time,
-  };
+  const metadata = { key: undefined as string | undefined, headers: NO_HEADERS, timestamp: time };
+  let headers: [string, unknown][] | undefined;
+  for (const name of fields?.keys() ?? []) {
+    if (name.startsWith("Nats-")) continue;
+    const value = fields!.get(name);
+    if (name === "Sluice-Time") metadata.timestamp = /^\d{1,15}$/.test(value) ? +value : time;
+    else if (name === "Sluice-Key") metadata.key = asText(parsed(value));
+    else {
+      const given = name === "Sluice-Headers" && parsed(value);
+      headers = (headers ?? []).concat(isObject(given) ? Object.entries(given) : [[name, value]]);
+    }
+  }
+  if (headers) {
+    metadata.headers = Object.freeze(Object.fromEntries(headers.map(([k, v]) => [k, asText(v)])));
+  }
+  return metadata;
 }
 
 /** What the server says of one delivery, in the subject that acknowledges it. */

@@ -25,6 +25,8 @@ import { sleep } from "./api.ts";
 /** How long after a member falls silent its message goes to another. */
 const ACK_WAIT_MS = 10_000;
 const PULL_MS = 3000;
+/** Members this quick leave a pull standing, so that their ack alone brings the next message. */
+const [QUICK_MS, QUICK_BATCH] = [1, 256];
 /** How long a message may wait for a busy member, before other brokers get their chance. */
 const SURPLUS_MS = 200;
 
@@ -60,6 +62,10 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   #subscription: NatsSubscription | undefined;
   /** When the pull that is out is overdue. */
   #pull: number | undefined;
+  /** How many more messages that pull is good for. */
+  #wanted = 0;
+  /** Whether the last message was settled as soon as it came. */
+  #quick = false;
   #loan: Loan | undefined;
   /** The last message that was settled here, and whether the server is known to have the ack. */
   #settled: Delivery | undefined;
@@ -134,7 +140,8 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
         (message) => this.#hear(message, inbox === this.#inbox),
       );
     }
-    const request = `{"batch":1,"expires":${PULL_MS * NANOS_PER_MS}}`;
+    this.#wanted = this.#quick ? QUICK_BATCH : 1;
+    const request = `{"batch":${this.#wanted},"expires":${PULL_MS * NANOS_PER_MS}}`;
     api.tell(`$JS.API.CONSUMER.MSG.NEXT.${stream.name}.${this.consumer}`, request, this.#inbox);
   }
 
@@ -155,7 +162,7 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
       error: undefined,
       at: performance.now(),
     };
-    if (wanted) this.#pull = undefined;
+    if (wanted && --this.#wanted <= 0) this.#pull = undefined;
     if (delivery.offset === this.#settled?.offset) api.tell(delivery.reply, "+ACK"); // It was lost.
     else if (!wanted || this.#loan) {
       chores.run(this.#count(loan).then(() => this.#giveBack(loan, 0)));
@@ -211,6 +218,7 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   finish(): void {
     if (this.#loan === undefined) return;
     const delivery = this.#settled = this.#loan.delivery;
+    this.#quick = performance.now() - this.#loan.at < QUICK_MS;
     this.#loan = undefined;
     this.#confirmed = false;
     this.position = Math.max(this.position, delivery.offset + 1);
