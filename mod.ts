@@ -54,7 +54,8 @@ export type {
   SubscriptionHandle,
   Verdicts,
 } from "./src/delivery/types.ts";
-export type { DeadLetterFilter, Engine, StartPosition } from "./src/engine/engine.ts";
+export type { DeadLetterFilter, Engine } from "./src/engine/engine.ts";
+export type { StartPosition } from "./src/engine/follower.ts";
 export type { MessageData, Receipt } from "./src/engine/entry.ts";
 export {
   BrokerClosedError,

@@ -7,6 +7,7 @@
 // Stop a worker with Ctrl-C, or kill it, and the others take over. A second argument names
 // another server than 127.0.0.1:4222.
 
+// deno-lint-ignore no-import-prefix -- the package itself must not map a client
 import { connect, headers } from "npm:@nats-io/transport-node@3.4.0";
 import { Broker } from "@sluice/broker";
 import { jetstream } from "@sluice/broker/nats";

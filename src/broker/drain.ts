@@ -2,7 +2,7 @@ import { unlessAborted } from "../base/abort.ts";
 import { nextTurn } from "../base/pace.ts";
 import type { Group } from "../delivery/group.ts";
 import { Mark } from "../delivery/mark.ts";
-import type { Blocker, Wait } from "../engine/engine.ts";
+import type { Blocker, Wait } from "../engine/host.ts";
 import type { Parts } from "./parts.ts";
 
 /**
@@ -48,20 +48,20 @@ export class Drain implements Wait {
   }
 
   *#obstacles(): Generator<Promise<unknown>> {
-    const { context, topics, publisher } = this.#parts;
+    const { context, groups, topics, publisher } = this.#parts;
     const passed = new Set<Group>();
-    for (const member of context.members) {
+    for (const member of groups.members) {
       const { group } = member;
       if (!member.attended) continue;
       if (member.active && !member.registered) yield member.registering!;
       if (member.active && !passed.has(group)) {
         passed.add(group);
-        const mark = Mark.at(group, "end");
+        const mark = Mark.at(group.taps, "end");
         const reached = () => !member.active || context.halted || mark.reached;
         if (!reached()) yield group.drain(reached, this.#signal);
       }
       const idle = () => !member.attended || !member.busy && member.hand.size === 0;
-      const done = () => idle() || !context.members.has(member);
+      const done = () => idle() || !groups.members.has(member);
       if (!done()) yield group.drain(done, this.#signal);
     }
     for (const source of [context.office, ...topics.all().map(({ topic }) => topic)]) {
@@ -77,7 +77,7 @@ export class Drain implements Wait {
   }
 
   #awaited(): Set<Group> {
-    const members = [...this.#parts.context.members];
+    const members = [...this.#parts.groups.members];
     return new Set(members.filter((member) => member.attended).map(({ group }) => group));
   }
 
@@ -89,7 +89,7 @@ export class Drain implements Wait {
   }
 
   blockers(): Blocker[] {
-    const busy = [...this.#parts.context.members].filter((member) => member.busy);
+    const busy = [...this.#parts.groups.members].filter((member) => member.busy);
     const taps = [
       ...[...this.#awaited()].flatMap(({ taps }) => taps.filter((tap) => tap.lag > 0)),
       ...busy.flatMap(({ group }) => group.lag === 0 ? group.taps.slice(0, 1) : []),

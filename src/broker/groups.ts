@@ -1,16 +1,18 @@
 import { cannot } from "../base/check.ts";
 import { show } from "../base/show.ts";
 import type { Context } from "../delivery/context.ts";
-import { Group } from "../delivery/group.ts";
+import { Group, type Roster } from "../delivery/group.ts";
 import type { Member } from "../delivery/member.ts";
 import type { Tap } from "../delivery/tap.ts";
-import type { GroupSpec, StartPosition, Store } from "../engine/engine.ts";
+import type { Store } from "../engine/engine.ts";
+import type { GroupSpec, StartPosition } from "../engine/follower.ts";
 import type { Topic } from "../engine/topic.ts";
 import { labelOf, selects } from "./selector.ts";
 import type { Slot, Topics } from "./topics.ts";
 
 /** A broker's live groups and subscriptions: their names, and which topics they follow. */
-export class Groups {
+export class Groups implements Roster {
+  readonly members: Set<Member> = new Set();
   readonly #store: Store;
   readonly #topics: Topics;
   /** By the group's own name, and by the name of each member. */
@@ -90,7 +92,7 @@ export class Groups {
       const names = "match" in spec.topics ? [] : spec.topics;
       const slots = names.map((name) => this.#topics.get(name, "subscribe"));
       this.#topics.open(slots, true);
-      this.found(new Group(context, spec, true, false), slots, "latest");
+      this.found(new Group(context, this, spec, true, false), slots, "latest");
     }
   }
 
@@ -110,7 +112,7 @@ export class Groups {
     return Promise.all(deletions);
   }
 
-  left({ name, group }: Member): void {
+  left(name: string, group: Group): void {
     if (name === group.spec.name || group.members.values().some((m) => m.name === name)) return;
     if (this.#byName.get(name) === group) this.#byName.delete(name);
   }

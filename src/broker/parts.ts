@@ -2,7 +2,8 @@ import { overlay } from "../base/rules.ts";
 import type { Context } from "../delivery/context.ts";
 import { Monitor } from "../delivery/monitor.ts";
 import { DeadLetterOffice, type OfficeOptions } from "../delivery/office.ts";
-import { type Host, OPEN, type Store } from "../engine/engine.ts";
+import { OPEN, type Store } from "../engine/engine.ts";
+import type { Host } from "../engine/host.ts";
 import { openMemory } from "../memory/store.ts";
 import { Groups } from "./groups.ts";
 import { Publisher } from "./publisher.ts";
@@ -43,12 +44,9 @@ export function assemble(options: BrokerOptions): Parts {
     monitor,
     office: new DeadLetterOffice(store.letters, limits, monitor),
     closeTimeout: options.closeTimeout ?? Infinity,
-    members: new Set(),
     draining: 0,
     halted: false,
     closed: false,
-    left: (member) => groups.left(member),
-    ended: (group) => groups.ended(group),
     topicLost(name): void {
       const slot = topics.find(name);
       if (slot) groups.dropTopic(slot).catch(host.report);

@@ -25,13 +25,13 @@ export class Shutdown {
 
   /** Every call of `close` can make it less patient, and none more. */
   hurry(timeout: number, drain: boolean): void {
-    const { context } = this.#parts;
+    const { context, groups } = this.#parts;
     if (this.#over) return;
     if (timeout === 0) this.#deadline.abort();
     else this.#timers.push(startTimer(timeout, () => this.#deadline.abort()));
     if (drain || context.closed) return;
     context.halted = true;
-    for (const { group } of context.members) group.changed();
+    for (const { group } of groups.members) group.changed();
   }
 
   async #run(): Promise<CloseResult> {
@@ -62,7 +62,7 @@ export class Shutdown {
 
     // In memory, a subscription that no loop is reading stays readable to its end.
     const stays = (member: Member) => member.active && !member.attended && !store.durable;
-    const members = [...context.members];
+    const members = [...groups.members];
     const stopped = members.filter((member) => !stays(member));
     const live = groups.all();
     const losses = new Map<string, number>();
@@ -84,7 +84,7 @@ export class Shutdown {
     context.halted = false;
     for (const member of members.filter(stays)) {
       for (const attempt of member.hand.values()) attempt.stopTimer();
-      if (!member.until) member.endAt(Mark.at(member.group, "end"));
+      if (!member.until) member.endAt(Mark.at(member.group.taps, "end"));
     }
     this.#abandoned = context.monitor.abandoned(losses);
     // Last, since abort listeners are user code.

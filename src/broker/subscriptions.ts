@@ -9,7 +9,9 @@ import { Reader } from "../delivery/reader.ts";
 import { Subscription, SubscriptionHandle } from "../delivery/subscription.ts";
 import type { Handler, HandlerOptions } from "../delivery/types.ts";
 import { Worker } from "../delivery/worker.ts";
-import type { Eventually, GroupSpec, Store } from "../engine/engine.ts";
+import type { Store } from "../engine/engine.ts";
+import type { GroupSpec } from "../engine/follower.ts";
+import type { Eventually } from "../engine/host.ts";
 import { randomToken } from "../engine/ids.ts";
 import { isExact, notSingle } from "../engine/start.ts";
 import type { Topic } from "../engine/topic.ts";
@@ -60,7 +62,7 @@ export class Subscriptions {
     if (!aborted) this.#topics.open(slots);
     const group = existing && !aborted
       ? existing
-      : new Group(this.#context, spec, shared && !aborted, options.slow === "skip");
+      : new Group(this.#context, this.#groups, spec, shared && !aborted, options.slow === "skip");
     const member = new (handler ? Worker : Reader)(name, group, policy, !!options.until);
     if (!aborted) {
       this.#groups.name(name, group);
@@ -96,7 +98,7 @@ export class Subscriptions {
       for (const { topic } of slots) topic.verify?.();
       group.bound();
       if (founder) this.#groups.found(group, slots, options.from ?? "latest");
-      const mark: Eventually<Mark> | undefined = options.until && Mark.now(group, false);
+      const mark: Eventually<Mark> | undefined = options.until && Mark.now(group.taps, false);
       if (!group.registering && !(mark instanceof Promise)) return finish(mark);
       member.registering = Promise.all([mark, group.registering]).then(([mark]) => {
         checkShape(group.spec, slots, options, !founder);

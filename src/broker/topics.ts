@@ -1,6 +1,7 @@
 import { cannot, check } from "../base/check.ts";
 import { Place, Queue } from "../base/queue.ts";
 import { NAME } from "../base/rules.ts";
+import type { Group } from "../delivery/group.ts";
 import type { Tap } from "../delivery/tap.ts";
 import type { Store } from "../engine/engine.ts";
 import type { Topic } from "../engine/topic.ts";
@@ -22,8 +23,8 @@ export class Slot {
     this.recency = configured ? undefined : new Place(this);
   }
 
-  get taps(): Tap[] {
-    return [...this.topic.followers] as Tap[];
+  get taps(): Tap<Group>[] {
+    return [...this.topic.followers] as Tap<Group>[];
   }
 }
 
@@ -142,7 +143,7 @@ export class Topics {
   }
 
   /** Drops a topic and its taps. Gives the taps. */
-  drop(slot: Slot): Tap[] {
+  drop(slot: Slot): Tap<Group>[] {
     // Publishers go first, or closing the taps would let them in.
     slot.topic.turnAway(() =>
       new Error(`${cannot("publish to", slot.topic.name)}: the topic was deleted`)
@@ -150,7 +151,7 @@ export class Topics {
     return this.#remove(slot);
   }
 
-  #remove(slot: Slot): Tap[] {
+  #remove(slot: Slot): Tap<Group>[] {
     const { taps } = slot;
     this.#open.delete(slot.topic.name);
     this.#latest = undefined;

@@ -1,10 +1,17 @@
-import type { Cancel } from "../base/queue.ts";
+import type { Cancel, Queue } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { startTimer } from "../base/timer.ts";
 import { dataOf, type Entry } from "../engine/entry.ts";
-import type { Lane } from "./lane.ts";
-import type { Member } from "./member.ts";
+import type { Claimant, Lane } from "./lane.ts";
 import { backoff } from "./policy.ts";
+
+/** A member, as its attempts see it. */
+export interface Holder extends Claimant {
+  readonly active: boolean;
+  readonly hand: Queue<Attempt>;
+  review(): void;
+  writeOff(attempt: Attempt): void;
+}
 
 /**
  * One hand-over of a message or batch: the first `size` entries of a lane, in a member's hand.
@@ -19,13 +26,13 @@ export class Attempt {
   /** Set while a handler that was given this attempt counts as running. */
   running: Cancel | undefined;
   acknowledged = false;
-  readonly #member: Member;
+  readonly #member: Holder;
   /** Its place in the member's hand, until it concludes. */
   #place: Cancel | undefined;
   #timer: Cancel | undefined;
   #controller: AbortController | undefined;
 
-  constructor(member: Member, lane: Lane, size: number) {
+  constructor(member: Holder, lane: Lane, size: number) {
     this.lane = lane;
     this.size = size;
     this.number = (lane.entries[0]!.spent ?? 0) + 1;
@@ -46,7 +53,7 @@ export class Attempt {
   }
 
   #startTimer(timeout: number): void {
-    if (this.#member.group.context.closed) return;
+    if (this.lane.tap.group.context.closed) return;
     this.#timer = startTimer(timeout, () => {
       const error = new DOMException(`Not acknowledged within ${timeout} ms`, "TimeoutError");
       this.nack(error);
@@ -139,7 +146,7 @@ export class Attempt {
       return this.#member.policy.retry.isRetriable(error);
     } catch (cause) {
       const failure = new Error(`isRetriable threw ${show(cause)}`, { cause });
-      this.#member.group.context.monitor.report(failure, this.#member.name);
+      this.lane.tap.group.context.monitor.report(failure, this.#member.name);
       return true;
     }
   }
@@ -153,7 +160,8 @@ export class Attempt {
     if (lane.tap.closed || size === 0) return;
     lane.repeat(size, number, error, delay);
     lane.tap.retried += size;
-    const { name: subscription, group: { context: { monitor } } } = this.#member;
+    const subscription = this.#member.name;
+    const { monitor } = lane.tap.group.context;
     if (!monitor.verbose) return;
     for (const entry of lane.entries.slice(0, size)) {
       const description = `${show(subscription)} retries offset ${entry.offset} of ` +

@@ -1,11 +1,9 @@
-import type { Feed, FeedReader } from "../engine/engine.ts";
 import type { Entry } from "../engine/entry.ts";
-import { Lane } from "./lane.ts";
-import type { Track } from "./mark.ts";
-import type { Tap } from "./tap.ts";
+import type { Feed, FeedReader } from "../engine/follower.ts";
+import { Lane, type Tally } from "./lane.ts";
 
 /** A subscription's or group's place in one partition, which it reads as a single lane. */
-export class Cursor extends Lane implements FeedReader, Track {
+export class Cursor extends Lane implements FeedReader {
   readonly feed: Feed;
   /** Where it began. */
   readonly origin: number;
@@ -16,7 +14,7 @@ export class Cursor extends Lane implements FeedReader, Track {
   /** The offset of the oldest entry that is read and not settled, or -1. */
   #oldest = -1;
 
-  constructor(tap: Tap, feed: Feed, limit: number) {
+  constructor(tap: Tally, feed: Feed, limit: number) {
     super(tap, feed.ledger);
     this.feed = feed;
     this.origin = feed.position;

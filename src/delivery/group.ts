@@ -1,27 +1,45 @@
 import { type Cancel, Queue } from "../base/queue.ts";
 import { waitOn } from "../channel/case.ts";
 import { Chan } from "../channel/chan.ts";
-import type { Eventually, GroupSpec, StartPosition } from "../engine/engine.ts";
+import type { GroupSpec, StartPosition } from "../engine/follower.ts";
+import type { Eventually } from "../engine/host.ts";
 import type { Topic } from "../engine/topic.ts";
 import type { Context } from "./context.ts";
 import type { Lane } from "./lane.ts";
-import type { Failure, Member } from "./member.ts";
-import { Tap } from "./tap.ts";
+import type { Mark } from "./mark.ts";
+import { type Failure, Tap, type Team, type Teammate } from "./tap.ts";
+
+/** A member, as its group sees it. */
+export interface Participant extends Teammate {
+  readonly name: string;
+  readonly until: boolean;
+  readonly mark: Mark | undefined;
+  review(): void;
+}
+
+/** The broker's list of who is subscribed. */
+export interface Roster {
+  /** Members that are subscribed, or still have work in hand. */
+  readonly members: Set<Participant>;
+  left(name: string, group: Group): void;
+  ended(group: Group): void;
+}
 
 /**
  * A position in some topics, and the members that compete for what lies there. A
  * subscription outside a group is a group of one that ends with its member.
  */
-export class Group {
+export class Group implements Team {
   readonly context: Context;
+  readonly roster: Roster;
   readonly spec: GroupSpec;
   /** Whether it is a group in the public sense, and so outlives its members. */
   readonly shared: boolean;
   readonly skips: boolean;
   /** Lanes that have work. Each is in it at most once, which bounds it. */
   readonly ready: Chan<Lane> = new Chan(Infinity);
-  readonly members: Queue<Member> = new Queue();
-  taps: Tap[] = [];
+  readonly members: Queue<Participant> = new Queue();
+  taps: Tap<Group>[] = [];
   /** What stats and stalls call it: the name that its members share, or else its own. */
   label: string;
   /** Resolves once the engine has registered it, if that takes time. */
@@ -36,8 +54,9 @@ export class Group {
   #draining = 0;
   #watchers: Queue<() => void> | undefined;
 
-  constructor(context: Context, spec: GroupSpec, shared: boolean, skips: boolean) {
+  constructor(context: Context, roster: Roster, spec: GroupSpec, shared: boolean, skips: boolean) {
     this.context = context;
+    this.roster = roster;
     this.spec = spec;
     this.shared = shared;
     this.skips = skips;
@@ -64,7 +83,7 @@ export class Group {
   }
 
   follow(topic: Topic, from: StartPosition): Eventually<void> {
-    const tap = new Tap(this, topic);
+    const tap = new Tap<Group>(this, topic);
     if (this.taps.length === 0) this.taps = [tap];
     else this.taps.push(tap);
     const { partitions } = topic.config;
@@ -78,7 +97,7 @@ export class Group {
     for (const member of this.members.values()) member.review();
   }
 
-  unfollow(tap: Tap): void {
+  unfollow(tap: Tap<Group>): void {
     tap.close();
     this.taps.splice(this.taps.indexOf(tap), 1);
     this.partitions -= tap.topic.config.partitions;
@@ -86,7 +105,7 @@ export class Group {
     this.changed();
   }
 
-  join(member: Member): Cancel {
+  join(member: Participant): Cancel {
     const agreed = this.members.size === 0 || this.label === member.name;
     this.label = agreed ? member.name : this.spec.name;
     return this.members.push(member);
@@ -136,7 +155,7 @@ export class Group {
     for (const tap of this.taps) tap.close();
     for (const member of this.members.values()) member.end(failure);
     this.rouse();
-    this.context.ended(this);
+    this.roster.ended(this);
     this.changed();
   }
 

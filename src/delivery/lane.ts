@@ -11,20 +11,51 @@
 import { pace } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { startTimer } from "../base/timer.ts";
-import type { Ledger } from "../engine/engine.ts";
+import type { Chan } from "../channel/chan.ts";
 import type { Entry } from "../engine/entry.ts";
-import type { Member } from "./member.ts";
-import type { Tap } from "./tap.ts";
+import type { Ledger } from "../engine/follower.ts";
+import type { Context } from "./context.ts";
+import type { Addressee } from "./office.ts";
+import type { Policy } from "./policy.ts";
 
 export interface Batching {
   readonly size: number;
   readonly linger: number;
 }
 
+/** A member, as a lane sees it. */
+export interface Claimant {
+  readonly name: string;
+  readonly policy: Policy;
+}
+
+/** A group, as its lanes see it. */
+export interface Crew {
+  readonly context: Context;
+  readonly ready: Chan<Lane>;
+  readonly members: { readonly size: number };
+  sleepers: Set<Lane> | undefined;
+  readonly flushing: boolean;
+  readonly undisturbed: boolean;
+  changed(): void;
+}
+
+/** A tap, as its lanes see it: where they are counted. */
+export interface Tally extends Addressee {
+  readonly group: Crew;
+  readonly skips: boolean;
+  open: number;
+  inFlight: number;
+  acknowledged: number;
+  retried: number;
+  deadLettered: number;
+  skip(count: number): void;
+}
+
 const NO_ENTRIES: Entry[] = [];
 
 export abstract class Lane {
-  readonly tap: Tap;
+  readonly tap: Tally;
   entries: Entry[] = NO_ENTRIES;
   readonly ledger: Ledger | undefined;
   /** Attempts and burials under way. */
@@ -34,7 +65,7 @@ export abstract class Lane {
   #notBefore: number | undefined;
   #timer: Cancel | undefined;
 
-  constructor(tap: Tap, ledger: Ledger | undefined) {
+  constructor(tap: Tally, ledger: Ledger | undefined) {
     this.tap = tap;
     this.ledger = ledger;
   }
@@ -71,7 +102,7 @@ export abstract class Lane {
   }
 
   /** Takes up an offer. Gives how many entries `member` now has in hand, which may be none. */
-  claim(member: Member, batching: Batching | undefined): number {
+  claim(member: Claimant, batching: Batching | undefined): number {
     this.#offered = false;
     if (this.#holds > 0 || this.tap.closed) return 0;
     if (this.entries.length === 0 && !this.#extend()) return 0;
@@ -93,7 +124,7 @@ export abstract class Lane {
     return true;
   }
 
-  #mayRetry(spent: number, member: Member): boolean {
+  #mayRetry(spent: number, member: Claimant): boolean {
     if (spent < member.policy.retry.maxAttempts) return !this.#sleep();
     // Out of attempts already: by crashes, by another member's limit, or because undecodable.
     if (!this.pause()) this.bury(0, 1, member.name, this.entries[0]!.error, spent);

@@ -1,10 +1,9 @@
-import type { Eventually } from "../engine/engine.ts";
-import type { Group } from "./group.ts";
+import type { Eventually } from "../engine/host.ts";
 import type { Tap } from "./tap.ts";
 
 /** Progress through something that is settled in order. */
-export interface Track {
-  readonly tap: Tap;
+interface Track {
+  readonly tap: { readonly closed: boolean };
   /** Everything before this is settled. */
   readonly position: number;
   /** How far there is to go. It falls if a waiting publish is withdrawn. */
@@ -18,9 +17,9 @@ export class Mark {
   readonly #unmet: Track[] = [];
 
   /** Marks what is accepted by now, or what is `due` once waiting publishes are. */
-  static at(group: Group, aim: "end" | "due", ends?: Map<Tap, readonly number[]>): Mark {
+  static at(taps: readonly Tap[], aim: "end" | "due", ends?: Map<Tap, readonly number[]>): Mark {
     const mark = new Mark();
-    for (const tap of group.taps) {
+    for (const tap of taps) {
       for (const cursor of tap.cursors) {
         mark.#add(cursor, ends?.get(tap)?.[cursor.feed.partition] ?? cursor.feed[aim]);
       }
@@ -30,10 +29,10 @@ export class Mark {
   }
 
   /** Marks all that was published before this call, asking the engine if need be. */
-  static now(group: Group, patient: boolean): Eventually<Mark> {
-    if (!group.taps[0]?.topic.ends) return Mark.at(group, "due");
-    const asked = group.taps.map(async (tap) => [tap, await tap.topic.ends!(patient)] as const);
-    return Promise.all(asked).then((ends) => Mark.at(group, "due", new Map(ends)));
+  static now(taps: readonly Tap[], patient: boolean): Eventually<Mark> {
+    if (!taps[0]?.topic.ends) return Mark.at(taps, "due");
+    const asked = taps.map(async (tap) => [tap, await tap.topic.ends!(patient)] as const);
+    return Promise.all(asked).then((ends) => Mark.at(taps, "due", new Map(ends)));
   }
 
   #add(track: Track, goal: number): void {

@@ -1,16 +1,12 @@
 import { onAbort } from "../base/abort.ts";
 import { type Cancel, Queue } from "../base/queue.ts";
 import { PENDING, type Waiter } from "../channel/case.ts";
-import { Attempt } from "./attempt.ts";
-import type { Group } from "./group.ts";
+import { Attempt, type Holder } from "./attempt.ts";
+import type { Group, Participant } from "./group.ts";
 import type { Batching, Lane } from "./lane.ts";
 import type { Mark } from "./mark.ts";
 import type { Policy } from "./policy.ts";
-
-/** Boxed, since anything can be thrown. */
-export interface Failure {
-  readonly error: unknown;
-}
+import type { Failure } from "./tap.ts";
 
 export type Outcome = Failure | { readonly unread: number };
 
@@ -21,7 +17,7 @@ export type Outcome = Failure | { readonly unread: number };
  * It is active until it ends, has an outcome once its handlers have returned, and is
  * forgotten once nothing that it does can matter to anyone else.
  */
-export abstract class Member implements Waiter<Lane> {
+export abstract class Member implements Waiter<Lane>, Participant, Holder {
   readonly name: string;
   readonly group: Group;
   readonly policy: Policy;
@@ -50,7 +46,7 @@ export abstract class Member implements Waiter<Lane> {
     this.policy = policy;
     this.until = until;
     this.#membership = group.join(this);
-    group.context.members.add(this);
+    group.roster.members.add(this);
   }
 
   /** Whether something is sure to come for its messages, so that a drain may wait for it. */
@@ -133,7 +129,7 @@ export abstract class Member implements Waiter<Lane> {
     this.#markWatch?.cancel();
     this.#membership.cancel();
     this.unpark();
-    this.group.context.left(this);
+    this.group.roster.left(this.name, this.group);
     if (!this.group.shared) this.group.end();
     this.giveBack();
     this.group.shrink();
@@ -169,7 +165,7 @@ export abstract class Member implements Waiter<Lane> {
       this.onOutcome?.(this.outcome);
     }
     if (!this.finishing && !(group.shared && this.hand.size > 0)) {
-      group.context.members.delete(this);
+      group.roster.members.delete(this);
     }
     group.changed();
   }

@@ -9,9 +9,9 @@ import { show } from "../base/show.ts";
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
 import type { DeadLetterFilter, LetterStore } from "../engine/engine.ts";
 import { dataOf, type Letter, letterKey } from "../engine/entry.ts";
+import type { Blocker } from "../engine/host.ts";
 import type { DeadLetter } from "./events.ts";
 import type { Monitor } from "./monitor.ts";
-import type { Tap } from "./tap.ts";
 
 /** How soon to try again where nothing would tell that it is worth it. */
 const RETRY_MS = 250;
@@ -21,9 +21,17 @@ export interface OfficeOptions {
   readonly overflow: "wait" | "drop-oldest";
 }
 
+/** A subscription's share of one topic, as the office sees it. */
+export interface Addressee extends Blocker {
+  readonly closed: boolean;
+  /** Its letters that are not stored yet. */
+  burying: number;
+  redrive(letter: Letter): void;
+}
+
 interface Burial {
   readonly letter: Letter;
-  readonly tap: Tap;
+  readonly tap: Addressee;
   readonly stored: () => void;
 }
 
@@ -73,7 +81,7 @@ export class DeadLetterOffice {
   }
 
   /** Calls `stored` once the letter is. If `tap` closes while it waits for room, it never is. */
-  bury(letter: Letter, tap: Tap, stored: () => void): void {
+  bury(letter: Letter, tap: Addressee, stored: () => void): void {
     const { spent: _spent, error: _error, skipped: _skipped, letter: was, ...entry } = letter.entry;
     letter = { ...letter, entry, subscription: was?.subscription ?? letter.subscription };
     tap.burying++;
@@ -82,7 +90,7 @@ export class DeadLetterOffice {
   }
 
   /** Hides a letter and sends it to `tap`, unless it is on its way already. */
-  redrive(letter: Letter, tap: Tap): boolean {
+  redrive(letter: Letter, tap: Addressee): boolean {
     const key = letterKey(letter);
     if (this.#hidden.has(key)) return false;
     this.#hidden.add(key);
@@ -102,7 +110,7 @@ export class DeadLetterOffice {
   }
 
   /** `tap` has closed, so its letters stop waiting for room. */
-  dismiss(tap: Tap): void {
+  dismiss(tap: Addressee): void {
     if (tap.burying === 0) return;
     // The first may be half way to the store, and is dropped later if it does not get there.
     for (let place = this.#arriving.first?.next, next; place; place = next) {

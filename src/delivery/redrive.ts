@@ -1,20 +1,18 @@
 import { Queue } from "../base/queue.ts";
 import type { Entry, Letter } from "../engine/entry.ts";
-import { Lane } from "./lane.ts";
-import type { Track } from "./mark.ts";
-import type { Tap } from "./tap.ts";
+import { Lane, type Tally } from "./lane.ts";
 
 /**
  * The dead letters of one topic that are on their way back to a subscription. Each stays
  * in the store, hidden, until it is settled, so neither a crash nor leaving loses it.
  */
-export class RedriveLane extends Lane implements Track {
+export class RedriveLane extends Lane {
   readonly #waiting = new Queue<Letter>();
   /** Letters are numbered as they are added, so that a drain can wait for them. */
   due = 0;
   position = 0;
 
-  constructor(tap: Tap) {
+  constructor(tap: Tally) {
     super(tap, {
       update(): void {},
       finish: ({ letter }) => tap.group.context.office.clear(letter!),

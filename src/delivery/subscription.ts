@@ -71,7 +71,7 @@ export class SubscriptionHandle implements Public.SubscriptionHandle {
   async #drain(who: string, signal: AbortSignal | undefined): Promise<void> {
     const member = this.#member;
     if (!member.active) return;
-    const asked = Mark.now(member.group, true);
+    const asked = Mark.now(member.group.taps, true);
     let mark = asked instanceof Mark ? asked : undefined;
     let failed = false;
     if (asked instanceof Promise) {

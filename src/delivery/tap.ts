@@ -1,16 +1,41 @@
 import { SETTLED } from "../base/pace.ts";
+import type { Queue } from "../base/queue.ts";
 import { show } from "../base/show.ts";
-import type { Feed, Follower, GroupSpec } from "../engine/engine.ts";
 import type { Letter } from "../engine/entry.ts";
+import type { Feed, Follower, GroupSpec } from "../engine/follower.ts";
 import type { Topic } from "../engine/topic.ts";
 import { Cursor } from "./cursor.ts";
-import type { Group } from "./group.ts";
 import { KeyCursor } from "./key_cursor.ts";
+import type { Crew, Tally } from "./lane.ts";
 import { RedriveLane } from "./redrive.ts";
 
+/** Boxed, since anything can be thrown. */
+export interface Failure {
+  readonly error: unknown;
+}
+
+/** A member, as a tap sees it. */
+export interface Teammate {
+  readonly attended: boolean;
+  diagnose(): string | undefined;
+  end(failure?: Failure): void;
+}
+
+/** A group, as its taps see it. */
+export interface Team extends Crew {
+  readonly spec: GroupSpec;
+  readonly label: string;
+  readonly shared: boolean;
+  readonly skips: boolean;
+  readonly watched: boolean;
+  readonly bounded: boolean;
+  readonly members: Pick<Queue<Teammate>, "size" | "values">;
+  end(): void;
+}
+
 /** What one group or subscription has of one topic: a cursor per partition, and counters. */
-export class Tap implements Follower {
-  readonly group: Group;
+export class Tap<G extends Team = Team> implements Follower, Tally {
+  readonly group: G;
   readonly topic: Topic;
   readonly skips: boolean;
   cursors: Cursor[] = [];
@@ -28,7 +53,7 @@ export class Tap implements Follower {
   #skipsReported = 0;
   #unreadAtClose = 0;
 
-  constructor(group: Group, topic: Topic) {
+  constructor(group: G, topic: Topic) {
     this.group = group;
     this.topic = topic;
     this.skips = group.skips;

@@ -1,8 +1,9 @@
 import { pace, SETTLED } from "../base/pace.ts";
 import { Queue } from "../base/queue.ts";
 import type { Attempt } from "./attempt.ts";
-import { type Failure, Member } from "./member.ts";
+import { Member } from "./member.ts";
 import { Message } from "./message.ts";
+import type { Failure } from "./tap.ts";
 import type { Handler } from "./types.ts";
 
 const KEY_CONCURRENCY = 16;

@@ -1,9 +1,8 @@
 import { onAbort } from "../base/abort.ts";
 import { type Cancel, Place, Queue } from "../base/queue.ts";
-import type { Blocker, Wait } from "./engine.ts";
 import { type Entry, type Receipt, receiptOf } from "./entry.ts";
 import { topicFull } from "./errors.ts";
-import type { Topic } from "./topic.ts";
+import type { Blocker, Host, Wait } from "./host.ts";
 
 /** The terms on which a publish asks to be accepted. */
 export interface Admission {
@@ -45,6 +44,14 @@ export class Ticket {
   }
 }
 
+/** What the lines of one topic share. */
+export interface Venue {
+  readonly name: string;
+  readonly host: Host;
+  readonly config: { readonly maxWaiting: number };
+  waiting: number;
+}
+
 /** What a {@linkcode Line} needs to know of its partition. */
 export interface Gate {
   readonly index: number;
@@ -56,13 +63,13 @@ export interface Gate {
 /** The publishes that wait for room in one partition, in the order they were made. */
 export class Line implements Wait {
   readonly who = "Publishers are";
-  readonly #topic: Topic;
+  readonly #topic: Venue;
   readonly #gate: Gate;
   readonly #tickets = new Queue<Ticket>();
   #admitted = 0;
   #stall: Cancel | undefined;
 
-  constructor(topic: Topic, gate: Gate) {
+  constructor(topic: Venue, gate: Gate) {
     this.#topic = topic;
     this.#gate = gate;
   }

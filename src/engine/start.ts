@@ -2,8 +2,8 @@
 
 import { cannot } from "../base/check.ts";
 import { show } from "../base/show.ts";
-import type { StartPosition } from "./engine.ts";
 import { OffsetOutOfRangeError } from "./errors.ts";
+import type { StartPosition } from "./follower.ts";
 import type { Ids } from "./ids.ts";
 import type { Topic } from "./topic.ts";
 

@@ -1,6 +1,7 @@
 import { cannot } from "../base/check.ts";
-import type { Eventually, Follower, Host, StartPosition } from "./engine.ts";
 import type { Entry } from "./entry.ts";
+import type { Follower, StartPosition } from "./follower.ts";
+import type { Eventually, Host } from "./host.ts";
 import type { Admission, Ticket } from "./line.ts";
 import { partitionOf } from "./partitioner.ts";
 

@@ -1,11 +1,21 @@
-import { Place } from "../base/queue.ts";
-import type { Feed, FeedReader, Follower } from "../engine/engine.ts";
+import { Place, type Queue } from "../base/queue.ts";
 import type { Entry } from "../engine/entry.ts";
-import type { LocalPartition } from "./partition.ts";
+import type { Feed, FeedReader, Follower } from "../engine/follower.ts";
+
+/** A partition, as its feeds see it. */
+export interface Log {
+  readonly index: number;
+  readonly end: number;
+  readonly staged: number;
+  readonly line: { readonly size: number };
+  readonly parked: Queue<LocalFeed>;
+  moved(offset: number): void;
+  detach(feed: LocalFeed): void;
+}
 
 /** One follower's place in a partition that this process owns. `hold <= position <= end`. */
-export abstract class LocalFeed<Log extends LocalPartition = LocalPartition> implements Feed {
-  readonly log: Log;
+export abstract class LocalFeed<L extends Log = Log> implements Feed {
+  readonly log: L;
   readonly follower: Follower;
   reader!: FeedReader;
   index = 0;
@@ -18,7 +28,7 @@ export abstract class LocalFeed<Log extends LocalPartition = LocalPartition> imp
   holdAtGrace = -1;
   readonly #parking: Place<LocalFeed> = new Place(this);
 
-  constructor(log: Log, follower: Follower, position: number) {
+  constructor(log: L, follower: Follower, position: number) {
     this.log = log;
     this.follower = follower;
     this.position = this.hold = position;

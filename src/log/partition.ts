@@ -10,15 +10,23 @@
 
 import { nextTurn } from "../base/pace.ts";
 import { Queue } from "../base/queue.ts";
-import type { Blocker, Follower } from "../engine/engine.ts";
 import type { Entry } from "../engine/entry.ts";
+import type { Follower } from "../engine/follower.ts";
+import type { Blocker } from "../engine/host.ts";
 import { Ids } from "../engine/ids.ts";
-import { type Admission, type Gate, Line, Ticket } from "../engine/line.ts";
-import type { LocalFeed } from "./feed.ts";
-import type { LocalTopic } from "./topic.ts";
+import { type Admission, type Gate, Line, Ticket, type Venue } from "../engine/line.ts";
+import type { TopicConfig } from "../engine/topic.ts";
+import type { LocalFeed, Log } from "./feed.ts";
 
-export abstract class LocalPartition implements Gate {
-  readonly topic: LocalTopic;
+/** A topic, as its partitions see it. */
+export interface LogOwner extends Venue {
+  readonly config: TopicConfig;
+  readonly epoch: string;
+  published: number;
+}
+
+export abstract class LocalPartition implements Gate, Log {
+  readonly topic: LogOwner;
   readonly index: number;
   readonly ids: Ids;
   readonly line: Line;
@@ -40,7 +48,7 @@ export abstract class LocalPartition implements Gate {
   /** The oldest entry that is young enough for history, and when it was accepted. */
   #young = { offset: 0, timestamp: -Infinity };
 
-  constructor(topic: LocalTopic, index: number) {
+  constructor(topic: LogOwner, index: number) {
     this.topic = topic;
     this.index = index;
     this.ids = new Ids(topic.epoch, index);

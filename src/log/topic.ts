@@ -1,5 +1,5 @@
-import type { Follower, StartPosition } from "../engine/engine.ts";
 import type { Entry } from "../engine/entry.ts";
+import type { Follower, StartPosition } from "../engine/follower.ts";
 import type { Admission, Ticket } from "../engine/line.ts";
 import { isExact, locate, startOn } from "../engine/start.ts";
 import { Topic, type TopicConfig, type TopicShape } from "../engine/topic.ts";

@@ -1,4 +1,5 @@
-import type { Host, Store } from "../engine/engine.ts";
+import type { Store } from "../engine/engine.ts";
+import type { Host } from "../engine/host.ts";
 import { DEFAULT_CONFIG } from "../engine/topic.ts";
 import { MemoryLetters } from "./letters.ts";
 import { MemoryTopic } from "./topic.ts";

@@ -1,7 +1,7 @@
 import { timestamp } from "../base/pace.ts";
 import { Ring } from "../base/ring.ts";
-import type { Follower } from "../engine/engine.ts";
 import type { Entry } from "../engine/entry.ts";
+import type { Follower } from "../engine/follower.ts";
 import { randomToken } from "../engine/ids.ts";
 import type { Admission, Ticket } from "../engine/line.ts";
 import { LocalFeed } from "../log/feed.ts";

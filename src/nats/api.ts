@@ -88,7 +88,7 @@ export class Api {
   /** Why no request can succeed any more, if that is so. */
   get fault(): Error | undefined {
     if (this.#closed) return brokerClosed("use NATS");
-    if (this.#connection.isClosed()) return new Error("The NATS connection is closed");
+    return this.#connection.isClosed() ? new Error("The NATS connection is closed") : undefined;
   }
 
   newInbox(): string {

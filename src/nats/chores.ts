@@ -1,6 +1,6 @@
 import type { Cancel } from "../base/queue.ts";
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
-import type { Host } from "../engine/engine.ts";
+import type { Host } from "../engine/host.ts";
 import { type Api, PATIENCE_MS } from "./api.ts";
 
 const TICK_MS = 100;

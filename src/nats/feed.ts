@@ -1,6 +1,6 @@
 import { decode } from "../codec/codec.ts";
-import type { FeedReader, Follower } from "../engine/engine.ts";
 import type { Entry } from "../engine/entry.ts";
+import type { FeedReader, Follower } from "../engine/follower.ts";
 import type { TopicConfig } from "../engine/topic.ts";
 import type { Ticking } from "./chores.ts";
 import type { NatsMessage } from "./client.ts";

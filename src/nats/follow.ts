@@ -1,7 +1,7 @@
 // Sets up the consumers of a new follower.
 
 import { cannot } from "../base/check.ts";
-import type { Follower, StartPosition } from "../engine/engine.ts";
+import type { Follower, StartPosition } from "../engine/follower.ts";
 import { isExact, locate, notSingle, startOn } from "../engine/start.ts";
 import type { Topic } from "../engine/topic.ts";
 import type { Source } from "./feed.ts";

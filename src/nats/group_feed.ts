@@ -6,8 +6,9 @@
 // its attempts, and only deliveries beyond that record, which ended in a crash, count as spent.
 
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
-import type { Ledger } from "../engine/engine.ts";
 import type { Entry } from "../engine/entry.ts";
+import type { Ledger } from "../engine/follower.ts";
+import { sleep } from "./api.ts";
 import type { NatsMessage, NatsSubscription } from "./client.ts";
 import { ConsumerFeed } from "./feed.ts";
 import { consumerName, type Delivery, deliveryOf, tokenOf } from "./format.ts";
@@ -20,7 +21,6 @@ import {
   lagOf,
   NANOS_PER_MS,
 } from "./streams.ts";
-import { sleep } from "./api.ts";
 
 /** How long after a member falls silent its message goes to another. */
 const ACK_WAIT_MS = 10_000;

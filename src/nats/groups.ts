@@ -2,7 +2,7 @@
 
 import { cannot } from "../base/check.ts";
 import { show } from "../base/show.ts";
-import type { GroupSpec } from "../engine/engine.ts";
+import type { GroupSpec } from "../engine/follower.ts";
 import { tokenOf } from "./format.ts";
 import { listHolders } from "./janitor.ts";
 import type { Shared } from "./shared.ts";

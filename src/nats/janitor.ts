@@ -7,7 +7,7 @@
 
 import type { Cancel } from "../base/queue.ts";
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
-import type { Blocker } from "../engine/engine.ts";
+import type { Blocker } from "../engine/host.ts";
 import type { Partition } from "./partition.ts";
 import type { Shared } from "./shared.ts";
 import type { State, TopicStream } from "./stream.ts";

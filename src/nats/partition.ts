@@ -1,7 +1,8 @@
 // What this broker knows of one partition. The server has the last word on room, but waiting for
 // its refusals would waste a pipeline each time, so publishes are let in on an estimate.
 
-import type { Blocker, Feed } from "../engine/engine.ts";
+import type { Feed } from "../engine/follower.ts";
+import type { Blocker } from "../engine/host.ts";
 import { Ids } from "../engine/ids.ts";
 import { type Gate, Line, type Ticket } from "../engine/line.ts";
 import type { Topic } from "../engine/topic.ts";

@@ -1,5 +1,5 @@
 import type { Codec } from "../codec/codec.ts";
-import type { Host } from "../engine/engine.ts";
+import type { Host } from "../engine/host.ts";
 import type { Topic } from "../engine/topic.ts";
 import type { Api } from "./api.ts";
 import type { Chores } from "./chores.ts";

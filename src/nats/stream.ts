@@ -1,6 +1,6 @@
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
-import { DEFAULT_CONFIG, type TopicConfig } from "../engine/topic.ts";
 import { randomToken } from "../engine/ids.ts";
+import { DEFAULT_CONFIG, type TopicConfig } from "../engine/topic.ts";
 import { type Api, CODES } from "./api.ts";
 import { consumerName, deliveryOf, describe, settingsOf, tokenOf } from "./format.ts";
 import type { Shared } from "./shared.ts";

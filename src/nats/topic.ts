@@ -1,8 +1,8 @@
 import { onAbort } from "../base/abort.ts";
 import { cannot } from "../base/check.ts";
 import { bytesOf, encode } from "../codec/codec.ts";
-import type { Follower, StartPosition } from "../engine/engine.ts";
 import type { Entry } from "../engine/entry.ts";
+import type { Follower, StartPosition } from "../engine/follower.ts";
 import { type Admission, Ticket } from "../engine/line.ts";
 import { DEFAULT_CONFIG, Topic, type TopicConfig, type TopicShape } from "../engine/topic.ts";
 import type { Source } from "./feed.ts";

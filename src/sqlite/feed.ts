@@ -1,11 +1,11 @@
 import { SETTLED } from "../base/pace.ts";
 import { decode } from "../codec/codec.ts";
-import type { Follower } from "../engine/engine.ts";
 import type { Entry } from "../engine/entry.ts";
+import type { Follower } from "../engine/follower.ts";
 import { LocalFeed } from "../log/feed.ts";
-import type { SqlitePartition } from "./partition.ts";
 import { Position } from "./position.ts";
 import { contentOf, type ContentRow, MAX_OFFSET, RANGE } from "./schema.ts";
+import type { StoredLog } from "./shared.ts";
 
 /** A page ends at whichever of these it reaches first. It is all that a backlog costs in heap. */
 const PAGE_ROWS = 256;
@@ -16,7 +16,7 @@ const WEIGH = `SELECT total(length(payload)) + total(length(headers)) + total(le
   ${RANGE}`;
 
 /** Reads a partition from the file, a page at a time. */
-export class SqliteFeed extends LocalFeed<SqlitePartition> {
+export class SqliteFeed extends LocalFeed<StoredLog> {
   /** Only a group has one. */
   readonly ledger: Position | undefined;
   /** The rows that are fetched and unread, newest first. */
@@ -24,7 +24,7 @@ export class SqliteFeed extends LocalFeed<SqlitePartition> {
   /** The size of the last page. */
   #rows = 8;
 
-  constructor(log: SqlitePartition, follower: Follower, position: number) {
+  constructor(log: StoredLog, follower: Follower, position: number) {
     super(log, follower, position);
     this.ledger = follower.shared && new Position(log, follower.shared.name, position);
   }

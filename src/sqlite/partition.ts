@@ -3,14 +3,14 @@
 // - Staged publishes get their offsets in the commit, so one that fails uses none.
 
 import { encodeHeaders } from "../codec/codec.ts";
-import type { Follower } from "../engine/engine.ts";
 import type { Entry } from "../engine/entry.ts";
+import type { Follower } from "../engine/follower.ts";
 import { type Admission, Ticket } from "../engine/line.ts";
 import type { LocalFeed } from "../log/feed.ts";
 import { LocalPartition } from "../log/partition.ts";
 import { SqliteFeed } from "./feed.ts";
 import { MAX_OFFSET, MAX_PARTITIONS, RANGE, ROWID, toExact } from "./schema.ts";
-import type { SqliteTopic } from "./topic.ts";
+import type { StoredTopic } from "./shared.ts";
 import type { Appender, Note } from "./writer.ts";
 
 /** The most rows that one commit deletes, so that dropping a backlog does not stop timers. */
@@ -28,7 +28,7 @@ export interface PartitionRow {
 }
 
 export class SqlitePartition extends LocalPartition implements Note, Appender {
-  declare readonly topic: SqliteTopic;
+  declare readonly topic: StoredTopic;
   /** -1 until it is first saved. */
   id = -1;
   #stored = false;

@@ -6,10 +6,10 @@
 // attempts are committed before they are handed over.
 
 import { packThrown, unpackThrown } from "../codec/thrown.ts";
-import type { Ledger } from "../engine/engine.ts";
 import type { Entry } from "../engine/entry.ts";
-import type { SqlitePartition } from "./partition.ts";
+import type { Ledger } from "../engine/follower.ts";
 import { type Exact, toExact } from "./schema.ts";
+import type { StoredLog } from "./shared.ts";
 import type { Note } from "./writer.ts";
 
 /** How far the reach is set ahead. */
@@ -25,17 +25,17 @@ interface Spent {
   error: string;
 }
 
-function load(log: SqlitePartition, group: string): { settled: number; reach: number } | undefined {
+function load(log: StoredLog, group: string): { settled: number; reach: number } | undefined {
   const { shared: { db }, exact } = log.topic;
   return db.get(`SELECT settled, reach FROM positions ${WHERE}`, exact, log.index, toExact(group));
 }
 
-export function storedPosition(log: SqlitePartition, group: string): number {
+export function storedPosition(log: StoredLog, group: string): number {
   return Math.min(Math.max(load(log, group)?.settled ?? 0, log.start), log.end);
 }
 
 export class Position implements Ledger, Note {
-  readonly #log: SqlitePartition;
+  readonly #log: StoredLog;
   readonly #group: string;
   readonly #key: [Exact, number, Exact];
   readonly #attempts = new Map<number, Spent>();
@@ -48,7 +48,7 @@ export class Position implements Ledger, Note {
   #noted = false;
   #closed = false;
 
-  constructor(log: SqlitePartition, group: string, settled: number) {
+  constructor(log: StoredLog, group: string, settled: number) {
     const { shared: { db, groups }, exact } = log.topic;
     this.#log = log;
     this.#group = group;

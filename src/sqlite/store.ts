@@ -1,10 +1,12 @@
 import type { Codec } from "../codec/codec.ts";
-import type { GroupSpec, Host, Store } from "../engine/engine.ts";
+import type { Store } from "../engine/engine.ts";
+import type { GroupSpec } from "../engine/follower.ts";
+import type { Host } from "../engine/host.ts";
 import type { Topic, TopicConfig } from "../engine/topic.ts";
 import type { Database } from "./database.ts";
-import type { Shared } from "./shared.ts";
 import { SqliteLetters } from "./letters.ts";
 import { type Exact, fromExact, toExact } from "./schema.ts";
+import type { Shared } from "./shared.ts";
 import { SqliteTopic } from "./topic.ts";
 import { Writer } from "./writer.ts";
 

@@ -1,6 +1,6 @@
 import { encode } from "../codec/codec.ts";
-import type { Follower, StartPosition } from "../engine/engine.ts";
 import type { Entry } from "../engine/entry.ts";
+import type { Follower, StartPosition } from "../engine/follower.ts";
 import { randomToken } from "../engine/ids.ts";
 import type { Admission, Ticket } from "../engine/line.ts";
 import { DEFAULT_CONFIG, type TopicConfig } from "../engine/topic.ts";
@@ -21,9 +21,7 @@ type Row = { epoch: string } & Record<typeof STORED[number], number | null>;
 export class SqliteTopic extends LocalTopic<SqlitePartition> implements Note {
   readonly shared: Shared;
   readonly epoch: string;
-  /** Its name as the file has it. */
   readonly exact: Exact;
-  /** Once set, nothing of it is saved any more. */
   deleted = false;
   /** Whether the file has it as it is configured. */
   #current: boolean;

@@ -6,7 +6,7 @@
 // - A note that fails stays, for the next commit. A publish that fails is rejected.
 
 import { nextTurn } from "../base/pace.ts";
-import type { Host } from "../engine/engine.ts";
+import type { Host } from "../engine/host.ts";
 import type { Database } from "./database.ts";
 
 /** Something in memory that the file has to catch up with. */

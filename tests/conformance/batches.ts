@@ -42,6 +42,7 @@ test("a batch holds one partition", async (t) => {
   const broker = t.open({ defaults: { partitions: 2 } });
   const subscription = broker.subscribe("t");
   await broker.publishAll("t", range(6));
+  await t.quiet();
   const { got } = collect(subscription, { size: 3, linger: Infinity });
   await broker.drain();
   assertEquals(got.sort(), [[0, 2, 4], [1, 3, 5]]);

@@ -1,5 +1,6 @@
 // Real nats-server processes, on free loopback ports and with temporary stores.
 
+// deno-lint-ignore no-import-prefix -- the package itself must not map a client
 import { connect, headers } from "npm:@nats-io/transport-node@3.4.0";
 import { Broker } from "@sluice/broker";
 import { jetstream } from "@sluice/broker/nats";

@@ -96,10 +96,10 @@ class World {
   async #settle() {
     // On a file each commit can let the next publish in, so it goes on while any gets through.
     const open = () => this.publishes.filter(({ receipt, refused }) => !receipt && !refused).length;
-    for (let before; before !== open();) {
-      before = open();
+    for (let moving = true; moving;) {
+      const before = open();
       await turns(this.engine ? 3 : 2);
-      if (!this.engine) break;
+      moving = this.engine && open() !== before;
     }
     if (this.#failures.length > 0) throw this.#failures[0];
   }
