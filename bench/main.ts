@@ -6,7 +6,7 @@
 import { drawChart } from "./chart.ts";
 import { percentile, type Row } from "./row.ts";
 
-const SUITES = ["fan_out", "channels", "footprint", "scale", "sqlite", "nats"];
+const SUITES = ["fan_out", "channels", "footprint", "scale", "size", "sqlite", "nats"];
 
 const option = (name: string): string | undefined =>
   Deno.args.find((arg) => arg.startsWith(`--${name}=`))?.slice(name.length + 3);

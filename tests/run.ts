@@ -1,15 +1,34 @@
-// `deno task test` and `deno task simulate`: picks the real @std packages or their stand-ins.
-// Arguments go to `deno test`. SLUICE_IMPORT_MAP names another import map to use.
+// `deno task test`, `coverage` and `simulate`: picks the real @std packages or their stand-ins.
+// Other arguments go to `deno test`. SLUICE_IMPORT_MAP names another import map to use, and
+// "deno.json" there insists on the real packages.
+
+import { NATS_SERVER } from "./support/programs.ts";
 
 const FETCH_TIMEOUT_MS = 30_000;
 const OFFLINE_MAP = "tests/offline/import_map.json";
+const MIN_COVERAGE = 95;
+
+const deno = (args, options = {}) => new Deno.Command(Deno.execPath(), { args, ...options });
 
 async function canFetchStd() {
-  const { success } = await new Deno.Command(Deno.execPath(), {
-    args: ["cache", "tests/offline/strictness_test.ts"],
-    signal: AbortSignal.timeout(FETCH_TIMEOUT_MS),
-  }).output();
-  return success;
+  const signal = AbortSignal.timeout(FETCH_TIMEOUT_MS);
+  return (await deno(["cache", "tests/offline/strictness_test.ts"], { signal }).output()).success;
+}
+
+async function run(...args) {
+  // Many tests wait on servers, so more files run at once than there are cores.
+  const env = { DENO_JOBS: Deno.env.get("DENO_JOBS") ?? `${navigator.hardwareConcurrency + 3}` };
+  const { code } = await deno(args, { env }).spawn().status;
+  if (code !== 0) Deno.exit(code);
+}
+
+async function checkCoverage() {
+  const { stdout } = await deno(["coverage", "--lcov", "--include=/src/", "coverage"]).output();
+  const lcov = new TextDecoder().decode(stdout);
+  const sum = (pattern) => [...lcov.matchAll(pattern)].reduce((sum, [, n]) => sum + Number(n), 0);
+  const percent = 100 * sum(/^LH:(\d+)/gm) / sum(/^LF:(\d+)/gm);
+  console.log(`Line coverage of src/: ${percent.toFixed(1)}%, and ${MIN_COVERAGE}% is required.`);
+  if (!(percent >= MIN_COVERAGE)) Deno.exit(1);
 }
 
 let importMap = Deno.env.get("SLUICE_IMPORT_MAP");
@@ -17,11 +36,26 @@ if (!importMap && (Deno.env.get("SLUICE_OFFLINE") === "1" || !await canFetchStd(
   console.log("The @std packages were not fetched from JSR: using the stand-ins in tests/offline.");
   importMap = OFFLINE_MAP;
 }
+const flags = [
+  "-A",
+  "--no-check",
+  ...importMap && importMap !== "deno.json" ? ["--import-map", importMap] : [],
+];
+const [mode, ...rest] = Deno.args;
 
-const flags = ["-A", "--no-check", ...importMap ? ["--import-map", importMap] : []];
-const [first, ...rest] = Deno.args;
-const args = first === "--simulate"
-  ? ["run", ...flags, "tests/simulation/main.ts", ...rest]
-  : ["test", ...flags, "--doc", "--parallel", "--v8-flags=--expose-gc", ...Deno.args];
-const { code } = await new Deno.Command(Deno.execPath(), { args }).spawn().status;
-Deno.exit(code);
+if (mode === "--simulate") await run("run", ...flags, "tests/simulation/main.ts", ...rest);
+else {
+  if (!NATS_SERVER) {
+    console.log(
+      'Leaving out the tests named "nats: …". To run them, install nats-server ' +
+        "(apt-get install nats-server, brew install nats-server) or set SLUICE_NATS_SERVER.",
+    );
+    if (Deno.env.get("SLUICE_REQUIRE_NATS") === "1") Deno.exit(1);
+  }
+  const measured = mode === "--coverage";
+  const args = measured
+    ? ["--coverage=coverage", "--coverage-raw-data-only", "--clean", ...rest]
+    : Deno.args;
+  await run("test", ...flags, "--doc", "--parallel", "--v8-flags=--expose-gc", ...args);
+  if (measured) await checkCoverage();
+}

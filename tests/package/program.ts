@@ -1,0 +1,58 @@
+// What a user would write. `.ci/consumers` runs it from outside the checkout, on each runtime.
+
+import { after, Broker, select } from "@sluice/broker";
+import { Channel } from "@sluice/broker/channel";
+import type { Engine } from "@sluice/broker";
+
+/** Throws unless the broker keeps its promises on `engine`. */
+export async function exercise(engine?: Engine): Promise<string> {
+  const broker = new Broker<{ orders: { id: number; at: Date } }>({
+    engine,
+    defaults: { capacity: 8 },
+    onEvent() {},
+  });
+  const shipped: number[] = [];
+  broker.subscribe("orders", ({ payload, attempt }) => {
+    if (payload.id === 13 || payload.id % 10 === 0 && attempt === 1) throw new Error("jam");
+    shipped.push(payload.at.getTime());
+  }, { group: "shipping", retry: { minTimeout: 1, maxAttempts: 2 } });
+  const totals = new Channel<number>();
+  const orders = broker.subscribe("orders");
+  (async () => {
+    let total = 0;
+    for await (const { payload } of orders) total += payload.id;
+    await totals.send(total);
+  })();
+
+  const ids = Array.from({ length: 100 }, (_, id) => id);
+  await broker.publishAll("orders", ids.map((id) => ({ id, at: new Date(id) })), {
+    key: () => "a\0",
+  });
+  await broker.drain();
+  const letters = (await broker.deadLetters.list()).map((
+    { message },
+  ) => [message.payload.id, message.key]);
+  await broker.close();
+  const { value: total } = await select({ totals, late: after(5000) });
+
+  const [actual, expected] = [[shipped, letters, total], [ids.filter((id) => id !== 13), [[
+    13,
+    "a\0",
+  ]], 4950]]
+    .map((outcome) => JSON.stringify(outcome));
+  if (actual !== expected) throw new Error(`Expected ${expected}, got ${actual}`);
+  return "passed";
+}
+
+/** Throws unless a timer gets through a flood. */
+export async function flood(): Promise<string> {
+  const broker = new Broker();
+  broker.subscribe("t", () => {});
+  let fired = false;
+  setTimeout(() => fired = true, 10);
+  for (const giveUp = Date.now() + 10_000; !fired; await broker.publish("t", 0)) {
+    if (Date.now() > giveUp) throw new Error("The timer was starved");
+  }
+  await broker.close();
+  return "passed";
+}
