@@ -1,4 +1,4 @@
-// `deno task test`, `coverage` and `simulate`: picks the real @std packages or their stand-ins.
+// `deno task test` and `deno task simulate`: picks the real @std packages or their stand-ins.
 // Other arguments go to `deno test`. SLUICE_IMPORT_MAP names another import map to use, and
 // "deno.json" there insists on the real packages.
 
