@@ -34,11 +34,18 @@ export class Groups implements Roster {
     return this.#byName.get(name);
   }
 
-  /** Where a redriven letter goes. */
-  findTap(name: string, topic: string): Tap | undefined {
+  /** Whether a live subscription of that name reads the topic. */
+  reads(name: string, topic: string): boolean {
     const group = this.#byName.get(name);
-    if (group === undefined || group.members.size === 0) return undefined;
-    return group.taps.find((tap) => tap.topic.name === topic);
+    return group !== undefined && group.members.size > 0 && selects(group.spec.topics, topic);
+  }
+
+  /** Where a redriven letter goes. A topic that was forgotten or deleted opens again for it. */
+  findTap(name: string, topic: string): Tap | undefined {
+    if (!this.reads(name, topic)) return undefined;
+    const slot = this.#topics.get(topic, "redrive");
+    this.#topics.open([slot], true);
+    return slot.taps.find(({ group }) => group === this.#byName.get(name));
   }
 
   /** The group that a member called `name` would join, if it exists. Throws if it may not. */

@@ -18,7 +18,7 @@ import {
   PLAIN_OBJECT,
 } from "../base/rules.ts";
 import { OPEN } from "../engine/engine.ts";
-import type { TopicConfig } from "../engine/topic.ts";
+import type { Stated } from "../engine/topic.ts";
 import type { BrokerOptions, Schema, TopicOptions } from "./types.ts";
 
 const DEFAULT_RETAINED = 1_000_000;
@@ -59,27 +59,29 @@ export function checkBrokerOptions(options: BrokerOptions): void {
   }
 }
 
-/** What has been said about a topic. What has not keeps its stored value, or the default. */
-export interface Settings {
-  readonly stated: Partial<TopicConfig>;
+export interface Settings extends Stated {
   readonly schema: Schema | undefined;
 }
 
-export const NO_SETTINGS: Settings = { stated: {}, schema: undefined };
-
 /** A copy, so that changing `options` later changes nothing. */
-export function settingsOf(base: Settings, options: TopicOptions = {}): Settings {
+function configOf(options: TopicOptions): Stated["own"] {
   const { capacity, partitions, maxWaiting, clone, retention } = options;
-  const given = Object.entries({
+  const config = {
     capacity,
     partitions,
     maxWaiting,
     clone,
     retainMessages: retention && (retention.messages ?? DEFAULT_RETAINED),
     retainAge: retention && (retention.age ?? Infinity),
-  }).filter(([, value]) => value !== undefined);
-  return {
-    stated: { ...base.stated, ...Object.fromEntries(given) },
-    schema: options.schema ?? base.schema,
   };
+  return Object.fromEntries(Object.entries(config).filter(([, value]) => value !== undefined));
+}
+
+export function defaultsOf(options: TopicOptions = {}): Settings {
+  return { defaults: configOf(options), own: {}, schema: options.schema };
+}
+
+export function settingsOf(base: Settings, options: TopicOptions = {}, created = false): Settings {
+  const own = { ...base.own, ...configOf(options), ...created && { created } };
+  return { defaults: base.defaults, own, schema: options.schema ?? base.schema };
 }

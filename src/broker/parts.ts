@@ -30,7 +30,7 @@ export function assemble(options: BrokerOptions): Parts {
   const host: Host = {
     watch: (wait) => monitor.watch(wait),
     report: (error) => monitor.report(error),
-    reads: (subscription, topic) => groups.findTap(subscription, topic) !== undefined,
+    reads: (subscription, topic) => groups.reads(subscription, topic),
     redrive(letter): boolean {
       const tap = groups.findTap(letter.subscription, letter.entry.topic);
       return tap !== undefined && context.office.redrive(letter, tap);

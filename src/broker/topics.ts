@@ -5,7 +5,7 @@ import type { Group } from "../delivery/group.ts";
 import type { Tap } from "../delivery/tap.ts";
 import type { Store } from "../engine/engine.ts";
 import type { Topic } from "../engine/topic.ts";
-import { NO_SETTINGS, type Settings, settingsOf } from "./options.ts";
+import { defaultsOf, type Settings, settingsOf } from "./options.ts";
 import type { BrokerOptions, TopicOptions } from "./types.ts";
 
 /** A topic as the broker knows it. */
@@ -43,7 +43,7 @@ export class Topics {
   constructor(store: Store, options: BrokerOptions) {
     this.#store = store;
     this.#max = options.maxTopics ?? 100_000;
-    this.#defaults = settingsOf(NO_SETTINGS, options.defaults);
+    this.#defaults = defaultsOf(options.defaults);
     for (const [name, topic] of Object.entries(options.topics ?? {})) {
       this.#configured.set(name, settingsOf(this.#defaults, topic));
     }
@@ -86,20 +86,21 @@ export class Topics {
     check(name, NAME, "a topic name", action);
     const configured = this.#configured.get(name);
     const base = configured ?? this.#defaults;
-    const settings = options ? settingsOf(base, options) : base;
-    return new Slot(this.#store.topic(name, settings.stated), settings, !!(configured ?? options));
+    const settings = options ? settingsOf(base, options, true) : base;
+    return new Slot(this.#store.topic(name, settings), settings, !!(configured ?? options));
   }
 
   /**
    * Opens the drafts among `slots`, forgetting other topics to make room. If there is not
-   * enough, nothing changes, unless they are `stored`: those exist, whatever the limit.
+   * enough, nothing changes. Those that are `owed` to a subscription open whatever the limit,
+   * and displace nothing, since a stored group may have yet to claim it.
    */
-  open(slots: readonly Slot[], stored = false): void {
+  open(slots: readonly Slot[], owed = false): void {
     const drafts = slots.filter((slot) => !slot.open);
     if (drafts.length === 0) return;
-    const excess = Math.min(drafts.length, this.#open.size + drafts.length - this.#max);
+    const excess = owed ? 0 : Math.min(drafts.length, this.#open.size + drafts.length - this.#max);
     const unused = excess > 0 ? this.#unused(excess, slots) : [];
-    if (unused.length < excess && !stored) {
+    if (unused.length < excess) {
       throw new RangeError(
         `${cannot("create topic", drafts[0]!.topic.name)}: maxTopics (${this.#max}) is reached, ` +
           "and every topic is configured, subscribed to or has unsettled messages",
@@ -119,23 +120,26 @@ export class Topics {
 
   #unused(count: number, keep: readonly Slot[]): Slot[] {
     const unused: Slot[] = [];
-    for (let place = this.#recent.first, next; place && unused.length < count; place = next) {
-      next = place.next;
-      const { topic, taps } = place.value;
+    for (let left = this.#recent.size; left > 0 && unused.length < count; left--) {
+      const slot = this.#recent.shift()!;
+      const { topic, taps } = slot;
       // A topic that is named is out of the running until a use or an unsubscribe touches it.
-      if (taps.some((tap) => !("match" in tap.group.spec.topics))) place.cancel();
-      else if (keep.includes(place.value) || topic.waiting > 0 || topic.settling()) continue;
-      else if (taps.every((tap) => tap.lag === 0)) unused.push(place.value);
+      if (taps.some((tap) => !("match" in tap.group.spec.topics))) continue;
+      // One that is busy goes to the back, so that the next search does not pass it again.
+      this.#recent.append(slot.recency!);
+      if (keep.includes(slot) || topic.waiting > 0 || topic.settling()) continue;
+      if (taps.every((tap) => tap.lag === 0)) unused.push(slot);
     }
+    this.#latest = undefined;
     return unused;
   }
 
   async configure(name: string, options: TopicOptions): Promise<void> {
     const slot = this.#open.get(name) ?? this.#draft(name, "create a topic", options);
-    const settings = settingsOf(slot.settings, options);
+    const settings = settingsOf(slot.settings, options, true);
     if (!slot.open) slot.topic.verify?.();
     this.open([slot]);
-    const pending = slot.topic.configure(settings.stated);
+    const pending = slot.topic.configure(settings);
     if (pending) await pending;
     slot.settings = settings;
     slot.recency?.cancel();

@@ -6,14 +6,19 @@
 // - A key has a lane exactly while it has unsettled entries that were read.
 // - The position is the oldest of all those entries.
 
+import { nextTurn } from "../base/pace.ts";
 import { type Place, Queue } from "../base/queue.ts";
 import type { Entry } from "../engine/entry.ts";
 import { Cursor } from "./cursor.ts";
 import { Lane } from "./lane.ts";
 
+const KEPT_PER_KEY = 16;
+
 /** An entry that is sorted into a lane and not yet settled. */
 interface Slot {
-  readonly entry: Entry;
+  readonly offset: number;
+  /** Left out far down a lane, if the feed can read it again. */
+  readonly entry: Entry | undefined;
   readonly lane: KeyLane;
   /** Its places in the cursor's queues. */
   unsettled?: Place<Slot>;
@@ -27,11 +32,11 @@ export class KeyCursor extends Cursor {
   readonly #unread = new Queue<Slot>();
 
   override get position(): number {
-    return this.#unsettled.first?.value.entry.offset ?? this.feed.position;
+    return this.#unsettled.first?.value.offset ?? this.feed.position;
   }
 
   protected override get firstUnread(): number {
-    return this.#unread.first?.value.entry.offset ?? this.feed.position;
+    return this.#unread.first?.value.offset ?? this.feed.position;
   }
 
   protected override pull(): undefined {
@@ -40,7 +45,8 @@ export class KeyCursor extends Cursor {
       const lane = known ?? new KeyLane(this, entry.key);
       // A message without a key gets a lane to itself.
       if (known === undefined && entry.key !== undefined) this.lanes.set(entry.key, lane);
-      const slot: Slot = { entry, lane };
+      const kept = this.feed.reread === undefined || lane.waiting.size < KEPT_PER_KEY;
+      const slot: Slot = { offset: entry.offset, entry: kept ? entry : undefined, lane };
       slot.unsettled = this.#unsettled.push(slot);
       if (this.tap.skips) slot.unread = this.#unread.push(slot);
       lane.waiting.push(slot);
@@ -55,7 +61,7 @@ export class KeyCursor extends Cursor {
   }
 
   override skip(count: number, hold: number): void {
-    for (let slot; (slot = this.#unread.first?.value) && slot.entry.offset < hold; count++) {
+    for (let slot; (slot = this.#unread.first?.value) && slot.offset < hold; count++) {
       // The oldest unread entry of all is also the first in its lane.
       slot.lane.waiting.shift();
       slot.unread!.cancel();
@@ -79,13 +85,17 @@ class KeyLane extends Lane {
   }
 
   protected pull(): Entry | undefined {
-    const slot = this.#current = this.waiting.shift();
+    const slot = this.waiting.first?.value;
     if (slot === undefined) return void this.#cursor.lanes.delete(this.#key); // All were skipped.
-    if (slot.unread === undefined) return slot.entry;
+    const entry = slot.entry ?? this.#cursor.feed.reread!(slot.offset);
+    // The members are about to fail, and a later one tries again.
+    if (entry === undefined) return void nextTurn().then(() => this.offer());
+    this.#current = this.waiting.shift();
+    if (slot.unread === undefined) return entry;
     slot.unread.cancel();
-    const entry = this.#cursor.withSkips(slot.entry);
+    const counted = this.#cursor.withSkips(entry);
     this.#cursor.report();
-    return entry;
+    return counted;
   }
 
   protected advance(): boolean {

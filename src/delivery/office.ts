@@ -3,7 +3,7 @@
 // - A letter that is being redriven stays stored, hidden, and keeps its room. Failing again
 //   therefore never waits for room.
 
-import { SETTLED } from "../base/pace.ts";
+import { pace, SETTLED } from "../base/pace.ts";
 import { type Cancel, Queue } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
@@ -100,7 +100,8 @@ export class DeadLetterOffice {
 
   /** A redriven letter was not settled after all. */
   restore(letter: Letter): void {
-    this.#hidden.delete(letterKey(letter));
+    // Now it can be dropped to make room.
+    if (this.#hidden.delete(letterKey(letter)) && this.#arriving.size > 0) this.#file();
   }
 
   /** A redriven letter is settled. If it failed again, it has been replaced and is not hidden. */
@@ -148,7 +149,7 @@ export class DeadLetterOffice {
     if (!this.#filing) this.#track(this.#fileAll());
   }
 
-  /** On an engine that answers at once and has room, this never awaits. */
+  /** On an engine that answers at once and has room, a lone letter is stored at once. */
   async #fileAll(): Promise<void> {
     const { capacity, overflow } = this.#options;
     this.#filing = true;
@@ -180,6 +181,8 @@ export class DeadLetterOffice {
       this.restore(letter);
       this.#announce(letter);
       stored();
+      const turn = this.#arriving.size > 0 && pace();
+      if (turn) await turn;
     }
     this.#filing = false;
     this.#waitForRoom();

@@ -6,7 +6,7 @@ import type { Cancel } from "../base/queue.ts";
 import type { Letter } from "./entry.ts";
 import type { GroupSpec } from "./follower.ts";
 import type { Eventually, Host } from "./host.ts";
-import type { Topic, TopicConfig } from "./topic.ts";
+import type { Stated, Topic } from "./topic.ts";
 
 /** The key under which an {@linkcode Engine} keeps the way to open it. */
 export const OPEN: unique symbol = Symbol("open");
@@ -33,7 +33,7 @@ export interface Store {
   readonly durable: boolean;
   readonly letters: LetterStore;
   /** A handle on a topic. Nothing is stored until it is used. */
-  topic(name: string, stated: Partial<TopicConfig>): Topic;
+  topic(name: string, stated: Stated): Topic;
   /** The topics that are stored, whether or not the broker has them open. */
   topicNames?(): Iterable<string>;
   /** The groups that hold publishers back from the start. */

@@ -52,6 +52,8 @@ export interface Feed {
   next(limit: number): Entry | undefined;
   /** `next`, and `release` up to that entry, for a feed whose entries are all at first attempt. */
   slide?(limit: number): Entry | undefined;
+  /** Reads an unsettled entry again, so that it need not be kept. Fails like `next`. */
+  reread?(offset: number): Entry | undefined;
   /** All before `settled` is settled, and nothing before `hold` needs keeping. */
   release(settled: number, hold: number): void;
   /**

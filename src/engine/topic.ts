@@ -13,6 +13,8 @@ export interface TopicConfig {
   readonly retainMessages: number;
   readonly retainAge: number;
   readonly maxWaiting: number;
+  /** Whether `createTopic` has configured it. */
+  readonly created: boolean;
   /** Never stored, since it is about one process's objects. */
   readonly clone: boolean;
 }
@@ -23,8 +25,23 @@ export const DEFAULT_CONFIG: TopicConfig = {
   retainMessages: 0,
   retainAge: Infinity,
   maxWaiting: 1_000_000,
+  created: false,
   clone: false,
 };
+
+/** What a broker has been told about a topic. */
+export interface Stated {
+  readonly defaults: Partial<TopicConfig>;
+  readonly own: Partial<TopicConfig>;
+}
+
+/** The options to lay over those that a topic has `now`. Defaults never undo `createTopic`. */
+export function changesOf(
+  { defaults, own }: Stated,
+  now?: { created: boolean },
+): Partial<TopicConfig> {
+  return { ...now?.created ? { clone: defaults.clone ?? false } : defaults, ...own };
+}
 
 export interface TopicShape {
   readonly held: number;
@@ -65,7 +82,7 @@ export abstract class Topic {
   /** Accepts and stamps `entry` at once, or gives a ticket that settles later. */
   abstract append(entry: Entry, admission: Admission): Ticket | undefined;
   /** Applies the stated options. Fails, changing nothing, on another partition count. */
-  abstract configure(stated: Partial<TopicConfig>): Eventually<void>;
+  abstract configure(stated: Stated): Eventually<void>;
   abstract describe(): Eventually<TopicShape>;
   /** Rejects the publishes that wait. */
   abstract turnAway(error: () => Error): void;
@@ -100,11 +117,14 @@ export abstract class Topic {
     return key === undefined ? this.#turn++ % partitions : partitionOf(key, partitions);
   }
 
-  /** The error for stating another partition count than the `actual` one, if `stated` does. */
-  protected conflictWith(stated: Partial<TopicConfig>, actual: number): RangeError | undefined {
-    if (stated.partitions === undefined || stated.partitions === actual) return undefined;
+  /** The error for asking for another partition count than the `actual` one, if any. */
+  protected conflictWith(
+    { partitions }: Partial<TopicConfig>,
+    actual: number,
+  ): RangeError | undefined {
+    if (partitions === undefined || partitions === actual) return undefined;
     return new RangeError(
-      `${cannot("use", this.name)} with ${stated.partitions} partitions: it has ${actual}, ` +
+      `${cannot("use", this.name)} with ${partitions} partitions: it has ${actual}, ` +
         "and another count would move keys",
     );
   }

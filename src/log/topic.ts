@@ -2,7 +2,13 @@ import type { Entry } from "../engine/entry.ts";
 import type { Follower, StartPosition } from "../engine/follower.ts";
 import type { Admission, Ticket } from "../engine/line.ts";
 import { isExact, locate, startOn } from "../engine/start.ts";
-import { Topic, type TopicConfig, type TopicShape } from "../engine/topic.ts";
+import {
+  changesOf,
+  type Stated,
+  Topic,
+  type TopicConfig,
+  type TopicShape,
+} from "../engine/topic.ts";
 import type { LocalPartition } from "./partition.ts";
 
 /** A topic that this process owns. A partition comes into being with its first message. */
@@ -45,10 +51,16 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
     });
   }
 
-  configure(stated: Partial<TopicConfig>): void {
-    const conflict = this.conflictWith(stated, this.config.partitions);
+  /** Stores options before they take effect, or throws. */
+  protected keep?(config: TopicConfig): void;
+
+  configure(stated: Stated): void {
+    const changes = changesOf(stated, this.config);
+    const conflict = this.conflictWith(changes, this.config.partitions);
     if (conflict) throw conflict;
-    this.config = { ...this.config, ...stated };
+    const config = { ...this.config, ...changes };
+    this.keep?.(config);
+    this.config = config;
     this.logs.forEach((log) => log.review());
   }
 

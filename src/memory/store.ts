@@ -1,6 +1,6 @@
 import type { Store } from "../engine/engine.ts";
 import type { Host } from "../engine/host.ts";
-import { DEFAULT_CONFIG } from "../engine/topic.ts";
+import { changesOf, DEFAULT_CONFIG } from "../engine/topic.ts";
 import { MemoryLetters } from "./letters.ts";
 import { MemoryTopic } from "./topic.ts";
 
@@ -9,6 +9,7 @@ export function openMemory(host: Host): Store {
   return {
     durable: false,
     letters: new MemoryLetters(),
-    topic: (name, stated) => new MemoryTopic(name, { ...DEFAULT_CONFIG, ...stated }, host),
+    topic: (name, stated) =>
+      new MemoryTopic(name, { ...DEFAULT_CONFIG, ...changesOf(stated) }, host),
   };
 }

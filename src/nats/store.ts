@@ -4,7 +4,7 @@ import type { Cancel } from "../base/queue.ts";
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
 import type { Store } from "../engine/engine.ts";
 import type { GroupSpec } from "../engine/follower.ts";
-import type { TopicConfig } from "../engine/topic.ts";
+import type { Stated } from "../engine/topic.ts";
 import { settingsOf } from "./format.ts";
 import { deleteGroup } from "./groups.ts";
 import { NatsLetters } from "./letters.ts";
@@ -26,7 +26,7 @@ export class NatsStore implements Store {
     this.letters = new NatsLetters(shared);
   }
 
-  topic(name: string, stated: Partial<TopicConfig>): NatsTopic {
+  topic(name: string, stated: Stated): NatsTopic {
     return new NatsTopic(this.#shared, name, stated);
   }
 

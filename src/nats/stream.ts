@@ -32,8 +32,8 @@ export interface State {
 }
 
 function limitsOf(config: Limits): Limits {
-  const { partitions, capacity, retainMessages, retainAge, maxWaiting } = config;
-  return { partitions, capacity, retainMessages, retainAge, maxWaiting };
+  const { partitions, capacity, retainMessages, retainAge, maxWaiting, created } = config;
+  return { partitions, capacity, retainMessages, retainAge, maxWaiting, created };
 }
 
 /** The stream of one topic. */

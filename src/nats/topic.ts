@@ -4,7 +4,7 @@ import { bytesOf, encode } from "../codec/codec.ts";
 import type { Entry } from "../engine/entry.ts";
 import type { Follower, StartPosition } from "../engine/follower.ts";
 import { type Admission, Ticket } from "../engine/line.ts";
-import { DEFAULT_CONFIG, Topic, type TopicConfig, type TopicShape } from "../engine/topic.ts";
+import { changesOf, DEFAULT_CONFIG, type Stated, Topic, type TopicShape } from "../engine/topic.ts";
 import type { Source } from "./feed.ts";
 import { followAlone, followAsGroup } from "./follow.ts";
 import { fieldsOf } from "./format.ts";
@@ -32,14 +32,14 @@ export class NatsTopic extends Topic implements Premises, Sender, Source {
   readonly #turnstile = new Turnstile();
   /** The publishes that are queued at the turnstile. */
   readonly #held = new Set<Ticket>();
-  #stated: Partial<TopicConfig>;
+  #stated: Stated;
   /** Whether those have been applied. Stats read a topic without doing so. */
   #opened = false;
   #epoch: string | undefined;
   #change: PromiseWithResolvers<void> | undefined;
 
-  constructor(shared: Shared, name: string, stated: Partial<TopicConfig>) {
-    super(name, { ...DEFAULT_CONFIG, ...stated }, shared.host);
+  constructor(shared: Shared, name: string, stated: Stated) {
+    super(name, { ...DEFAULT_CONFIG, ...changesOf(stated) }, shared.host);
     this.shared = shared;
     this.stream = new TopicStream(shared, name);
     this.janitor = new Janitor(shared, this);
@@ -93,11 +93,12 @@ export class NatsTopic extends Topic implements Premises, Sender, Source {
 
   /** Opens the stream, creating it or giving it the stated options if need be. */
   async #open(stated = this.#stated): Promise<void> {
-    const state = (await this.stream.look(stated))!;
-    const conflict = this.conflictWith(stated, state.limits.partitions);
+    const state = (await this.stream.look(changesOf(stated)))!;
+    const changes = changesOf(stated, state.limits);
+    const conflict = this.conflictWith(changes, state.limits.partitions);
     if (conflict) throw conflict;
-    this.#adopt(await this.stream.update(state, stated));
-    this.config = { ...this.config, clone: stated.clone ?? false };
+    this.#adopt(await this.stream.update(state, changes));
+    this.config = { ...this.config, clone: changes.clone ?? false };
     this.#stated = stated;
     this.#opened = true;
   }
@@ -260,7 +261,7 @@ export class NatsTopic extends Topic implements Premises, Sender, Source {
       : follow();
   }
 
-  configure(stated: Partial<TopicConfig>): Promise<void> {
+  configure(stated: Stated): Promise<void> {
     return this.#inTurn(async () => {
       await this.#open(stated);
       await this.janitor.sweep();

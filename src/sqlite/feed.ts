@@ -30,12 +30,22 @@ export class SqliteFeed extends LocalFeed<StoredLog> {
   }
 
   protected read(offset: number): Entry | undefined {
+    let row = this.#page.pop();
+    while (row !== undefined && row[0] < offset) row = this.#page.pop(); // Skipped.
+    return this.#load(offset, row, true);
+  }
+
+  reread(offset: number): Entry | undefined {
+    return this.#load(offset, undefined, false);
+  }
+
+  #load(offset: number, row: ContentRow | undefined, paged: boolean): Entry | undefined {
     const { log } = this;
     const { shared: { db, codec }, name, config } = log.topic;
     try {
-      let row = this.#page.pop();
-      while (row !== undefined && row[0] < offset) row = this.#page.pop(); // Skipped.
-      row ??= this.#fetch(offset);
+      row ??= paged
+        ? this.#fetch(offset)
+        : db.tuples<ContentRow>(SELECT, log.id, offset, log.id, offset)[0];
       if (row?.[0] !== offset) throw new Error(`offset ${offset} is missing`);
       const entry = decode(
         contentOf(row, log.ids.at(offset), name, log.index),

@@ -144,6 +144,8 @@ export class Position implements Ledger, Note {
 
   saved(): void {
     this.#noted = false;
-    if (this.#changed.size > 0) this.#changed.clear();
+    // A commit can come between the founding of a group and its own row.
+    if (!this.#log.topic.shared.groups.has(this.#group)) this.#note();
+    else if (this.#changed.size > 0) this.#changed.clear();
   }
 }

@@ -21,7 +21,7 @@ export const MAX_OFFSET = 2 ** OFFSET_BITS - 1;
 
 export const SCHEMA = `
   CREATE TABLE topics (
-    name PRIMARY KEY, epoch TEXT NOT NULL, partitions INTEGER NOT NULL,
+    name PRIMARY KEY, epoch TEXT NOT NULL, created INTEGER NOT NULL, partitions INTEGER NOT NULL,
     capacity INTEGER, retain_messages INTEGER, retain_age REAL, max_waiting INTEGER
   ) WITHOUT ROWID;
   CREATE TABLE partitions (

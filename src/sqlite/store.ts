@@ -2,7 +2,7 @@ import type { Codec } from "../codec/codec.ts";
 import type { Store } from "../engine/engine.ts";
 import type { GroupSpec } from "../engine/follower.ts";
 import type { Host } from "../engine/host.ts";
-import type { Topic, TopicConfig } from "../engine/topic.ts";
+import type { Stated, Topic } from "../engine/topic.ts";
 import type { Database } from "./database.ts";
 import { SqliteLetters } from "./letters.ts";
 import { type Exact, fromExact, toExact } from "./schema.ts";
@@ -21,7 +21,9 @@ export class SqliteStore implements Store {
     this.letters = new SqliteLetters(this.#shared);
   }
 
-  topic(name: string, stated: Partial<TopicConfig>): Topic {
+  topic(name: string, stated: Stated): Topic {
+    // After a failed commit the file is behind, and may still have a topic that is deleted.
+    if (this.#shared.writer.behind) this.#shared.writer.commit();
     return this.#shared.db.read(() => new SqliteTopic(this.#shared, name, stated));
   }
 

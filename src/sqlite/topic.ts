@@ -3,7 +3,7 @@ import type { Entry } from "../engine/entry.ts";
 import type { Follower, StartPosition } from "../engine/follower.ts";
 import { randomToken } from "../engine/ids.ts";
 import type { Admission, Ticket } from "../engine/line.ts";
-import { DEFAULT_CONFIG, type TopicConfig } from "../engine/topic.ts";
+import { changesOf, DEFAULT_CONFIG, type Stated, type TopicConfig } from "../engine/topic.ts";
 import { LocalTopic } from "../log/topic.ts";
 import { type PartitionRow, SqlitePartition } from "./partition.ts";
 import { storedPosition } from "./position.ts";
@@ -16,7 +16,7 @@ const MAX_PAYLOAD_BYTES = 16 * 2 ** 20;
 /** In the order of their columns. `NULL` is `Infinity`. */
 const STORED = ["partitions", "capacity", "retainMessages", "retainAge", "maxWaiting"] as const;
 
-type Row = { epoch: string } & Record<typeof STORED[number], number | null>;
+type Row = { epoch: string; created: number } & Record<typeof STORED[number], number | null>;
 
 export class SqliteTopic extends LocalTopic<SqlitePartition> implements Note {
   readonly shared: Shared;
@@ -28,20 +28,21 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Note {
   #conflict: RangeError | undefined;
 
   /** Reads what is stored of it, and changes nothing. */
-  constructor(shared: Shared, name: string, stated: Partial<TopicConfig>) {
+  constructor(shared: Shared, name: string, stated: Stated) {
     const exact = toExact(name);
     const row = shared.db.get<Row>(
-      `SELECT epoch, partitions, capacity, retain_messages AS retainMessages,
+      `SELECT epoch, created, partitions, capacity, retain_messages AS retainMessages,
         retain_age AS retainAge, max_waiting AS maxWaiting FROM topics WHERE name = ?`,
       exact,
     );
     const stored = row && Object.fromEntries(STORED.map((key) => [key, row[key] ?? Infinity]));
-    super(name, { ...DEFAULT_CONFIG, ...stored }, shared.host);
+    super(name, { ...DEFAULT_CONFIG, ...stored, created: row?.created === 1 }, shared.host);
     this.shared = shared;
     this.exact = exact;
     this.epoch = row?.epoch ?? randomToken();
-    this.#conflict = row && this.conflictWith(stated, this.config.partitions);
-    if (!this.#conflict) this.config = { ...this.config, ...stated };
+    const changes = changesOf(stated, this.config);
+    this.#conflict = row && this.conflictWith(changes, this.config.partitions);
+    if (!this.#conflict) this.config = { ...this.config, ...changes };
     this.#current = STORED.every((key) => stored?.[key] === this.config[key]);
     const sql = "SELECT id, number, start FROM partitions WHERE topic = ?";
     for (const partition of row ? shared.db.all<PartitionRow>(sql, exact) : []) {
@@ -75,12 +76,9 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Note {
     db.read(() => this.logs.forEach((log) => log.attach(follower, storedPosition(log, group))));
   }
 
-  override configure(stated: Partial<TopicConfig>): void {
-    const conflict = this.conflictWith(stated, this.config.partitions);
-    if (conflict) throw conflict;
-    this.shared.writer.commit(() => this.#write({ ...this.config, ...stated }));
+  protected override keep(config: TopicConfig): void {
+    this.shared.writer.commit(() => this.#write(config));
     this.#conflict = undefined;
-    super.configure(stated);
   }
 
   save(): void {
@@ -93,8 +91,8 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Note {
 
   #write(config: TopicConfig): void {
     const values = STORED.map((key) => config[key] === Infinity ? null : config[key]);
-    const sql = "REPLACE INTO topics VALUES (?, ?, ?, ?, ?, ?, ?)";
-    this.shared.db.run(sql, this.exact, this.epoch, ...values);
+    const sql = "REPLACE INTO topics VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
+    this.shared.db.run(sql, this.exact, this.epoch, Number(config.created), ...values);
   }
 
   get #staging(): boolean {
@@ -111,7 +109,7 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Note {
   }
 
   override forget(): void {
-    if (this.config.retainMessages === 0) this.#erase();
+    if (this.config.retainMessages === 0 && !this.config.created) this.#erase();
     // At once, since the topic may be read from the file again in this very turn.
     this.shared.writer.flush();
   }

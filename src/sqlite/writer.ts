@@ -27,6 +27,8 @@ export interface Appender {
 export class Writer {
   /** Resolves after the next commit, if one is planned. */
   planned: Promise<void> | undefined;
+  /** Whether notes have failed to be committed. */
+  behind = false;
   readonly #db: Database;
   readonly #host: Host;
   readonly #notes = new Set<Note>();
@@ -52,11 +54,12 @@ export class Writer {
   /** Commits the notes and `work` at once, or throws. */
   commit(work?: () => void): void {
     const notes = [...this.#notes];
+    this.behind = notes.length > 0;
     this.#db.write(() => {
       for (const note of notes) note.save();
       work?.();
     });
-    this.#failing = false;
+    this.#failing = this.behind = false;
     this.#notes.clear();
     for (const note of notes) note.saved();
   }

@@ -136,3 +136,28 @@ test("a listener that throws or rejects breaks nothing", async (t) => {
   await broker.drain();
   assertEquals([await listed(broker), calls], [[1, 2], 10]);
 });
+
+test("drop-oldest makes room from a letter whose redrive is given up", async (t) => {
+  const broker = t.open({ deadLetters: { capacity: 1, overflow: "drop-oldest" } });
+  const first = broker.subscribe("a", { name: "first" });
+  await broker.publish("a", 1);
+  (await first.receive()).deadLetter();
+  await broker.deadLetters.redrive();
+  broker.subscribe("b", ({ deadLetter }) => deadLetter());
+  await broker.publish("b", 2);
+  await t.quiet();
+  first.unsubscribe();
+  await broker.drain();
+  assertEquals((await broker.deadLetters.list()).map(({ message }) => message.payload), [2]);
+});
+
+test("a letter reaches a pattern whose topic has been forgotten", "owner", async (t) => {
+  const broker = t.open({ maxTopics: 1 });
+  const { seen } = record(broker, { match: "r.*" }, {}, ({ deadLetter }) => deadLetter());
+  await broker.publish("r.1", 1);
+  await broker.drain();
+  await broker.publish("other", 2);
+  assertEquals(await broker.deadLetters.redrive(), 1);
+  await broker.drain();
+  assertEquals(seen, [1, 1]);
+});

@@ -70,6 +70,33 @@ test("another partition count fails, and other options are replaced", "durable",
   assertEquals(payloads(await take(third.subscribe("t", { group: "g" }), 2)), [0, 1]);
 });
 
+test("a later broker's defaults and maxTopics do not undo createTopic", "durable", async (t) => {
+  const options = { maxTopics: 1, defaults: { partitions: 3, retention: { messages: 0 } } };
+  const first = t.open({ ...options, maxTopics: 2 });
+  await first.createTopic("t", { partitions: 1, retention: { messages: 9 } });
+  await first.createTopic("bare", { partitions: 2 });
+  await first.publishAll("t", range(5));
+  await first.close();
+  const second = t.open(options);
+  for (const topic of ["bare", "t", "bare", "t"]) await second.publish(topic, 5), await t.quiet();
+  assertEquals((await topicStats(second)).partitions, [{ start: 0, end: 7 }]);
+  await second.close();
+  assertEquals((await topicStats(t.open(), "bare")).partitions.length, 2);
+});
+
+test("a group that is founded beside a pending publish keeps its start", "durable", async (t) => {
+  const first = t.open({ defaults: { retention: {} } });
+  await first.publish("a", "old");
+  first.publish("b", "old");
+  first.subscribe(["a", "b"], { group: "g" }).unsubscribe();
+  await first.close();
+  const second = t.open();
+  const { seen } = record(second, ["a", "b"], { group: "g" });
+  await second.publish("a", "new");
+  await second.drain();
+  assertEquals(seen, ["new"]);
+});
+
 test("a deleted topic stays deleted", "durable", async (t) => {
   const first = t.open({ defaults: { retention: {} } });
   first.subscribe("t", { group: "g" });

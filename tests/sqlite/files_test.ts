@@ -20,8 +20,8 @@ const opener = (path) =>
   import { sqlite } from "@sluice/broker/sqlite";
   await using broker = new Broker({ engine: sqlite(${JSON.stringify(path)}) });`;
 
-function test(name, run) {
-  Deno.test(`sqlite: ${name}`, async () => {
+function test(name, run, ignore = false) {
+  Deno.test(`sqlite: ${name}`, { ignore }, async () => {
     using dir = tempDir();
     await run(`${dir.path}/store.db`, dir.path);
   });
@@ -153,6 +153,62 @@ test("steady traffic reuses the file's space, as do forgotten topics", async (pa
     sizes.push(Deno.statSync(path).size);
   }
   assert(sizes[3] < 400_000 && sizes[3] <= sizes[0] * 1.2, `${sizes}`);
+});
+
+test("restoring groups over more topics than maxTopics loses no backlog", async (path) => {
+  {
+    await using broker = open(path);
+    broker.subscribe({ match: ">" }, () => {}, { group: "audit" });
+    broker.subscribe("jobs", { group: "workers" }).unsubscribe();
+    await broker.publishAll("jobs", range(3));
+    for (const topic of "xyz") await broker.publish(topic, 0);
+  }
+  await using broker = open(path, { maxTopics: 2 });
+  const backlog = broker.subscribe("jobs", { group: "workers", until: "end" });
+  assertEquals(payloads(await Array.fromAsync(backlog)), range(3));
+});
+
+test("a deletion that could not be written takes nothing that is published later", async (path) => {
+  const script = `${opener(path)}
+    await broker.createTopic("t", { retention: {} });
+    await broker.publish("t", "old");
+    const limit = (size) => new Deno.Command("prlimit", { args: ["--pid=" + Deno.pid, "--fsize=" + size + ":"] }).outputSync();
+    limit(0);
+    console.log(await broker.deleteTopic("t").catch(() => "failed"));
+    limit("unlimited");
+    await broker.createTopic("t", { retention: {} });
+    await broker.publish("t", "new");`;
+  const { stdout } = await startProcess("sh", [
+    "-c",
+    'trap "" XFSZ; exec "$0" eval "$1"',
+    Deno.execPath(),
+    script,
+  ]).done;
+  assertEquals(stdout, "failed\n");
+  await using broker = open(path);
+  assertEquals(payloads(await Array.fromAsync(broker.subscribe("t", { from: 0, until: "end" }))), [
+    "new",
+  ]);
+}, Deno.build.os !== "linux");
+
+test("a backlog behind one key stays on disk", async (path) => {
+  const script = `${opener(path)}
+    await broker.createTopic("t", { capacity: Infinity });
+    const gate = Promise.withResolvers();
+    let inOrder = 0;
+    broker.subscribe("t", async ({ key, offset }) => {
+      if (key === "last") return gate.resolve();
+      await gate.promise;
+      if (offset === inOrder) inOrder++;
+    }, { order: "key" });
+    for (let n = 0; n < 20; n++) {
+      await broker.publishAll("t", Array(50).fill("x".repeat(40_000)), { key: () => "k" });
+    }
+    await broker.publish("t", 0, { key: "last" });
+    await broker.drain();
+    console.log(inOrder);`;
+  const { stdout } = await runScript(script, "-A", "--v8-flags=--max-old-space-size=32");
+  assertEquals(stdout, "1000\n");
 });
 
 test("a store of format 1 opens whole", async (path) => {
