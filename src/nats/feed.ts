@@ -51,9 +51,15 @@ export abstract class ConsumerFeed implements Ticking {
     return Infinity;
   }
 
-  /** A drain leaves what others publish after it began, unless that takes up room it needs. */
-  protected get stop(): number {
-    return this.topic.shared.aiming > 0 && this.log.line.size === 0 ? this.log.end : Infinity;
+  /**
+   * A drain leaves what others publish after it began. Not while this broker's publishers wait,
+   * since they may be waiting for that very room, or for a broker that is.
+   */
+  protected outOfReach(offset: number, limit: number): boolean {
+    const { aiming, topics } = this.topic.shared;
+    if (offset >= limit) return true;
+    return aiming > 0 && offset >= this.log.end &&
+      [...topics].every(({ waiting }) => waiting === 0);
   }
 
   protected arrived(offset: number): void {

@@ -16,6 +16,10 @@ type Followed = Topic & Source & {
   readonly janitor: Janitor;
 };
 
+function isWanted(topic: Followed, follower: Follower): boolean {
+  return topic.followers.has(follower) && !topic.janitor.stopped;
+}
+
 /** Where each partition starts, and how many messages are missed by starting there. */
 async function startsOf(
   topic: Followed,
@@ -39,9 +43,11 @@ async function startsOf(
     );
     return { offsets: [offset], missed };
   }
-  const offsets = partitions.map(({ index }) =>
-    from === "latest" ? end : from === "earliest" ? start : stream.seek(index, +from)
-  );
+  // Never before a partition's own start: a feed moves only by what is delivered.
+  const offsets = partitions.map(async ({ index }) => {
+    const oldest = from === "latest" ? end : await stream.startOf(state, index) ?? end;
+    return from instanceof Date ? Math.max(oldest, await stream.seek(index, +from)) : oldest;
+  });
   return { offsets: await Promise.all(offsets), missed: 0 };
 }
 
@@ -54,7 +60,7 @@ export async function followAlone(
   const feeds = topic.partitions.map((partition) => new SoloFeed(topic, partition, follower));
   const opened = await Promise.allSettled(feeds.map((feed, index) => feed.open(offsets[index]!)));
   const failure = opened.find((result) => result.status === "rejected");
-  if (failure || !topic.followers.has(follower)) {
+  if (failure || !isWanted(topic, follower)) {
     for (const feed of feeds) feed.close();
     if (failure) throw failure.reason;
     return;
@@ -75,7 +81,7 @@ export async function followAsGroup(
   await Promise.all(
     feeds.map((feed, index) => found[index] || feed.create(starts!.offsets[index]!)),
   );
-  if (!topic.followers.has(follower)) return;
+  if (!isWanted(topic, follower)) return;
   for (const feed of feeds) {
     topic.partitions[feed.partition]!.feeds.add(feed);
     topic.shared.chores.start(feed);

@@ -3,15 +3,17 @@
 // retried here, like on any engine, while the server is told that work is in progress.
 //
 // The server counts deliveries, not attempts. So a message that is given back leaves a record of
-// its attempts, and only deliveries beyond that record, which ended in a crash, count as spent.
+// its attempts, and only deliveries beyond that record count as crashes. The first of those is
+// forgiven, since it may never have reached a member.
 
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
 import type { Entry } from "../engine/entry.ts";
 import type { Ledger } from "../engine/follower.ts";
 import { sleep } from "./api.ts";
-import type { NatsMessage, NatsSubscription } from "./client.ts";
+import type { NatsMessage } from "./client.ts";
 import { ConsumerFeed } from "./feed.ts";
 import { consumerName, type Delivery, deliveryOf, tokenOf } from "./format.ts";
+import { Inbox } from "./inbox.ts";
 import type { RemoteFeed } from "./partition.ts";
 import {
   type ConsumerInfo,
@@ -48,9 +50,10 @@ interface Attempts {
 }
 
 export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
+  /** With the epoch, so that a feed never pulls from a later topic of the same name. */
   readonly consumer: string = consumerName(
     "g",
-    tokenOf(this.follower.shared!.name),
+    `${tokenOf(this.follower.shared!.name)}_${this.log.epoch.slice(0, 8)}`,
     this.partition,
   );
   readonly ledger: Ledger = this;
@@ -58,8 +61,7 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   /** All before this is settled, by whichever member. */
   position = 0;
   unread = 0;
-  #inbox = "";
-  #subscription: NatsSubscription | undefined;
+  #inbox: Inbox | undefined;
   /** When the pull that is out is overdue. */
   #pull: number | undefined;
   /** How many more messages that pull is good for. */
@@ -96,7 +98,7 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   observe(info: ConsumerInfo): void {
     this.#ackWait = info.config.ack_wait / NANOS_PER_MS;
     const floor = floorOf(info);
-    if (this.#settled && floor <= this.#settled.offset && lagOf(info) > 0) return; // Out of date.
+    if (floor < this.position && lagOf(info) > 0 && !this.#confirmed) return; // Out of date.
     this.unread = Math.max(0, lagOf(info) - (this.#loan?.state === "taken" ? 1 : 0));
     if (floor <= this.position || this.#loan) return;
     this.position = floor;
@@ -113,7 +115,7 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
 
   next(limit: number): Entry | undefined {
     const loan = this.#loan;
-    if (this.closed || !this.pending() || this.position >= Math.min(limit, this.stop)) {
+    if (this.closed || !this.pending() || this.outOfReach(this.position, limit)) {
       return undefined;
     }
     if (loan === undefined) return void this.#request();
@@ -132,20 +134,23 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
     const { shared: { api, chores }, stream } = this.topic;
     this.#pull = performance.now() + PULL_MS + 1000;
     chores.start(this);
-    if (api.fault) return;
-    if (this.#subscription === undefined) {
-      const inbox = this.#inbox = api.newInbox();
-      this.#subscription = api.listen(
-        inbox,
-        (message) => this.#hear(message, inbox === this.#inbox),
-      );
+    try {
+      this.#inbox ??= new Inbox(api, (message, inbox) => this.#hear(message, inbox.closed));
+    } catch {
+      return; // The connection is closed or closing, which a tick will report.
     }
     this.#wanted = this.#quick ? QUICK_BATCH : 1;
     const request = `{"batch":${this.#wanted},"expires":${PULL_MS * NANOS_PER_MS}}`;
-    api.tell(`$JS.API.CONSUMER.MSG.NEXT.${stream.name}.${this.consumer}`, request, this.#inbox);
+    api.tell(
+      `$JS.API.CONSUMER.MSG.NEXT.${stream.name}.${this.consumer}`,
+      request,
+      this.#inbox.subject,
+    );
   }
 
-  #hear(message: NatsMessage, wanted: boolean): void {
+  /** `closed` is given if the pull has been withdrawn. */
+  #hear(message: NatsMessage, closed: Promise<void> | undefined): void {
+    const wanted = closed === undefined;
     const code = message.headers?.code;
     if (code) {
       // Anything but an expiry may mean that the consumer is gone, which the next tick finds out.
@@ -163,12 +168,13 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
       at: performance.now(),
     };
     if (wanted && --this.#wanted <= 0) this.#pull = undefined;
-    if (delivery.offset === this.#settled?.offset) api.tell(delivery.reply, "+ACK"); // It was lost.
-    else if (!wanted || this.#loan) {
-      chores.run(this.#count(loan).then(() => this.#giveBack(loan, 0)));
+    if (delivery.count > 1 && delivery.offset === this.#settled?.offset) {
+      api.tell(delivery.reply, "+ACK"); // The first was lost.
+    } else if (closed || this.#loan) {
+      chores.run(Promise.resolve(closed).then(() => this.#giveBack(loan, 0)));
     } else {
       this.#loan = loan;
-      this.position = Math.max(this.position, delivery.offset);
+      this.position = delivery.offset;
       this.unread = delivery.pending + 1;
       this.arrived(delivery.offset);
       if (delivery.count === 1) loan.state = "ready";
@@ -185,24 +191,23 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
 
   async #count(loan: Loan): Promise<void> {
     const { count, offset } = loan.delivery;
-    loan.spent = count - 1;
-    loan.error = new Error("A member was lost while the message was in hand");
-    try {
-      const record = count > 1
-        ? await this.topic.shared.records.getJson<Attempts>(this.#recordKey)
-        : undefined;
-      if (record?.id !== this.log.ids.at(offset)) return;
-      const crashes = Math.max(0, count - 1 - record.deliveries);
-      loan.spent = record.spent + crashes;
-      if (crashes === 0) loan.error = unpackThrown(record.error);
-    } finally {
-      loan.state = "ready";
-      loan.at = performance.now();
-    }
+    const { records } = this.topic.shared;
+    const found = count > 1
+      ? await records.getJson<Attempts>(this.#recordKey).catch(() => {})
+      : undefined;
+    const record = found?.id === this.log.ids.at(offset) ? found : undefined;
+    const crashes = Math.max(0, count - (record?.deliveries ?? 0) - 2);
+    loan.spent = (record?.spent ?? 0) + crashes;
+    loan.error = crashes > 0
+      ? new Error("A member was lost while the message was in hand")
+      : unpackThrown(record?.error ?? null);
+    loan.state = "ready";
   }
 
-  async #giveBack({ delivery, spent, error, at }: Loan, delay: number): Promise<void> {
+  async #giveBack(loan: Loan, delay: number): Promise<void> {
     const { api, records } = this.topic.shared;
+    if (loan.state === "counting") await this.#count(loan);
+    const { delivery, spent, error, at } = loan;
     if (performance.now() - at > this.#ackWait) return; // It is no longer ours.
     const id = this.log.ids.at(delivery.offset);
     const record: Attempts = { id, deliveries: delivery.count, spent, error: packThrown(error) };
@@ -242,14 +247,10 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   rest(delay: number): boolean {
     const { chores } = this.topic.shared;
     const loan = this.#loan;
-    // The server forgets a pull whose inbox no one listens on.
-    if (this.#subscription) chores.run(this.#subscription.drain());
-    this.#subscription = this.#pull = this.#loan = undefined;
-    this.#inbox = "";
-    if (loan === undefined) return true;
-    if (loan.state === "taken") this.unread++;
-    const counted = loan.state === "counting" ? this.#count(loan) : undefined;
-    chores.run(counted ? counted.then(() => this.#giveBack(loan, 0)) : this.#giveBack(loan, delay));
+    const closed = this.#inbox?.close(loan === undefined && this.#pull !== undefined);
+    this.#inbox = this.#pull = this.#loan = undefined;
+    if (loan?.state === "taken") this.unread++;
+    chores.run(Promise.resolve(closed).then(() => loan && this.#giveBack(loan, delay)));
     return true;
   }
 
@@ -276,7 +277,6 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   /** Learns how far other members have come, or why a pull has not been answered. */
   async #probe(overdue: boolean): Promise<void> {
     const { shared: { api }, stream } = this.topic;
-    const { end } = this;
     const look = () => consumerInfo(api, stream.name, this.consumer);
     await this.sync();
     // A server that is starting up can deny what it has.
@@ -284,7 +284,6 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
     if (this.closed) return;
     if (info === undefined) return void (await this.topic.look() && this.follower.lose("group"));
     this.observe(info);
-    if (lagOf(info) === 0) this.position = Math.max(this.position, end);
     if (overdue) this.#pull = undefined;
     this.reader.wake();
   }

@@ -141,6 +141,8 @@ export class Janitor {
       const { concluded, releases, asked } = before[index]!;
       partition.room = limit - held - (partition.admitted - concluded);
       partition.heldBy = undefined;
+      partition.followed = own.length > 0;
+      partition.looks++;
       const blockers = own.filter(({ kind, info }) => kind !== "k" && lagOf(info) >= limit)
         .map(({ name, info }) => feeds.get(info.name)?.follower ?? this.#stranger(name));
       if (blockers.length > 0) partition.block(blockers, releases === partition.releases, asked);
@@ -151,8 +153,8 @@ export class Janitor {
 
   async #purge(state: State, partition: Partition, holders: Holder[]): Promise<number> {
     const { stream } = this.#topic;
-    const floors = holders.map(({ info }) => lagOf(info) === 0 ? Infinity : floorOf(info));
-    const floor = floors.reduce((a, b) => Math.min(a, b), state.end);
+    // Never by a consumer's lag: on a replica that is behind, it is 0 with messages unread.
+    const floor = holders.reduce((floor, { info }) => Math.min(floor, floorOf(info)), state.end);
     if (state.held(partition.index) === 0 || floor <= partition.purged) return 0;
     const offset = Math.min(floor, await stream.historyStart(state, partition.index));
     // A purge up to the first sequence number would be taken as one without a limit.

@@ -23,6 +23,7 @@ export interface RemoteFeed extends Feed {
 export class Partition implements Gate {
   readonly index: number;
   readonly subject: string;
+  readonly epoch: string;
   readonly ids: Ids;
   readonly line: Line;
   readonly feeds: Set<RemoteFeed> = new Set();
@@ -35,6 +36,9 @@ export class Partition implements Gate {
   concluded = 0;
   /** Who filled it, if a look found it full and nothing here has been settled since. */
   heldBy: Blocker[] | undefined;
+  /** Whether the last look found any consumer, and how many looks there have been. */
+  followed = false;
+  looks = 0;
   /** Counts the times that something was settled here. */
   releases = 0;
   /** Everything before this is purged. */
@@ -46,6 +50,7 @@ export class Partition implements Gate {
   constructor(topic: Topic, index: number, subject: string, epoch: string) {
     this.index = index;
     this.subject = subject;
+    this.epoch = epoch;
     this.ids = new Ids(epoch, index);
     this.line = new Line(topic, this);
   }
@@ -53,6 +58,15 @@ export class Partition implements Gate {
   /** Whether publishes wait that may well have room. */
   get undecided(): boolean {
     return this.line.size > 0 && (this.heldBy === undefined || this.impatient.length > 0);
+  }
+
+  /** Gives a test of whether the publishes made so far are over, or wait for a subscriber. */
+  checkpoint(): () => boolean {
+    const { admitted, looks } = this;
+    return () =>
+      this.followed && this.line.size > 0 && this.looks > looks + 1
+        ? this.concluded >= admitted
+        : this.concluded === this.admitted && !this.undecided;
   }
 
   blockers(): Blocker[] {

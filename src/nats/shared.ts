@@ -28,3 +28,7 @@ export interface Shared {
   /** How many drains are under way, during which feeds stop at the ends that are known. */
   aiming: number;
 }
+
+export function wakeAll({ topics }: Shared): void {
+  for (const { partitions } of topics) for (const partition of partitions) partition.wake();
+}

@@ -38,6 +38,7 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
   /** The ack that the server has not confirmed, and the request that last carried it. */
   #ack: string | undefined;
   #acking: Promise<unknown> | undefined;
+  #lastAck: string | undefined;
   #planned = false;
   /** Everything before this has come. */
   #received = 0;
@@ -56,7 +57,7 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
     this.#subscription = api.listen(inbox, (message) => this.#hear(message));
     this.#received = Math.max(this.#received, start);
     this.#unacked = new Ring();
-    this.#ack = undefined;
+    this.#ack = this.#lastAck = undefined;
     this.#sequence = 0;
     try {
       const info = await createConsumer(api, stream.name, consumer, {
@@ -105,7 +106,7 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
   }
 
   next(limit: number): Entry | undefined {
-    if (!this.pending() || this.position >= Math.min(limit, this.stop)) return undefined;
+    if (!this.pending() || this.outOfReach(this.position, limit)) return undefined;
     const { message, delivery } = this.#held.at(this.#read++);
     return this.entryOf(message, delivery);
   }
@@ -134,6 +135,8 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
       const confirm = reply || headers.get("Nats-Consumer-Stalled");
       if (confirm) this.topic.shared.api.tell(confirm);
       const last = headers.get("Nats-Last-Consumer");
+      // A server that crashes can forget an ack that it has confirmed.
+      if (last && this.#lastAck) this.topic.shared.api.tell(this.#lastAck, "+ACK");
       if (last && Number(last) !== this.#sequence) this.#sequence = -1;
       return;
     }
@@ -186,6 +189,7 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
     if (ack === undefined && this.#acking) return this.#acking;
     ack = this.#ack = ack ?? this.#ack;
     if (ack === undefined) return undefined;
+    this.#lastAck = ack;
     const confirmed = async () => await api.ask(ack, "+ACK");
     const acking = this.#acking = confirmed().catch(() => {}).then((reply) => {
       if (reply && !reply.headers?.code && this.#ack === ack) this.#ack = undefined;

@@ -8,7 +8,7 @@ import type { Stated } from "../engine/topic.ts";
 import { settingsOf } from "./format.ts";
 import { deleteGroup } from "./groups.ts";
 import { NatsLetters } from "./letters.ts";
-import type { Shared } from "./shared.ts";
+import { type Shared, wakeAll } from "./shared.ts";
 import { listStreams } from "./streams.ts";
 import { NatsTopic } from "./topic.ts";
 
@@ -72,8 +72,7 @@ export class NatsStore implements Store {
 
   aim(): Cancel & { done: Promise<void> } {
     const shared = this.#shared;
-    const wake = () =>
-      shared.topics.forEach(({ partitions }) => partitions.forEach((log) => log.wake()));
+    const wake = () => wakeAll(shared);
     const followed = [...shared.topics].filter(({ followers }) => followers.size > 0);
     shared.aiming++;
     const done = Promise.all(followed.map((topic) => topic.ends(false))).then(wake);

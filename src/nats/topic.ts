@@ -12,7 +12,7 @@ import { dropGroupsOf } from "./groups.ts";
 import { Janitor, type Premises } from "./janitor.ts";
 import { Outbox, type Sender } from "./outbox.ts";
 import { Partition } from "./partition.ts";
-import type { Shared } from "./shared.ts";
+import { type Shared, wakeAll } from "./shared.ts";
 import { type State, TopicStream } from "./stream.ts";
 import { lagOf } from "./streams.ts";
 import { Turnstile } from "./turnstile.ts";
@@ -65,7 +65,9 @@ export class NatsTopic extends Topic implements Premises, Sender, Source {
         new Promise<T>((resolve, reject) => {
           this.#turnstile.add(async () => {
             await earlier;
-            while (this.#sending) await this.#nextChange();
+            for (const passed of this.partitions.map((partition) => partition.checkpoint())) {
+              while (!passed()) await this.#nextChange();
+            }
             await work().then(resolve, reject);
             this.changed();
           });
@@ -196,7 +198,12 @@ export class NatsTopic extends Topic implements Premises, Sender, Source {
     const patient = line.mayJoin(ticket.admission);
     if (!patient) partition.impatient.push(ticket);
     line.join(ticket, first);
-    if (line.size === 1) partition.heldBy = undefined, partition.wake(); // Batches stop lingering.
+    if (line.size === 1) {
+      partition.heldBy = undefined;
+      // Batches stop lingering, and a drain stops holding feeds back.
+      if (this.shared.aiming > 0) wakeAll(this.shared);
+      else partition.wake();
+    }
     if (line.size === 1 || !patient) this.janitor.hurry();
   }
 

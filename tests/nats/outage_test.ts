@@ -7,9 +7,9 @@ import {
   assertStringIncludes,
   assertThrows,
 } from "@std/assert";
-import { record } from "../conformance/harness.ts";
+import { record, take } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { until } from "../support/waiting.ts";
+import { realDelay, until } from "../support/waiting.ts";
 import { headers, join, natsTest, startServer } from "./server.ts";
 
 natsTest("publishing and consuming resume after the server restarts", async () => {
@@ -24,6 +24,20 @@ natsTest("publishing and consuming resume after the server restarts", async () =
   await main.broker.drain();
   assertEquals([alone.seen, [...new Set(grouped.seen)]], [range(1500), range(1500)]);
   assertEquals(main.events.filter(({ type }) => type === "error"), []);
+});
+
+natsTest("acks that a crashing server forgets are sent again", async () => {
+  await using server = await startServer();
+  await using main = await join(server, { defaults: { capacity: 5 } });
+  const subscription = main.broker.subscribe("t");
+  await main.broker.publishAll("t", range(5));
+  await realDelay(300); // The server writes down what it has delivered.
+  await take(subscription, 5);
+  await realDelay(5);
+  await server.kill();
+  await server.start();
+  await main.broker.publish("t", 5);
+  assertEquals((await subscription.receive()).payload, 5);
 });
 
 natsTest("a server that stays away fails every call in bounded time", async () => {

@@ -177,3 +177,51 @@ test("brokers with another prefix share nothing", {}, async (one, _two, _main, s
   await one.publish("t", 1);
   assertEquals((await apart.broker.stats()).topics, []);
 });
+
+test("two brokers that feed each other's full topics can close together", {
+  defaults: { capacity: 2 },
+}, async (one, two) => {
+  const readers = [[one, "u", "v"], [two, "v", "u"]].map(([broker, reads, feeds]) => {
+    broker.subscribe(`start.${reads}`, () => broker.publishAll(feeds, range(10)));
+    return record(broker, reads, { group: reads });
+  });
+  await Promise.all(readers.map(({ subscription }) => subscription.ready));
+  await Promise.all([one.publish("start.u", 0), two.publish("start.v", 0)]);
+  await Promise.all([one.drain(), two.drain()]);
+  await until(() => readers.every(({ seen }) => seen.length === 10));
+});
+
+test("members that come and go in mid-stream spend no attempts", {}, async (one, two) => {
+  const options = { group: "g", retry: { maxAttempts: 1 } };
+  one.subscribe("t", options).unsubscribe();
+  await one.publishAll("t", range(120));
+  const seen = [];
+  for (const round of range(40)) {
+    const member = [one, two][round % 2].subscribe("t", options);
+    seen.push(...payloads(await take(member, 3)));
+    member.unsubscribe();
+  }
+  assertEquals([seen, await one.deadLetters.list()], [range(120), []]);
+});
+
+test("a replay ends although one partition has lost all its history", {}, async (one) => {
+  await one.createTopic("t", { partitions: 2 });
+  const holder = one.subscribe("t", { ack: "manual" });
+  await one.publishAll("t", range(2));
+  for (const _ of range(2)) {
+    await holder.receive().then(({ partition, ack }) => partition === 1 && ack());
+  }
+  await one.stats();
+  await one.createTopic("t", { retention: {} });
+  const replay = one.subscribe("t", { from: "earliest", until: "end" });
+  assertEquals(payloads(await Array.fromAsync(replay)), [0]);
+});
+
+test("stats do not wait for publishers that are queued behind a subscriber", {
+  defaults: { capacity: 2 },
+}, async (one) => {
+  record(one, "t");
+  const all = Promise.all(range(300).map((n) => one.publish("t", n)));
+  assert((await topicStats(one)).waitingPublishers > 0);
+  await all;
+});

@@ -83,10 +83,11 @@ natsTest("a message whose member dies every time ends as a dead letter", async (
   await foundGroup(main);
   await main.broker.publishAll("t", ["settled", "poison", "good"]);
   const options = { group: "g", retry: { maxAttempts: 2 } };
-  for (const attempt of [1, 2]) {
+  // The first loss is not counted.
+  for (const [round, attempt] of [1, 1, 2].entries()) {
     await using doomed = await join(server);
     const member = doomed.broker.subscribe("t", options);
-    if (attempt === 1) await member.receive();
+    if (round === 0) await member.receive();
     assertEquals((await member.receive()).attempt, attempt);
     await doomed.broker.stats(); // Purges what is settled, while the poison is out.
     await doomed.connection.close();

@@ -1,0 +1,35 @@
+import { REAL_TIMERS, startTimer } from "../base/timer.ts";
+import type { Api } from "./api.ts";
+import type { NatsMessage, NatsSubscription } from "./client.ts";
+
+/** Long enough for a message that the server is about to send. */
+const LINGER_MS = 50;
+
+/**
+ * Where the answers to pulls come. The server forgets a pull whose inbox no one listens on, but a
+ * message that it sends at that very moment is lost until its ack wait is over. So an inbox closes
+ * once it has a message, since a partition has only one out, or once none has come for a while.
+ */
+export class Inbox {
+  readonly subject: string;
+  /** Set once it is closing, and resolves when nothing more will come. */
+  closed: Promise<void> | undefined;
+  readonly #subscription: NatsSubscription;
+  #arrived: (() => void) | undefined;
+
+  constructor(api: Api, hear: (message: NatsMessage, inbox: Inbox) => void) {
+    this.subject = api.newInbox();
+    this.#subscription = api.listen(this.subject, (message) => {
+      this.#arrived?.();
+      hear(message, this);
+    });
+  }
+
+  close(expecting: boolean): Promise<void> {
+    return this.closed = new Promise<void>((resolve) => {
+      if (!expecting) return resolve();
+      const timer = startTimer(LINGER_MS, resolve, REAL_TIMERS);
+      this.#arrived = () => (timer.cancel(), resolve());
+    }).then(() => this.#subscription.drain());
+  }
+}
