@@ -62,6 +62,22 @@ export abstract class ConsumerFeed implements Ticking {
       [...topics].every(({ waiting }) => waiting === 0);
   }
 
+  /**
+   * `count` messages lay from `next` on, and one is now accepted at `offset`. The server may have
+   * counted it already, which only dense offsets can tell.
+   */
+  protected including(offset: number, count: number, next: number): number {
+    if (offset < next) return count;
+    return this.topic.config.partitions === 1 ? Math.max(count, offset + 1 - next) : count + 1;
+  }
+
+  /** How many messages follow a delivery. This broker may know of later ones than the server did. */
+  protected behind({ offset, pending }: Delivery): number {
+    return this.topic.config.partitions === 1
+      ? Math.max(pending, this.log.end - offset - 1)
+      : pending;
+  }
+
   protected arrived(offset: number): void {
     if (this.topic.shared.aiming === 0 && offset >= this.log.end) this.log.end = offset + 1;
   }

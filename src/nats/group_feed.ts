@@ -106,7 +106,8 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   }
 
   expect(offset: number): void {
-    if (offset > (this.#loan?.delivery.offset ?? this.position - 1)) this.unread++;
+    const next = this.position + (this.#loan?.state === "taken" ? 1 : 0);
+    this.unread = this.including(offset, this.unread, next);
   }
 
   pending(): boolean {
@@ -175,7 +176,7 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
     } else {
       this.#loan = loan;
       this.position = delivery.offset;
-      this.unread = delivery.pending + 1;
+      this.unread = this.behind(delivery) + 1;
       this.arrived(delivery.offset);
       if (delivery.count === 1) loan.state = "ready";
       else chores.run(this.#count(loan)).then(() => this.reader.wake());

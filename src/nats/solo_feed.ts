@@ -120,7 +120,7 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
   }
 
   expect(offset: number): void {
-    if (offset >= this.#received) this.#beyond++;
+    this.#beyond = this.including(offset, this.#beyond, this.#received);
   }
 
   observe(info: ConsumerInfo): void {
@@ -148,7 +148,7 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
     if (delivery.offset < this.#received) return;
     this.#held.push({ message, delivery });
     this.#received = delivery.offset + 1;
-    this.#beyond = delivery.pending;
+    this.#beyond = this.behind(delivery);
     this.arrived(delivery.offset);
     this.reader?.wake();
   }
