@@ -146,9 +146,11 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
    */
   async deleteTopic(name: TopicName<Topics>): Promise<void> {
     this.#checkOpen("delete topic", name);
-    const { topics, groups } = this.#parts;
+    const { topics, groups, store } = this.#parts;
     const slot = topics.get(name, "delete a topic");
-    await Promise.all([slot.open && groups.dropTopic(slot), slot.topic.delete()]);
+    const ended = slot.open ? groups.dropTopic(slot) : [];
+    const deletions = ended.map(async (group) => await store.deleteGroup?.(group));
+    await Promise.all([...deletions, (async () => await slot.topic.delete())()]);
   }
 
   /** Discards a group's position and backlog, and ends its members. */

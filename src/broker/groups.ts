@@ -110,13 +110,17 @@ export class Groups implements Roster {
     }
   }
 
-  /** Discards a topic, and with it the groups and subscriptions that read nothing else. */
-  dropTopic(slot: Slot): Promise<unknown> {
-    const deletions = this.#topics.drop(slot).map(({ group }) => {
+  /** Lets go of a topic, and ends those that read nothing else. Gives the groups among them. */
+  dropTopic(slot: Slot): string[] {
+    const ended: string[] = [];
+    for (const { group } of this.#topics.drop(slot)) {
       if ("match" in group.spec.topics || group.spec.topics.length > 1) this.#seeking.add(group);
-      else return group.end(), group.shared && this.#store.deleteGroup?.(group.spec.name);
-    });
-    return Promise.all(deletions);
+      else {
+        group.end();
+        if (group.shared) ended.push(group.spec.name);
+      }
+    }
+    return ended;
   }
 
   left(name: string, group: Group): void {

@@ -49,7 +49,9 @@ export function assemble(options: BrokerOptions): Parts {
     closed: false,
     topicLost(name): void {
       const slot = topics.find(name);
-      if (slot) groups.dropTopic(slot).catch(host.report);
+      if (slot === undefined) return;
+      groups.dropTopic(slot);
+      slot.topic.forget?.();
     },
   };
   try {

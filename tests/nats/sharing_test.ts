@@ -225,3 +225,13 @@ test("stats do not wait for publishers that are queued behind a subscriber", {
   assert((await topicStats(one)).waitingPublishers > 0);
   await all;
 });
+
+test("a member of a deleted topic leaves its successor's group alone", {}, async (one, two) => {
+  const old = record(one, "t", { group: "g" });
+  await old.subscription.ready;
+  await two.deleteTopic("t");
+  const member = two.subscribe("t", { group: "g" });
+  await two.publishAll("t", range(2));
+  await old.subscription.finished, await one.close();
+  assertEquals([old.seen, payloads(await take(member, 2))], [[], range(2)]);
+});
