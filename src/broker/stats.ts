@@ -28,6 +28,7 @@ async function describe(slot: Slot): Promise<TopicStats> {
     partitions,
     subscriptions: [
       ...slot.taps.map((tap) => {
+        tap.group.interrupt();
         const { name, lag, inFlight, acknowledged, retried, deadLettered, skipped } = tap;
         const members = tap.group.members.size;
         return { name, members, lag, inFlight, acknowledged, retried, deadLettered, skipped };

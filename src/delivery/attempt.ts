@@ -21,8 +21,8 @@ export class Attempt {
   readonly lane: Lane;
   number: number;
   size: number;
-  /** How often it has been renewed. A message from an earlier round is acknowledged. */
-  round = 0;
+  /** That of its first message. Any earlier one that it was given for is acknowledged. */
+  offset: number;
   /** Set while a handler that was given this attempt counts as running. */
   running: Cancel | undefined;
   acknowledged = false;
@@ -36,6 +36,7 @@ export class Attempt {
     this.lane = lane;
     this.size = size;
     this.number = (lane.entries[0]!.spent ?? 0) + 1;
+    this.offset = lane.entries[0]!.offset;
     this.#member = member;
     this.#place = member.hand.push(this);
     lane.tap.inFlight += size;
@@ -69,6 +70,7 @@ export class Attempt {
   /** Gives `false` if it had already concluded. */
   #conclude(): boolean {
     if (this.#place === undefined) return false;
+    this.lane.tap.group.interrupt();
     this.#place.cancel();
     this.#place = undefined;
     this.#timer?.cancel();
@@ -89,13 +91,15 @@ export class Attempt {
     return this.#release();
   }
 
-  /** Acknowledges, and becomes the attempt at the lane's next message, if there is a short way. */
-  renew(): boolean {
-    if (this.#place === undefined || this.#timer || this.#controller) return false;
-    if (!this.lane.slide()) return false;
+  /** Whether it is open, and has no timer or signal that belongs to this very message. */
+  get plain(): boolean {
+    return this.#place !== undefined && !this.#timer && !this.#controller;
+  }
+
+  /** A streak has made it the first attempt at a later message. */
+  renew(): void {
     this.number = 1;
-    this.round++;
-    return true;
+    this.offset = this.lane.entries[0]!.offset;
   }
 
   nack(error: unknown, delay?: number): boolean {

@@ -23,6 +23,7 @@ export class Cursor extends Lane implements FeedReader {
 
   /** Everything before this offset is settled. */
   get position(): number {
+    this.tap.group.interrupt();
     return this.#oldest < 0 ? this.feed.position : this.#oldest;
   }
 
@@ -64,15 +65,19 @@ export class Cursor extends Lane implements FeedReader {
     return counted;
   }
 
-  // Safe because the long way round would end with this lane in the same hand, and unobserved.
-  override slide(): boolean {
-    const { entries, tap } = this;
-    if (entries.length !== 1 || tap.skips || tap.closed || !tap.group.undisturbed) return false;
-    const entry = this.feed.slide?.(this.limit);
-    if (entry === undefined) return false;
-    entries[0] = entry;
-    this.#oldest = entry.offset;
-    tap.acknowledged++;
+  /** Whether a streak could start here. */
+  get free(): boolean {
+    const { entries, feed, tap } = this;
+    return feed.slide !== undefined && feed.unread > 0 && entries.length === 1 &&
+      this.limit === Infinity && !tap.skips && !tap.closed && tap.group.undisturbed;
+  }
+
+  /** A streak has moved the feed. Gives whether another entry is in hand by now. */
+  catchUp(): boolean {
+    const offset = this.feed.position - 1;
+    if (offset === this.#oldest) return false;
+    this.tap.acknowledged += offset - this.#oldest;
+    this.entries[0] = this.feed.reread!(this.#oldest = offset)!;
     return true;
   }
 

@@ -51,6 +51,7 @@ export class Group implements Team {
   /** Whether every member stops at a mark, so that nothing past those should be read. */
   bounded = false;
   ended = false;
+  streak: { end(): void } | undefined;
   #draining = 0;
   #watchers: Queue<() => void> | undefined;
 
@@ -159,12 +160,22 @@ export class Group implements Team {
     this.changed();
   }
 
+  /** Ends the streak, if there is one. */
+  interrupt(): void {
+    const { streak } = this;
+    if (streak === undefined) return;
+    this.streak = undefined;
+    streak.end();
+  }
+
   /** Something has happened that a watcher may be waiting for. */
   changed(): void {
+    this.interrupt();
     if (this.#watchers?.first) { for (const watcher of this.#watchers.values()) watcher(); }
   }
 
   watch(watcher: () => void): Cancel {
+    this.interrupt();
     const place = (this.#watchers ??= new Queue()).push(watcher);
     if (this.#watchers.size === 1) {
       for (const tap of this.taps) for (const cursor of tap.cursors) cursor.feed.watch?.();

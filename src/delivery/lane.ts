@@ -37,6 +37,8 @@ export interface Crew {
   sleepers: Set<Lane> | undefined;
   readonly flushing: boolean;
   readonly undisturbed: boolean;
+  streak: { end(): void } | undefined;
+  interrupt(): void;
   changed(): void;
 }
 
@@ -89,15 +91,11 @@ export abstract class Lane {
     return Math.max(0, (this.#notBefore ?? 0) - Date.now());
   }
 
-  /** Acknowledges the one entry in hand and takes the next in its place, if that is simple. */
-  slide(): boolean {
-    return false;
-  }
-
   /** Offers the lane to the group's members. */
   offer(): void {
     if (this.#offered || this.#holds > 0) return;
     this.#offered = true;
+    this.tap.group.interrupt();
     this.tap.group.ready.offer(this);
   }
 

@@ -2,6 +2,7 @@ import { pace } from "../base/pace.ts";
 import { DONE, PENDING, type Waiter } from "../channel/case.ts";
 import type { Batching } from "./lane.ts";
 import type { Owner, Reader } from "./reader.ts";
+import type { Streak } from "./streak.ts";
 
 type Step<T> = IteratorResult<T, undefined>;
 
@@ -12,6 +13,7 @@ type Step<T> = IteratorResult<T, undefined>;
 export class Loop<T> implements AsyncIterableIterator<T, undefined>, Owner {
   readonly batching: Batching | undefined;
   readonly #reader: Reader;
+  #streak: Streak | undefined;
   #done = false;
 
   constructor(reader: Reader, batching?: Batching) {
@@ -21,13 +23,15 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined>, Owner {
 
   next(): Promise<Step<T>> {
     const turn = pace();
-    const value = turn === undefined ? this.#reader.carryOn(this) as T : undefined;
+    const value = turn === undefined ? this.#streak?.next() as T : undefined;
     return value === undefined ? this.#ask(turn) : Promise.resolve({ value, done: false });
   }
 
   #ask(turn: Promise<unknown> | undefined): Promise<Step<T>> {
     if (this.#done) return this.return();
     const reader = this.#reader;
+    this.#streak = turn === undefined ? reader.streak(this) : undefined;
+    if (this.#streak) return Promise.resolve({ value: this.#streak.next() as T, done: false });
     try {
       reader.check(this);
     } catch (error) {

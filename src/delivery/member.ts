@@ -100,6 +100,7 @@ export abstract class Member implements Waiter<Lane>, Participant, Holder {
 
   /** Waits for a lane. Follows a fruitless `take`. */
   protected park(): void {
+    this.group.interrupt();
     if (!this.#halted) this.#parked ??= this.group.ready.wait(this);
   }
 
@@ -123,6 +124,7 @@ export abstract class Member implements Waiter<Lane>, Participant, Holder {
   /** Stops deliveries, and gives back what no running code could settle. */
   end(failure?: Failure): void {
     if (!this.active) return;
+    this.group.interrupt();
     this.active = false;
     this.failure = failure;
     this.#abortWatch?.cancel();

@@ -39,17 +39,19 @@ interface BatchMessage extends Data {}
 
 export class Message implements Public.Message {
   readonly #attempt: Attempt;
-  readonly #round: number;
+  readonly #offset: number;
 
-  constructor(attempt: Attempt) {
-    fill(this, attempt.lane.entries[0]!, attempt.number);
+  constructor(attempt: Attempt, entry = attempt.lane.entries[0]!, number = attempt.number) {
+    fill(this, entry, number);
     this.#attempt = attempt;
-    this.#round = attempt.round;
+    this.#offset = entry.offset;
   }
 
   /** Its attempt, unless that has moved on to another message. */
   static #current(message: Message): Attempt | undefined {
-    return message.#attempt.round === message.#round ? message.#attempt : undefined;
+    const attempt = message.#attempt;
+    attempt.lane.tap.group.interrupt();
+    return attempt.offset === message.#offset ? attempt : undefined;
   }
 
   get signal(): AbortSignal {

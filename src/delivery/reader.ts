@@ -6,6 +6,7 @@ import type { Attempt } from "./attempt.ts";
 import type { Batching } from "./lane.ts";
 import { Member } from "./member.ts";
 import { batchOf, Message } from "./message.ts";
+import { Streak } from "./streak.ts";
 
 /** Whatever reads a subscription from start to end. */
 export interface Owner {
@@ -59,11 +60,11 @@ export class Reader extends Member implements Case<unknown>, Cancel {
     this.group.changed();
   }
 
-  /** `enter` and `poll` in one step, for a loop that stays on one partition. */
-  carryOn(loop: Owner): Message | undefined {
+  /** A short way to do `enter` and `poll` from here on, if there is one. */
+  streak(loop: Owner): Streak | undefined {
     const last = this.#last;
     if (last === undefined || this.#loop !== loop || loop.batching) return undefined;
-    return this.active && !this.policy.manual && last.renew() ? new Message(last) : undefined;
+    return this.active && !this.policy.manual ? Streak.from(last) : undefined;
   }
 
   /** `loop` is over, or will never start. That unsubscribes, unless another one is reading. */

@@ -139,6 +139,7 @@ export class Tap<G extends Team = Team> implements Follower, Tally {
   /** Lets go of the topic. What is in hand can still be settled, but nothing comes again. */
   close(): void {
     if (this.closed) return;
+    this.group.interrupt();
     this.#unreadAtClose = this.#unread;
     this.closed = true;
     this.redrives?.giveUp();

@@ -51,7 +51,7 @@ export interface Feed {
   /** The next entry below `limit`. If there is none yet, the reader is woken for it. */
   next(limit: number): Entry | undefined;
   /** `next`, and `release` up to that entry, for a feed whose entries are all at first attempt. */
-  slide?(limit: number): Entry | undefined;
+  slide?(): Entry | undefined;
   /** Reads an unsettled entry again, so that it need not be kept. Fails like `next`. */
   reread?(offset: number): Entry | undefined;
   /** All before `settled` is settled, and nothing before `hold` needs keeping. */

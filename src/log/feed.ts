@@ -22,6 +22,8 @@ export abstract class LocalFeed<L extends Log = Log> implements Feed {
   position: number;
   /** The oldest offset that the partition has to keep for this feed. */
   hold: number;
+  /** Where `hold` could be, if the feed has put off saying so. */
+  settled = 0;
   /** Whether it has let its turn pass, so that publishers skip it without giving another. */
   stuck = false;
   /** Its `hold` when publishers last gave it a turn. */

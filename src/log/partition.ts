@@ -63,8 +63,16 @@ export abstract class LocalPartition implements Gate, Log {
   protected abstract createFeed(follower: Follower, position: number): LocalFeed;
 
   append(entry: Entry, admission: Admission): Ticket | undefined {
+    if (this.line.size === 0 && this.#floor >= this.#needed()) return this.write(entry, admission);
+    return this.#squeeze(entry, admission);
+  }
+
+  #squeeze(entry: Entry, admission: Admission): Ticket | undefined {
     const { line } = this;
-    if (line.size === 0 && this.#floor >= this.#needed()) return this.write(entry, admission);
+    if (line.size === 0) {
+      this.tidy();
+      if (this.#floor >= this.#needed()) return this.write(entry, admission);
+    }
     const mayWait = line.mayJoin(admission);
     if (this.#skippers > 0 && this.#admit(!mayWait, true)) return this.write(entry, admission);
     if (!mayWait) throw line.refusal(admission);
@@ -93,7 +101,7 @@ export abstract class LocalPartition implements Gate, Log {
     this.end += count;
     this.topic.published += count;
     if (this.#skippers > 0) this.#shed();
-    if (this.start < this.#floor) this.trim();
+    if (this.start < this.#floor) this.#trim();
     if (this.parked.size > 0) this.wake();
   }
 
@@ -147,7 +155,7 @@ export abstract class LocalPartition implements Gate, Log {
       }
       this.#floor = floor;
       this.#atFloor = count;
-      this.trim();
+      this.#trim();
     } else if (this.#skippers === 0) return;
     if (this.line.size > 0) this.#admit(false, false);
   }
@@ -155,11 +163,19 @@ export abstract class LocalPartition implements Gate, Log {
   /** The limits or the number of staged entries have changed. */
   review(): void {
     this.#young = { offset: 0, timestamp: -Infinity };
-    this.trim();
+    this.#trim();
     this.#admit(false, false);
   }
 
-  trim(): void {
+  /** Lets go of all that can go. */
+  tidy(): void {
+    for (const feed of this.#feeds) {
+      if (feed.settled > feed.hold) feed.release(feed.settled, feed.settled);
+    }
+    this.#trim();
+  }
+
+  #trim(): void {
     const offset = Math.min(this.#floor, this.#historyStart(this.end));
     if (offset <= this.start) return;
     this.discard(offset);

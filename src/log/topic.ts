@@ -35,7 +35,7 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
     const start = startOn(this, from, named);
     if (isExact(start)) {
       const log = this.logs[0] ?? this.createPartition(0);
-      log.trim();
+      log.tidy();
       const { offset, missed } = locate(this.name, start, log, follower.skips);
       if (log !== this.logs[0]) return;
       const feed = log.attach(follower, offset);
@@ -43,7 +43,7 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
       return;
     }
     this.logs.forEach((log) => {
-      log.trim();
+      if (start !== "latest") log.tidy();
       log.attach(
         follower,
         start === "latest" ? log.end : start === "earliest" ? log.start : log.seek(+start),
@@ -67,7 +67,7 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
   describe(): TopicShape {
     const partitions = Array.from({ length: this.config.partitions }, (_, index) => {
       const log = this.logs[index];
-      log?.trim();
+      log?.tidy();
       return { start: log?.start ?? 0, end: log?.end ?? 0 };
     });
     return { partitions, held: partitions.reduce((sum, { start, end }) => sum + end - start, 0) };

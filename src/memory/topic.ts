@@ -57,11 +57,17 @@ class MemoryFeed extends LocalFeed<MemoryPartition> {
     return this.log.at(offset);
   }
 
-  slide(limit: number): Entry | undefined {
+  reread(offset: number): Entry {
+    return this.log.at(offset);
+  }
+
+  slide(): Entry | undefined {
     const { log, position } = this;
-    if (position >= log.end || position >= limit) return undefined;
+    if (position >= log.end) return undefined;
     this.position++;
-    this.release(position, position);
+    this.settled = position;
+    // Until publishers wait, no one can tell how promptly the log lets go.
+    if ((position & 31) === 0 || log.line.size > 0) this.release(position, position);
     return log.at(position);
   }
 }

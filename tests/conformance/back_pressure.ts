@@ -147,3 +147,19 @@ test("raising capacity lets waiting publishers in", async (t) => {
   await broker.createTopic("t", { capacity: 3 });
   assertEquals(await all.promise, 3);
 });
+
+test("a loop that stops in the middle of a backlog has freed exactly what it read", async (t) => {
+  const broker = t.open({ defaults: { capacity: 20 } });
+  const subscription = broker.subscribe("t", { name: "s" });
+  await broker.publishAll("t", range(20));
+  const loop = subscription[Symbol.asyncIterator]();
+  for (const _ of range(6)) await loop.next();
+  const publishes = range(7).map(() => track(broker.publish("t", 0)));
+  await publishes[4].promise, await t.quiet();
+  assertEquals(publishes[5].state, "pending");
+  await loop.next(), await loop.next();
+  await publishes[6].promise;
+  await loop.next(), await loop.next();
+  const { held, subscriptions: [{ acknowledged, lag, inFlight }] } = await topicStats(broker);
+  assertEquals([held, acknowledged, lag, inFlight], [18, 9, 18, 1]);
+});
