@@ -83,11 +83,5 @@ export function paced<T>(outcome: Promise<T>): Promise<T> {
   return turn === undefined ? outcome : outcome.finally(() => turn);
 }
 
-/** `paced` for a value that is at hand, with fewer promises. */
-export function pacedValue<T>(value: T): Promise<T> {
-  const turn = pace();
-  return turn === undefined ? Promise.resolve(value) : turn.then(() => value);
-}
-
 /** `SETTLED.then(f)` queues a microtask at a third of the cost of `queueMicrotask`. */
 export const SETTLED: Promise<void> = Promise.resolve();

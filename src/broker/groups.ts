@@ -66,7 +66,7 @@ export class Groups implements Roster {
     }
     throw refuse(
       `members of a group must agree on topics and order, and ${show(spec.name)} reads ` +
-        `${show(labelOf(topics))} in ${order} order`,
+        `${show(labelOf(topics))} in ${order} order. To change that, delete the group first`,
     );
   }
 

@@ -1,6 +1,6 @@
 import { onAbort } from "../base/abort.ts";
 import { BOOLEAN, cannot, check, checkOptions, type Rules, SIGNAL } from "../base/check.ts";
-import { paced, pacedValue } from "../base/pace.ts";
+import { pace, paced } from "../base/pace.ts";
 import { FUNCTION, PLAIN_OBJECT, TEXT } from "../base/rules.ts";
 import { show } from "../base/show.ts";
 import { type Entry, NO_HEADERS, type Receipt, receiptOf } from "../engine/entry.ts";
@@ -41,7 +41,10 @@ export class Publisher {
       const slot = this.#slot(name);
       const entry = draft(slot, payload, options?.key, headers);
       const ticket = this.#append(slot, entry, admission);
-      return ticket === undefined ? pacedValue(receiptOf(entry)) : paced(ticket.promise);
+      if (ticket !== undefined) return paced(ticket.promise);
+      // Not through `paced`: resolving with a fresh literal spares the search for its `then`.
+      const turn = pace();
+      return turn === undefined ? Promise.resolve(receiptOf(entry)) : receiptAfter(turn, entry);
     } catch (error) {
       return paced(Promise.reject(error));
     }
@@ -89,6 +92,11 @@ export class Publisher {
     }
     for (const [stop, name] of this.pumps) stop.abort(brokerClosed(ACTION, name));
   }
+}
+
+function receiptAfter(turn: Promise<unknown>, entry: Entry): Promise<Receipt> {
+  const receipt = receiptOf(entry);
+  return turn.then(() => receipt);
 }
 
 function draft(

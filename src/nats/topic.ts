@@ -296,8 +296,9 @@ export class NatsTopic extends Topic implements Premises, Sender, Source {
       if (this.provisional) await this.look();
       const holders = await this.janitor.sweep();
       const state = await this.look();
-      const partitions = await Promise.all(this.partitions.map(async ({ index, end: known }) => {
-        const end = await this.stream.endOf(state!, index) ?? known;
+      const partitions = await Promise.all(this.partitions.map(async ({ index }) => {
+        // Offsets run through the whole stream, so an empty partition's next is at least its end.
+        const end = await this.stream.endOf(state!, index) ?? state!.end;
         return { start: await this.stream.startOf(state!, index) ?? end, end };
       }));
       const here = new Set([...this.followers].map(({ shared }) => shared?.name));
