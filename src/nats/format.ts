@@ -1,13 +1,17 @@
 // Format 1 of what is on the server. docs/nats.md describes it, and any change needs a new version.
 
 import { createHash } from "node:crypto";
-import { isObject } from "../base/check.ts";
+import { cannot, isObject } from "../base/check.ts";
 import { show } from "../base/show.ts";
+import { bytesOf, type Codec, encode } from "../codec/codec.ts";
 import { type Entry, NO_HEADERS } from "../engine/entry.ts";
 import type { Fields } from "./api.ts";
 import type { NatsMessage } from "./client.ts";
 
 const VERSION = 1;
+/** The server allows 64 KiB of headers, and counts them as payload. */
+const MAX_FIELD_BYTES = 60_000;
+const OWN_FIELD_BYTES = 256;
 
 /** Any name as one token of a subject, which is also fit for a stream or consumer name. */
 export function tokenOf(name: string): string {
@@ -56,6 +60,14 @@ export function fieldsOf({ key, headers }: Entry): Fields {
   if (key !== undefined) fields["Sluice-Key"] = ascii(key);
   if (headers !== NO_HEADERS) fields["Sluice-Headers"] = ascii(headers);
   return fields;
+}
+
+/** The payload's bytes. Throws unless the whole message fits in `limit`. */
+export function bodyOf(entry: Entry, codec: Codec | undefined, limit: number): Uint8Array {
+  const size = Object.values(fieldsOf(entry)).reduce((sum, { length }) => sum + length, 0);
+  if (size <= MAX_FIELD_BYTES) return bytesOf(encode(entry, codec, limit - size - OWN_FIELD_BYTES));
+  const reason = `the key and headers take ${size} bytes, and NATS allows ${MAX_FIELD_BYTES}`;
+  throw new RangeError(`${cannot("publish to", entry.topic)}: ${reason}`);
 }
 
 function parsed(json: string): unknown {

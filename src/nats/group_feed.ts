@@ -1,19 +1,15 @@
 // A group is a durable consumer per partition that has one message out at a time, which is what
 // keeps order across processes. A message is pulled only when a member asks for one. It is then
 // retried here, like on any engine, while the server is told that work is in progress.
-//
-// The server counts deliveries, not attempts. So a message that is given back leaves a record of
-// its attempts, and only deliveries beyond that record count as crashes. The first of those is
-// forgiven, since it may never have reached a member.
 
-import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
 import type { Entry } from "../engine/entry.ts";
 import type { Ledger } from "../engine/follower.ts";
 import { sleep } from "./api.ts";
 import type { NatsMessage } from "./client.ts";
 import { ConsumerFeed } from "./feed.ts";
-import { consumerName, type Delivery, deliveryOf, tokenOf } from "./format.ts";
+import { consumerName, type Delivery, tokenOf } from "./format.ts";
 import { Inbox } from "./inbox.ts";
+import { Loan, type Terms } from "./loan.ts";
 import type { RemoteFeed } from "./partition.ts";
 import {
   type ConsumerInfo,
@@ -32,28 +28,12 @@ const [QUICK_MS, QUICK_BATCH] = [1, 256];
 /** How long a message may wait for a busy member, before other brokers get their chance. */
 const SURPLUS_MS = 200;
 
-interface Loan {
-  readonly message: NatsMessage;
-  readonly delivery: Delivery;
-  state: "counting" | "ready" | "taken";
-  spent: number;
-  error: unknown;
-  /** When it came, or once taken, when the server last heard of it. */
-  at: number;
-}
-
-interface Attempts {
-  id: string;
-  deliveries: number;
-  spent: number;
-  error: Thrown;
-}
-
 export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
+  readonly #token = tokenOf(this.follower.shared!.name);
   /** With the epoch, so that a feed never pulls from a later topic of the same name. */
   readonly consumer: string = consumerName(
     "g",
-    `${tokenOf(this.follower.shared!.name)}_${this.log.epoch.slice(0, 8)}`,
+    `${this.#token}_${this.log.epoch.slice(0, 8)}`,
     this.partition,
   );
   readonly ledger: Ledger = this;
@@ -72,7 +52,12 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   /** The last message that was settled here, and whether the server is known to have the ack. */
   #settled: Delivery | undefined;
   #confirmed = true;
-  #ackWait = ACK_WAIT_MS;
+  readonly #terms: Terms = {
+    shared: this.topic.shared,
+    log: this.log,
+    recordKey: `attempts.${this.topic.stream.token}.${this.#token}.${this.partition}`,
+    ackWait: ACK_WAIT_MS,
+  };
 
   /** Whether the group has a position here. */
   async find(): Promise<boolean> {
@@ -96,7 +81,7 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   }
 
   observe(info: ConsumerInfo): void {
-    this.#ackWait = info.config.ack_wait / NANOS_PER_MS;
+    this.#terms.ackWait = info.config.ack_wait / NANOS_PER_MS;
     const floor = floorOf(info);
     if (floor < this.position && lagOf(info) > 0 && !this.#confirmed) return; // Out of date.
     this.unread = Math.max(0, lagOf(info) - (this.#loan?.state === "taken" ? 1 : 0));
@@ -121,8 +106,9 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
     }
     if (loan === undefined) return void this.#request();
     // After a freeze, another member may have it by now.
-    if (performance.now() - loan.at > this.#ackWait / 2) {
-      return void this.rest(0), void this.#request();
+    if (performance.now() - loan.at > this.#terms.ackWait / 2) {
+      this.rest(0);
+      return void this.#request();
     }
     loan.state = "taken";
     this.unread = Math.max(0, this.unread - 1);
@@ -158,63 +144,22 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
       if (wanted) this.#pull = code === 408 ? undefined : 0;
       return this.reader.wake();
     }
-    const delivery = deliveryOf(message.reply!);
     const { api, chores } = this.topic.shared;
-    const loan: Loan = {
-      message,
-      delivery,
-      state: "counting",
-      spent: 0,
-      error: undefined,
-      at: performance.now(),
-    };
+    const loan = new Loan(message, this.#terms);
+    const { delivery } = loan;
     if (wanted && --this.#wanted <= 0) this.#pull = undefined;
     if (delivery.count > 1 && delivery.offset === this.#settled?.offset) {
       api.tell(delivery.reply, "+ACK"); // The first was lost.
     } else if (closed || this.#loan) {
-      chores.run(Promise.resolve(closed).then(() => this.#giveBack(loan, 0)));
+      chores.run(Promise.resolve(closed).then(() => loan.giveBack(0)));
     } else {
       this.#loan = loan;
       this.position = delivery.offset;
       this.unread = this.behind(delivery) + 1;
       this.arrived(delivery.offset);
-      if (delivery.count === 1) loan.state = "ready";
-      else chores.run(this.#count(loan)).then(() => this.reader.wake());
+      if (loan.state === "counting") chores.run(loan.count()).then(() => this.reader.wake());
     }
     this.reader.wake();
-  }
-
-  get #recordKey(): string {
-    return `attempts.${this.topic.stream.token}.${
-      tokenOf(this.follower.shared!.name)
-    }.${this.partition}`;
-  }
-
-  async #count(loan: Loan): Promise<void> {
-    const { count, offset } = loan.delivery;
-    const { records } = this.topic.shared;
-    const found = count > 1
-      ? await records.getJson<Attempts>(this.#recordKey).catch(() => {})
-      : undefined;
-    const record = found?.id === this.log.ids.at(offset) ? found : undefined;
-    const crashes = Math.max(0, count - (record?.deliveries ?? 0) - 2);
-    loan.spent = (record?.spent ?? 0) + crashes;
-    loan.error = crashes > 0
-      ? new Error("A member was lost while the message was in hand")
-      : unpackThrown(record?.error ?? null);
-    loan.state = "ready";
-  }
-
-  async #giveBack(loan: Loan, delay: number): Promise<void> {
-    const { api, records } = this.topic.shared;
-    if (loan.state === "counting") await this.#count(loan);
-    const { delivery, spent, error, at } = loan;
-    if (performance.now() - at > this.#ackWait) return; // It is no longer ours.
-    const id = this.log.ids.at(delivery.offset);
-    const record: Attempts = { id, deliveries: delivery.count, spent, error: packThrown(error) };
-    await records.put(this.#recordKey, JSON.stringify(record));
-    const nanos = Math.ceil(Math.min(delay, 1e12)) * NANOS_PER_MS;
-    await api.ask(delivery.reply, delay > 0 ? `-NAK {"delay":${nanos}}` : "-NAK");
   }
 
   update({ spent = 0, error }: Entry): void {
@@ -251,7 +196,7 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
     const closed = this.#inbox?.close(loan === undefined && this.#pull !== undefined);
     this.#inbox = this.#pull = this.#loan = undefined;
     if (loan?.state === "taken") this.unread++;
-    chores.run(Promise.resolve(closed).then(() => loan && this.#giveBack(loan, delay)));
+    chores.run(Promise.resolve(closed).then(() => loan?.giveBack(delay)));
     return true;
   }
 
@@ -264,9 +209,8 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
     if (loan?.state === "ready" && now - loan.at > SURPLUS_MS) {
       this.rest(0);
       this.reader.wake();
-    } else if (loan?.state === "taken" && now - loan.at > this.#ackWait / 5) {
-      loan.at = now;
-      this.topic.shared.api.tell(loan.delivery.reply, "+WPI");
+    } else if (loan?.state === "taken") {
+      loan.renew(now);
     } else if (loan === undefined) {
       const overdue = now > (this.#pull ?? Infinity);
       if (overdue || this.follower.watched && this.position < this.end) {

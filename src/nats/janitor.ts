@@ -33,8 +33,7 @@ export interface Premises {
   readonly partitions: readonly Partition[];
   /** The stream's state, unless it is gone. */
   look(): Promise<State | undefined>;
-  /** Lets in the publishes that there is room for. */
-  admit(partition: Partition): void;
+  readonly intake: { admit(partition: Partition): void };
   changed(): void;
 }
 
@@ -146,7 +145,7 @@ export class Janitor {
       const blockers = own.filter(({ kind, info }) => kind !== "k" && lagOf(info) >= limit)
         .map(({ name, info }) => feeds.get(info.name)?.follower ?? this.#stranger(name));
       if (blockers.length > 0) partition.block(blockers, releases === partition.releases, asked);
-      else this.#topic.admit(partition);
+      else this.#topic.intake.admit(partition);
     }));
     return holders;
   }
@@ -157,7 +156,7 @@ export class Janitor {
     const floor = holders.reduce((floor, { info }) => Math.min(floor, floorOf(info)), state.end);
     if (state.held(partition.index) === 0 || floor <= partition.purged) return 0;
     const offset = Math.min(floor, await stream.historyStart(state, partition.index));
-    // A purge up to the first sequence number would be taken as one without a limit.
+    // This also keeps out a limit of 1, which the server takes for none.
     if (offset <= Math.max(partition.purged, state.start)) return 0;
     const count = await stream.purge(partition.index, offset);
     partition.purged = offset;

@@ -39,12 +39,15 @@ interface Parcel {
 }
 
 export interface Sender {
-  readonly name: string;
   stored(ticket: Ticket, partition: Partition, offset: number): void;
   /** The partition is full after all. The tickets are in the order they were made. */
   bounced(tickets: Ticket[], partition: Partition): void;
-  /** Nothing answers for the stream. Throws if it is no use to go on. */
-  probe(): Promise<unknown>;
+}
+
+interface Owner {
+  readonly name: string;
+  /** Turns the publishes away if the stream is gone. */
+  look(): Promise<unknown>;
   /** A round is over. */
   changed(): void;
 }
@@ -52,6 +55,7 @@ export interface Sender {
 export class Outbox {
   busy = false;
   readonly #api: Api;
+  readonly #topic: Owner;
   readonly #sender: Sender;
   readonly #queue = new Queue<Parcel>();
   readonly #idPrefix = randomToken();
@@ -61,7 +65,8 @@ export class Outbox {
   /** What the publishes of the current round get instead of another try. */
   #refusal: (() => unknown) | undefined;
 
-  constructor(api: Api, sender: Sender) {
+  constructor(api: Api, topic: Owner, sender: Sender) {
+    this.#topic = topic;
     this.#api = api;
     this.#sender = sender;
   }
@@ -95,7 +100,7 @@ export class Outbox {
     if (!unsure) return ticket.reject(cause);
     const reason = cause instanceof Error ? cause.message : "it was aborted";
     const message = `${
-      cannot("publish to", this.#sender.name)
+      cannot("publish to", this.#topic.name)
     }: ${reason}. It may still have been stored`;
     ticket.reject(new Error(message, { cause }));
   }
@@ -107,18 +112,18 @@ export class Outbox {
   }
 
   async #run(): Promise<void> {
-    for (let giveUp = Infinity; this.#queue.size > 0; this.#sender.changed()) {
+    for (let giveUp = Infinity; this.#queue.size > 0; this.#topic.changed()) {
       const start = performance.now();
       try {
         if (await this.#round()) giveUp = Infinity;
         else if (start > (giveUp = Math.min(giveUp, start + PATIENCE_MS))) throw unanswered();
-        else if (this.#queue.size > 0) await sleep(RETRY_MS).then(() => this.#sender.probe());
+        else if (this.#queue.size > 0) await sleep(RETRY_MS).then(() => this.#topic.look());
       } catch (error) {
         this.turnAway(() => error);
       }
     }
     this.busy = false;
-    this.#sender.changed();
+    this.#topic.changed();
   }
 
   /** Gives whether the server answered for all of it. */
