@@ -71,9 +71,8 @@ export function checkOptions(
   for (const name in options) {
     if (!Object.hasOwn(rules, name)) {
       throw new TypeError(
-        `${cannot(action, subject)}: unknown option ${show(path + name)}, expected one of ${
-          Object.keys(rules).join(", ")
-        }`,
+        `${cannot(action, subject)}: unknown option ${show(path + name)}, ` +
+          `expected one of ${Object.keys(rules).join(", ")}`,
       );
     }
     const value = options[name];

@@ -41,10 +41,10 @@ export function locate(
   const offset = typeof from === "number" ? from : ids.offsetOf(from.after) + 1;
   if (offset >= start && offset <= end) return { offset, missed: 0 };
   if (skips) return { offset: start, missed: offset < start ? start - offset : 0 };
+  const place = typeof from === "number" ? `from offset ${from}` : `after ${show(from.after)}`;
   throw new OffsetOutOfRangeError(
-    `${cannot("read", topic)} ${
-      typeof from === "number" ? `from offset ${from}` : `after ${show(from.after)}`
-    }: that place is not in the log, which runs from ${start} to ${end}`,
+    `${cannot("read", topic)} ${place}: that place is not in the log, ` +
+      `which runs from ${start} to ${end}`,
     { topic, partition: 0, start, end },
   );
 }

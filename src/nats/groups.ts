@@ -27,9 +27,8 @@ export async function registerGroup(shared: Shared, { name, topics }: GroupSpec)
   }
   if (JSON.stringify(agreed) === JSON.stringify(topics)) return;
   throw new TypeError(
-    `${cannot("join", name)}: members of a group must agree on topics, and it reads ${
-      show(agreed.join())
-    }`,
+    `${cannot("join", name)}: members of a group must agree on topics, ` +
+      `and it reads ${show(agreed.join())}`,
   );
 }
 

@@ -99,10 +99,8 @@ export class Outbox {
     partition.concluded++;
     if (!unsure) return ticket.reject(cause);
     const reason = cause instanceof Error ? cause.message : "it was aborted";
-    const message = `${
-      cannot("publish to", this.#topic.name)
-    }: ${reason}. It may still have been stored`;
-    ticket.reject(new Error(message, { cause }));
+    const message = `${cannot("publish to", this.#topic.name)}: ${reason}`;
+    ticket.reject(new Error(`${message}. It may still have been stored`, { cause }));
   }
 
   /** Rejects what is queued. What is in flight is rejected unless it turns out to be stored. */

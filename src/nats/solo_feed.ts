@@ -216,10 +216,9 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
     if (info || await this.#intact(state)) return await this.open(this.#hold);
     this.follower.fail(
       new Error(
-        `Cannot go on reading ${
-          show(name)
-        }: the subscription was out of touch with NATS for over ` +
-          `${ABSENCE_MS / 1000} s and may have missed messages. A "group" keeps its place for good`,
+        `Cannot go on reading ${show(name)}: the subscription was out of touch with NATS ` +
+          `for over ${ABSENCE_MS / 1000} s, and may have missed messages. ` +
+          'A "group" keeps its place for good',
       ),
     );
   }

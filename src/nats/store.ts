@@ -43,18 +43,12 @@ export class NatsStore implements Store {
 
   admit({ topics, order, name }: GroupSpec, grouped: boolean): void {
     if ("match" in topics) {
-      throw new TypeError(
-        `${
-          cannot("subscribe to", topics.match)
-        }: the NATS engine has no { match }. List the topics`,
-      );
+      const reason = "the NATS engine has no { match }. List the topics";
+      throw new TypeError(`${cannot("subscribe to", topics.match)}: ${reason}`);
     }
     if (grouped && order === "key") {
-      throw new TypeError(
-        `${
-          cannot("join", name)
-        }: on NATS a group cannot have order: "key". Give the topic more partitions`,
-      );
+      const reason = 'on NATS a group cannot have order: "key". Give the topic more partitions';
+      throw new TypeError(`${cannot("join", name)}: ${reason}`);
     }
     this.letters.serve();
   }
