@@ -122,8 +122,8 @@ class Selection {
       if (index === sources.length) break; // Inherited keys come last.
       const given = cases[key] as Selectable<unknown> | undefined;
       const source = sources[index] = given?.[CASE] ?? this.#adapt(given, index, mayWait);
-      enabled ||= source !== undefined;
-      this.#entering ||= source?.enter !== undefined;
+      if (source) enabled = true;
+      if (source?.enter) this.#entering = true;
       index++;
     }
     if (!enabled) throw new TypeError("Cannot select: no case is enabled");
@@ -191,6 +191,8 @@ class Selection {
 
   #try(index: number): Picked | undefined {
     const value = this.#cases[index]!.poll();
+    // Comparing an unknown value with a symbol is slow, and asking for its type is not.
+    if (typeof value !== "symbol") return { key: this.#keys[index]!, value, done: false };
     if (value === PENDING) return undefined;
     const done = value === DONE;
     return { key: this.#keys[index]!, value: done ? undefined : value, done };
