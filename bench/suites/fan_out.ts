@@ -129,7 +129,7 @@ function objectsAlone(subscribers: number): Job {
 }
 
 function loops(work: string, subscribers: number, ratio: number): Row {
-  const count = 2_000_000 / subscribers;
+  const count = 5_000_000 / subscribers;
   const trials: Row["contenders"] = {
     "Sluice": () => rate(count, sluice(subscribers)),
     "Effect": () => rate(count, effect(subscribers)),
@@ -142,7 +142,7 @@ function loops(work: string, subscribers: number, ratio: number): Row {
     },
     "it-pushable": async () => {
       const { pushable } = await import("it-pushable");
-      return await emitted<Payload>(count / 4, () => {
+      return await emitted<Payload>(count / 10, () => {
         const sources = times(subscribers, () => pushable<Payload>({ objectMode: true }));
         const emit = (payload: Payload) => sources.forEach((source) => source.push(payload));
         return { sources, emit, numberOf: ({ n }) => n };
@@ -150,7 +150,7 @@ function loops(work: string, subscribers: number, ratio: number): Row {
     },
     "Emittery": async () => {
       const { default: Emittery } = await import("emittery");
-      return await emitted<{ data: Payload }>(count / 4, () => {
+      return await emitted<{ data: Payload }>(count / 10, () => {
         const emitter = new Emittery<{ t: Payload }>();
         const sources = times(subscribers, () => emitter.events("t"));
         return {
@@ -160,7 +160,7 @@ function loops(work: string, subscribers: number, ratio: number): Row {
         };
       });
     },
-    "Web Streams": () => rate(count / 4, webStreams(subscribers)),
+    "Web Streams": () => rate(count / 10, webStreams(subscribers)),
     "(objects alone)": () => rate(count, objectsAlone(subscribers)),
     "(bare iterator)": () => rate(count, bare(subscribers)),
   };
