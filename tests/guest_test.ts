@@ -4,7 +4,7 @@ import { after, Broker, Channel, select } from "@sluice/broker";
 import { assert, assertEquals, assertMatch } from "@std/assert";
 import { range, watchedSignal } from "./support/data.ts";
 import { runScript } from "./support/process.ts";
-import { never, turn } from "./support/waiting.ts";
+import { never, turn, until } from "./support/waiting.ts";
 
 const quiet = { onEvent() {} };
 const FLOODS = {
@@ -80,7 +80,8 @@ Deno.test("settled payloads can be collected, however they were read", async () 
   );
   for (const _ of refs) await subscription.receive().then(({ ack }) => ack());
   await broker.drain();
-  assertEquals(await collected(refs), 100);
+  // The compiler's threads can hold on to an object for a moment.
+  await until(async () => await collected(refs) === 100);
 });
 
 Deno.test("a million messages and selects fit in a small heap", async () => {

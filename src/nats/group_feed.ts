@@ -59,9 +59,13 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
     ackWait: ACK_WAIT_MS,
   };
 
+  #look(): Promise<ConsumerInfo | undefined> {
+    return consumerInfo(this.topic.shared.api, this.topic.stream.name, this.consumer);
+  }
+
   /** Whether the group has a position here. */
   async find(): Promise<boolean> {
-    const info = await consumerInfo(this.topic.shared.api, this.topic.stream.name, this.consumer);
+    const info = await this.#look();
     if (info) this.observe(info);
     return info !== undefined;
   }
@@ -136,7 +140,7 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   }
 
   /** `closed` is given if the pull has been withdrawn. */
-  #hear(message: NatsMessage, closed: Promise<void> | undefined): void {
+  #hear(message: NatsMessage, closed: Promise<unknown> | undefined): void {
     const wanted = closed === undefined;
     const code = message.headers?.code;
     if (code) {
@@ -148,8 +152,10 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
     const loan = new Loan(message, this.#terms);
     const { delivery } = loan;
     if (wanted && --this.#wanted <= 0) this.#pull = undefined;
-    if (delivery.count > 1 && delivery.offset === this.#settled?.offset) {
-      api.tell(delivery.reply, "+ACK"); // The first was lost.
+    const settled = delivery.offset === this.#settled?.offset && this.#settled;
+    // The ack was lost, or a 2.9 server has sent a message that was given back a second time.
+    if (settled && (delivery.count > 1 || delivery.sequence === settled.sequence + 1)) {
+      api.tell(delivery.reply, "+ACK");
     } else if (closed || this.#loan) {
       chores.run(Promise.resolve(closed).then(() => loan.giveBack(0)));
     } else {
@@ -193,7 +199,10 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   rest(delay: number): boolean {
     const { chores } = this.topic.shared;
     const loan = this.#loan;
-    const closed = this.#inbox?.close(loan === undefined && this.#pull !== undefined);
+    const closed = this.#inbox?.close(
+      loan === undefined && this.#pull !== undefined,
+      () => this.#look(),
+    );
     this.#inbox = this.#pull = this.#loan = undefined;
     if (loan?.state === "taken") this.unread++;
     chores.run(Promise.resolve(closed).then(() => loan?.giveBack(delay)));
@@ -221,11 +230,9 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
 
   /** Learns how far other members have come, or why a pull has not been answered. */
   async #probe(overdue: boolean): Promise<void> {
-    const { shared: { api }, stream } = this.topic;
-    const look = () => consumerInfo(api, stream.name, this.consumer);
     await this.sync();
     // A server that is starting up can deny what it has.
-    const info = await look() ?? await sleep(300).then(look);
+    const info = await this.#look() ?? await sleep(300).then(() => this.#look());
     if (this.closed) return;
     if (info === undefined) return void (await this.topic.look() && this.follower.lose("group"));
     this.observe(info);

@@ -13,7 +13,7 @@ const LINGER_MS = 50;
 export class Inbox {
   readonly subject: string;
   /** Set once it is closing, and resolves when nothing more will come. */
-  closed: Promise<void> | undefined;
+  closed: Promise<unknown> | undefined;
   readonly #subscription: NatsSubscription;
   #arrived: (() => void) | undefined;
 
@@ -25,11 +25,15 @@ export class Inbox {
     });
   }
 
-  close(expecting: boolean): Promise<void> {
+  /**
+   * `look` asks for the consumer's state, which makes the server drop the pull now. A 2.9 server
+   * that finds it only as it redelivers a message stalls for the ack wait.
+   */
+  close(expecting: boolean, look: () => Promise<unknown>): Promise<unknown> {
     return this.closed = new Promise<void>((resolve) => {
       if (!expecting) return resolve();
       const timer = startTimer(LINGER_MS, resolve, REAL_TIMERS);
       this.#arrived = () => (timer.cancel(), resolve());
-    }).then(() => this.#subscription.drain());
+    }).then(() => this.#subscription.drain()).then(look).catch(() => {});
   }
 }
