@@ -37,10 +37,6 @@ export interface Refusal {
 export type Answer<T> = T & { error?: Refusal };
 export type Fields = Record<string, string>;
 
-export function sleep(ms: number): Promise<void> {
-  return new Promise((resolve) => startTimer(ms, resolve, REAL_TIMERS));
-}
-
 /** The server's answer was no. */
 export class Refused extends Error {
   constructor({ err_code, description }: Refusal) {
@@ -71,6 +67,7 @@ export class Api {
   /** By reply subject, oldest first. They share one timer. */
   readonly #pending = new Map<string, Pending>();
   readonly #subscriptions = new Set<NatsSubscription>();
+  readonly #sleepers = new Set<() => void>();
   #replies: NatsSubscription | undefined;
   #timer: Cancel | undefined;
   #count = 0;
@@ -89,6 +86,17 @@ export class Api {
   get fault(): Error | undefined {
     if (this.#closed) return brokerClosed("use NATS");
     return this.#connection.isClosed() ? new Error("The NATS connection is closed") : undefined;
+  }
+
+  /** Resolves after `ms`, or as soon as `sooner` does or the broker closes. */
+  sleep(ms: number, sooner?: Promise<unknown>): Promise<void> {
+    return new Promise((resolve) => {
+      const wake = () => (timer.cancel(), this.#sleepers.delete(wake), resolve());
+      const timer = startTimer(ms, wake, REAL_TIMERS);
+      this.#sleepers.add(wake);
+      sooner?.then(wake);
+      if (this.#closed) wake();
+    });
   }
 
   newInbox(): string {
@@ -155,7 +163,7 @@ export class Api {
 
   /** Tries until JetStream answers, so it must be safe to repeat. A refusal is an answer. */
   async insist<T>(subject: string, data: Encoded, fields?: Fields): Promise<Answer<T>> {
-    for (let giveUp: number | undefined;; await sleep(RETRY_MS)) {
+    for (let giveUp: number | undefined;; await this.sleep(RETRY_MS)) {
       const reply = await this.ask(subject, data, fields);
       const answer = answerOf<T>(reply);
       if (answer) return answer;
@@ -182,6 +190,7 @@ export class Api {
   close(): void {
     this.#closed = true;
     this.#timer?.cancel();
+    for (const wake of this.#sleepers) wake();
     for (const subject of this.#pending.keys()) this.#settle(subject, undefined);
     for (const subscription of this.#subscriptions) subscription.unsubscribe();
     this.#subscriptions.clear();

@@ -21,6 +21,7 @@ export class Chores {
   readonly #latest = new Map<string, Promise<unknown>>();
   #timer: Cancel | undefined;
   #reportedAt = -Infinity;
+  #closed = false;
 
   constructor(api: Api, host: Host) {
     this.#api = api;
@@ -28,6 +29,7 @@ export class Chores {
   }
 
   start(ticking: Ticking): void {
+    if (this.#closed) return;
     this.#ticking.add(ticking);
     this.#timer ??= startTimer(TICK_MS, () => this.#tick(), REAL_TIMERS);
   }
@@ -77,6 +79,7 @@ export class Chores {
   }
 
   close(): void {
+    this.#closed = true;
     this.#timer?.cancel();
   }
 }

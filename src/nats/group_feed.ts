@@ -4,7 +4,6 @@
 
 import type { Entry } from "../engine/entry.ts";
 import type { Ledger } from "../engine/follower.ts";
-import { sleep } from "./api.ts";
 import type { NatsMessage } from "./client.ts";
 import { ConsumerFeed } from "./feed.ts";
 import { consumerName, type Delivery, tokenOf } from "./format.ts";
@@ -232,7 +231,8 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   async #probe(overdue: boolean): Promise<void> {
     await this.sync();
     // A server that is starting up can deny what it has.
-    const info = await this.#look() ?? await sleep(300).then(() => this.#look());
+    const info = await this.#look() ??
+      await this.topic.shared.api.sleep(300).then(() => this.#look());
     if (this.closed) return;
     if (info === undefined) return void (await this.topic.look() && this.follower.lose("group"));
     this.observe(info);

@@ -1,4 +1,3 @@
-import { REAL_TIMERS, startTimer } from "../base/timer.ts";
 import type { Api } from "./api.ts";
 import type { NatsMessage, NatsSubscription } from "./client.ts";
 
@@ -14,10 +13,12 @@ export class Inbox {
   readonly subject: string;
   /** Set once it is closing, and resolves when nothing more will come. */
   closed: Promise<unknown> | undefined;
+  readonly #api: Api;
   readonly #subscription: NatsSubscription;
   #arrived: (() => void) | undefined;
 
   constructor(api: Api, hear: (message: NatsMessage, inbox: Inbox) => void) {
+    this.#api = api;
     this.subject = api.newInbox();
     this.#subscription = api.listen(this.subject, (message) => {
       this.#arrived?.();
@@ -30,10 +31,8 @@ export class Inbox {
    * that finds it only as it redelivers a message stalls for the ack wait.
    */
   close(expecting: boolean, look: () => Promise<unknown>): Promise<unknown> {
-    return this.closed = new Promise<void>((resolve) => {
-      if (!expecting) return resolve();
-      const timer = startTimer(LINGER_MS, resolve, REAL_TIMERS);
-      this.#arrived = () => (timer.cancel(), resolve());
-    }).then(() => this.#subscription.drain()).then(look).catch(() => {});
+    const arrival = new Promise<void>((resolve) => this.#arrived = resolve);
+    const quiet = expecting ? this.#api.sleep(LINGER_MS, arrival) : Promise.resolve();
+    return this.closed = quiet.then(() => this.#subscription.drain()).then(look).catch(() => {});
   }
 }

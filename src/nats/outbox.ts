@@ -11,16 +11,7 @@ import { SETTLED } from "../base/pace.ts";
 import { type Cancel, Place, Queue } from "../base/queue.ts";
 import { randomToken } from "../engine/ids.ts";
 import type { Ticket } from "../engine/line.ts";
-import {
-  answerOf,
-  type Api,
-  CODES,
-  PATIENCE_MS,
-  Refused,
-  RETRY_MS,
-  sleep,
-  unanswered,
-} from "./api.ts";
+import { answerOf, type Api, CODES, PATIENCE_MS, Refused, RETRY_MS, unanswered } from "./api.ts";
 import type { NatsMessage } from "./client.ts";
 import { fieldsOf } from "./format.ts";
 import type { Partition } from "./partition.ts";
@@ -115,7 +106,9 @@ export class Outbox {
       try {
         if (await this.#round()) giveUp = Infinity;
         else if (start > (giveUp = Math.min(giveUp, start + PATIENCE_MS))) throw unanswered();
-        else if (this.#queue.size > 0) await sleep(RETRY_MS).then(() => this.#topic.look());
+        else if (this.#queue.size > 0) {
+          await this.#api.sleep(RETRY_MS).then(() => this.#topic.look());
+        }
       } catch (error) {
         this.turnAway(() => error);
       }

@@ -1,7 +1,6 @@
 import { unlessAborted } from "../base/abort.ts";
 import { cannot } from "../base/check.ts";
 import type { Cancel } from "../base/queue.ts";
-import { REAL_TIMERS, startTimer } from "../base/timer.ts";
 import type { Store } from "../engine/engine.ts";
 import type { GroupSpec } from "../engine/follower.ts";
 import type { Stated } from "../engine/topic.ts";
@@ -79,10 +78,7 @@ export class NatsStore implements Store {
     for (const topic of [...topics]) topic.forget();
     const idle = chores.idle();
     await unlessAborted(idle, deadline).catch(() => {});
-    await new Promise<void>((resolve) => {
-      const timer = startTimer(GRACE_MS, resolve, REAL_TIMERS);
-      idle.then(() => (timer.cancel(), resolve()));
-    });
+    await api.sleep(GRACE_MS, idle);
     chores.close();
     api.close();
   }

@@ -1,4 +1,3 @@
-import { REAL_TIMERS, startTimer } from "../base/timer.ts";
 import { randomToken } from "../engine/ids.ts";
 import { DEFAULT_CONFIG, type TopicConfig } from "../engine/topic.ts";
 import { type Api, CODES } from "./api.ts";
@@ -181,7 +180,6 @@ export class TopicStream {
   async #walk(consumer: string, count: number): Promise<number> {
     const inbox = this.#api.newInbox();
     const done = Promise.withResolvers<void>();
-    const timer = startTimer(2000, done.resolve, REAL_TIMERS);
     let offset = 0;
     const subscription = this.#api.listen(inbox, ({ reply }) => {
       if (reply) offset = deliveryOf(reply).offset + 1;
@@ -189,8 +187,7 @@ export class TopicStream {
     });
     const request = JSON.stringify({ batch: count, no_wait: true });
     this.#api.tell(`$JS.API.CONSUMER.MSG.NEXT.${this.name}.${consumer}`, request, inbox);
-    await done.promise;
-    timer.cancel();
+    await this.#api.sleep(2000, done.promise);
     subscription.unsubscribe();
     return offset;
   }

@@ -1,6 +1,6 @@
 // The JetStream API's streams and consumers, as far as they are used.
 
-import { type Api, CODES, PATIENCE_MS, Refused, RETRY_MS, sleep, unanswered } from "./api.ts";
+import { type Api, CODES, PATIENCE_MS, Refused, RETRY_MS, unanswered } from "./api.ts";
 
 export const NANOS_PER_MS = 1e6;
 
@@ -41,7 +41,7 @@ export async function openStream(
   const found = await look();
   if (found || !config) return found;
   const made = await api.call<StreamInfo>(`STREAM.CREATE.${name}`, config, CODES.streamExists);
-  return made ?? await eventually(look);
+  return made ?? await eventually(api, look);
 }
 
 export async function readMessage(
@@ -111,7 +111,7 @@ function list<T>(
   nameOf: (item: T) => string,
 ): Promise<T[]> {
   type Page = { total: number; missing?: string[] } & Record<string, T[] | null>;
-  return eventually(async () => {
+  return eventually(api, async () => {
     const all: T[] = [];
     while (true) {
       const last = all.pop();
@@ -125,11 +125,11 @@ function list<T>(
   });
 }
 
-async function eventually<T>(attempt: () => Promise<T | undefined>): Promise<T> {
+async function eventually<T>(api: Api, attempt: () => Promise<T | undefined>): Promise<T> {
   for (const giveUp = performance.now() + PATIENCE_MS; performance.now() < giveUp;) {
     const result = await attempt();
     if (result !== undefined) return result;
-    await sleep(RETRY_MS);
+    await api.sleep(RETRY_MS);
   }
   throw unanswered();
 }
