@@ -146,8 +146,12 @@ test("steady traffic reuses the file's space, as do forgotten topics", async (pa
   const sizes = [];
   for (const round of range(4)) {
     const broker = open(path, { maxTopics: 3, topics: { t: { capacity: 500 } } });
+    const publish = (count) => broker.publishAll("t", range(count).map(() => "x".repeat(200)));
+    // Full once in every round, so that the peak does not depend on timing.
+    broker.subscribe("t", { group: "g" }).unsubscribe();
+    await publish(500);
     broker.subscribe("t", () => {}, { group: "g" });
-    await broker.publishAll("t", range(3000).map(() => "x".repeat(200)));
+    await publish(2500);
     for (const n of range(20)) await broker.publish(`${round}.${n}`.padEnd(200), 0);
     await broker.close();
     sizes.push(Deno.statSync(path).size);
