@@ -39,7 +39,7 @@ export class Intake implements Sender {
     if (!patient) partition.impatient.push(ticket);
     line.join(ticket, first);
     if (line.size === 1) {
-      partition.heldBy = undefined;
+      partition.full = false;
       // Batches stop lingering, and a drain stops holding feeds back.
       if (shared.aiming > 0) wakeAll(shared);
       else partition.wake();

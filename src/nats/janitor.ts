@@ -139,7 +139,7 @@ export class Janitor {
       const held = state.held(index) - await this.#purge(state, partition, own);
       const { concluded, releases, asked } = before[index]!;
       partition.room = limit - held - (partition.admitted - concluded);
-      partition.heldBy = undefined;
+      partition.full = false;
       partition.followed = own.length > 0;
       partition.looks++;
       const blockers = own.filter(({ kind, info }) => kind !== "k" && lagOf(info) >= limit)

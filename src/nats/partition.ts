@@ -34,8 +34,8 @@ export class Partition implements Gate {
   /** Publishes that have been let in, and those of them that are over, ever. */
   admitted = 0;
   concluded = 0;
-  /** Who filled it, if a look found it full and nothing here has been settled since. */
-  heldBy: Blocker[] | undefined;
+  /** Whether a look found it full, and nothing here has been settled since. */
+  full = false;
   /** Whether the last look found any consumer, and how many looks there have been. */
   followed = false;
   looks = 0;
@@ -57,7 +57,7 @@ export class Partition implements Gate {
 
   /** Whether publishes wait that may well have room. */
   get undecided(): boolean {
-    return this.line.size > 0 && (this.heldBy === undefined || this.impatient.length > 0);
+    return this.line.size > 0 && (!this.full || this.impatient.length > 0);
   }
 
   /** Gives a test of whether the publishes made so far are over, or wait for a subscriber. */
@@ -76,7 +76,7 @@ export class Partition implements Gate {
   /** A look has found it full, behind `blockers`. `asked` were impatient before it began. */
   block(blockers: Blocker[], current: boolean, asked: number): void {
     this.#blockers = blockers;
-    if (current) this.heldBy = blockers;
+    if (current) this.full = true;
     for (const ticket of this.impatient.splice(0, asked)) {
       if (ticket.waiting === undefined) continue;
       ticket.waiting.cancel();

@@ -2,7 +2,7 @@ import { type Encoded, textOf } from "../codec/codec.ts";
 import { fromBase64 } from "../codec/json.ts";
 import { type Api, CODES, type Fields, Refused } from "./api.ts";
 import { describe, settingsOf } from "./format.ts";
-import { openStream, readMessage, type StreamInfo } from "./streams.ts";
+import { openStream, purgeStream, readMessage, type StreamInfo } from "./streams.ts";
 
 /** A stream that keeps the last value for each key. It is made by the first `put`. */
 export class Shelf {
@@ -69,9 +69,6 @@ export class Shelf {
   /** Gives how many keys matched. */
   async remove(pattern: string): Promise<number> {
     if (!this.#exists && !await this.info()) return 0;
-    const endpoint = `STREAM.PURGE.${this.#config.name}`;
-    const filter = this.#root + pattern;
-    return (await this.#api.call<{ purged: number }>(endpoint, { filter }, CODES.noStream))
-      ?.purged ?? 0;
+    return await purgeStream(this.#api, this.#config.name, { filter: this.#root + pattern });
   }
 }

@@ -8,6 +8,7 @@ import {
   deleteConsumer,
   NANOS_PER_MS,
   openStream,
+  purgeStream,
   readMessage,
 } from "./streams.ts";
 import type { StreamInfo } from "./streams.ts";
@@ -113,12 +114,8 @@ export class TopicStream {
   async purge(partition: number, offset: number): Promise<number> {
     // A wildcard, because servers before 2.9.15 make a consumer forget the message that it has
     // out, and so lose it in a crash, if a purge has the very same filter.
-    const body = { filter: `*.topic.${this.token}.${partition}`, seq: offset + 1 };
-    return (await this.#api.call<{ purged: number }>(
-      `STREAM.PURGE.${this.name}`,
-      body,
-      CODES.noStream,
-    ))?.purged ?? 0;
+    const filter = `*.topic.${this.token}.${partition}`;
+    return await purgeStream(this.#api, this.name, { filter, seq: offset + 1 });
   }
 
   /** The oldest offset of a partition, if it holds any. */

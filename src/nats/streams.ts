@@ -54,6 +54,12 @@ export async function readMessage(
   return (await api.call<Found>(`STREAM.MSG.GET.${stream}`, query, ...tolerated))?.message;
 }
 
+/** Gives the number of messages that it removed. */
+export async function purgeStream(api: Api, stream: string, query: object): Promise<number> {
+  const done = await api.call<{ purged: number }>(`STREAM.PURGE.${stream}`, query, CODES.noStream);
+  return done?.purged ?? 0;
+}
+
 export function consumerInfo(
   api: Api,
   stream: string,

@@ -144,7 +144,7 @@ export class NatsTopic extends Topic implements Destination, Premises, Source {
 
   released(partition: Partition): void {
     partition.releases++;
-    partition.heldBy = undefined;
+    partition.full = false;
     if (partition.line.size > 0) this.janitor.hurry();
     else this.janitor.tidy();
   }

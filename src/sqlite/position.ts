@@ -133,12 +133,10 @@ export class Position implements Ledger, Note {
       const known = this.#attempts.get(offset);
       const values = [...this.#key, offset];
       if (known === undefined) db.run(`DELETE FROM attempts ${WHERE} AND offset = ?`, ...values);
-      else {db.run(
-          "REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?)",
-          ...values,
-          known.spent,
-          known.error,
-        );}
+      else {
+        const sql = "REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?)";
+        db.run(sql, ...values, known.spent, known.error);
+      }
     }
   }
 
