@@ -54,13 +54,13 @@ export type {
   SubscriptionHandle,
   Verdicts,
 } from "./src/delivery/types.ts";
-export type { DeadLetterFilter, Engine } from "./src/engine/engine.ts";
-export type { StartPosition } from "./src/engine/follower.ts";
-export type { MessageData, Receipt } from "./src/engine/entry.ts";
+export type { DeadLetterFilter, Engine } from "./src/storage/engine.ts";
+export type { StartPosition } from "./src/storage/follower.ts";
+export type { MessageData, Receipt } from "./src/storage/entry.ts";
 export {
   BrokerClosedError,
   InvalidPayloadError,
   OffsetOutOfRangeError,
   type PayloadIssue,
   TopicFullError,
-} from "./src/engine/errors.ts";
+} from "./src/storage/errors.ts";

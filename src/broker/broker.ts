@@ -8,8 +8,8 @@ import type {
   Subscription,
   SubscriptionHandle,
 } from "../delivery/types.ts";
-import type { Receipt } from "../engine/entry.ts";
-import { brokerClosed } from "../engine/errors.ts";
+import type { Receipt } from "../storage/entry.ts";
+import { brokerClosed } from "../storage/errors.ts";
 import { createDeadLetters } from "./dead_letters.ts";
 import { Drain } from "./drain.ts";
 import { checkBrokerOptions, TOPIC_OPTIONS } from "./options.ts";

@@ -1,7 +1,7 @@
 import { checkOptions, type Rules } from "../base/check.ts";
 import { limit, TEXT } from "../base/rules.ts";
 import { deadLetterOf } from "../delivery/office.ts";
-import { brokerClosed } from "../engine/errors.ts";
+import { brokerClosed } from "../storage/errors.ts";
 import type { Parts } from "./parts.ts";
 import type { DeadLetters } from "./types.ts";
 

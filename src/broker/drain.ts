@@ -2,7 +2,7 @@ import { unlessAborted } from "../base/abort.ts";
 import { nextTurn } from "../base/pace.ts";
 import type { Group } from "../delivery/group.ts";
 import { Mark } from "../delivery/mark.ts";
-import type { Blocker, Wait } from "../engine/host.ts";
+import type { Blocker, Wait } from "../storage/host.ts";
 import type { Parts } from "./parts.ts";
 
 /**

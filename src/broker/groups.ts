@@ -4,9 +4,9 @@ import type { Context } from "../delivery/context.ts";
 import { Group, type Roster } from "../delivery/group.ts";
 import type { Member } from "../delivery/member.ts";
 import type { Tap } from "../delivery/tap.ts";
-import type { Store } from "../engine/engine.ts";
-import type { GroupSpec, StartPosition } from "../engine/follower.ts";
-import type { Topic } from "../engine/topic.ts";
+import type { Store } from "../storage/engine.ts";
+import type { GroupSpec, StartPosition } from "../storage/follower.ts";
+import type { Topic } from "../storage/topic.ts";
 import { labelOf, selects } from "./selector.ts";
 import type { Slot, Topics } from "./topics.ts";
 

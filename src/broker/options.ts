@@ -17,8 +17,8 @@ import {
   oneOf,
   PLAIN_OBJECT,
 } from "../base/rules.ts";
-import { OPEN } from "../engine/engine.ts";
-import type { Stated } from "../engine/topic.ts";
+import { OPEN } from "../storage/engine.ts";
+import type { Stated } from "../storage/topic.ts";
 import type { BrokerOptions, Schema, TopicOptions } from "./types.ts";
 
 const DEFAULT_RETAINED = 1_000_000;

@@ -3,9 +3,9 @@ import { BOOLEAN, cannot, check, checkOptions, type Rules, SIGNAL } from "../bas
 import { pace, paced } from "../base/pace.ts";
 import { FUNCTION, PLAIN_OBJECT, TEXT } from "../base/rules.ts";
 import { show } from "../base/show.ts";
-import { type Entry, NO_HEADERS, type Receipt, receiptOf } from "../engine/entry.ts";
-import { brokerClosed, InvalidPayloadError } from "../engine/errors.ts";
-import type { Admission, Ticket } from "../engine/line.ts";
+import { type Entry, NO_HEADERS, type Receipt, receiptOf } from "../storage/entry.ts";
+import { brokerClosed, InvalidPayloadError } from "../storage/errors.ts";
+import type { Admission, Ticket } from "../storage/line.ts";
 import { ITERABLE, pump } from "./pump.ts";
 import type { Slot, Topics } from "./topics.ts";
 import type { PublishAllOptions, PublishOptions, Schema } from "./types.ts";

@@ -1,7 +1,7 @@
 import { unlessAborted } from "../base/abort.ts";
 import type { Rule } from "../base/check.ts";
 import { pace } from "../base/pace.ts";
-import type { Admission, Ticket } from "../engine/line.ts";
+import type { Admission, Ticket } from "../storage/line.ts";
 
 /** Publishes that have room are not awaited one by one, but at most twice this many are open. */
 const WINDOW = 1000;

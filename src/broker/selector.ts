@@ -1,6 +1,6 @@
 import { check, isObject, type Rule } from "../base/check.ts";
 import { isLabel, NAME } from "../base/rules.ts";
-import type { GroupSpec } from "../engine/follower.ts";
+import type { GroupSpec } from "../storage/follower.ts";
 
 export type Selector = GroupSpec["topics"];
 

@@ -4,7 +4,7 @@ import { startTimer } from "../base/timer.ts";
 import { Mark } from "../delivery/mark.ts";
 import type { Member } from "../delivery/member.ts";
 import { Reader } from "../delivery/reader.ts";
-import { BrokerClosedError } from "../engine/errors.ts";
+import { BrokerClosedError } from "../storage/errors.ts";
 import { Drain } from "./drain.ts";
 import type { Parts } from "./parts.ts";
 import type { CloseResult } from "./types.ts";

@@ -3,8 +3,8 @@ import { Place, Queue } from "../base/queue.ts";
 import { NAME } from "../base/rules.ts";
 import type { Group } from "../delivery/group.ts";
 import type { Tap } from "../delivery/tap.ts";
-import type { Store } from "../engine/engine.ts";
-import type { Topic } from "../engine/topic.ts";
+import type { Store } from "../storage/engine.ts";
+import type { Topic } from "../storage/topic.ts";
 import { defaultsOf, type Settings, settingsOf } from "./options.ts";
 import type { BrokerOptions, TopicOptions } from "./types.ts";
 

@@ -2,9 +2,9 @@
 
 import type { BrokerEvent, DeadLetter } from "../delivery/events.ts";
 import type { Message } from "../delivery/types.ts";
-import type { DeadLetterFilter, Engine } from "../engine/engine.ts";
-import type { MessageData } from "../engine/entry.ts";
-import type { PayloadIssue } from "../engine/errors.ts";
+import type { DeadLetterFilter, Engine } from "../storage/engine.ts";
+import type { MessageData } from "../storage/entry.ts";
+import type { PayloadIssue } from "../storage/errors.ts";
 
 /** The names in a map from topics to payload types. */
 export type TopicName<Topics> = keyof Topics & string;

@@ -1,7 +1,7 @@
 import type { Cancel, Queue } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { startTimer } from "../base/timer.ts";
-import { dataOf, type Entry } from "../engine/entry.ts";
+import { dataOf, type Entry } from "../storage/entry.ts";
 import type { Claimant, Lane } from "./lane.ts";
 import { backoff } from "./policy.ts";
 

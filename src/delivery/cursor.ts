@@ -1,5 +1,5 @@
-import type { Entry } from "../engine/entry.ts";
-import type { Feed, FeedReader } from "../engine/follower.ts";
+import type { Entry } from "../storage/entry.ts";
+import type { Feed, FeedReader } from "../storage/follower.ts";
 import { Lane, type Tally } from "./lane.ts";
 
 /** A subscription's or group's place in one partition, which it reads as a single lane. */

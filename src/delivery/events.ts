@@ -1,4 +1,4 @@
-import type { MessageData } from "../engine/entry.ts";
+import type { MessageData } from "../storage/entry.ts";
 
 /** A message that a subscription has given up on. */
 export interface DeadLetter<Data extends MessageData = MessageData> {

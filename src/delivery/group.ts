@@ -1,9 +1,9 @@
 import { type Cancel, Queue } from "../base/queue.ts";
 import { waitOn } from "../channel/case.ts";
 import { Chan } from "../channel/chan.ts";
-import type { GroupSpec, StartPosition } from "../engine/follower.ts";
-import type { Eventually } from "../engine/host.ts";
-import type { Topic } from "../engine/topic.ts";
+import type { GroupSpec, StartPosition } from "../storage/follower.ts";
+import type { Eventually } from "../storage/host.ts";
+import type { Topic } from "../storage/topic.ts";
 import type { Context } from "./context.ts";
 import type { Lane } from "./lane.ts";
 import type { Mark } from "./mark.ts";

@@ -8,7 +8,7 @@
 
 import { nextTurn } from "../base/pace.ts";
 import { type Place, Queue } from "../base/queue.ts";
-import type { Entry } from "../engine/entry.ts";
+import type { Entry } from "../storage/entry.ts";
 import { Cursor } from "./cursor.ts";
 import { Lane } from "./lane.ts";
 

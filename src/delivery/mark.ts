@@ -1,4 +1,4 @@
-import type { Eventually } from "../engine/host.ts";
+import type { Eventually } from "../storage/host.ts";
 import type { Tap } from "./tap.ts";
 
 /** Progress through something that is settled in order. */

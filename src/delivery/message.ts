@@ -3,7 +3,7 @@
 // survive destructuring and cost nothing until they are used.
 
 import { checkOptions, DELAY, type Rules } from "../base/check.ts";
-import { type Entry, payloadOf } from "../engine/entry.ts";
+import { type Entry, payloadOf } from "../storage/entry.ts";
 import type { Attempt } from "./attempt.ts";
 import type * as Public from "./types.ts";
 

@@ -2,7 +2,7 @@ import { nextTurn, SETTLED } from "../base/pace.ts";
 import { type Cancel, Queue } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
-import type { Wait } from "../engine/host.ts";
+import type { Wait } from "../storage/host.ts";
 import type { BrokerEvent } from "./events.ts";
 
 /** How long a subscription that a stall has named is left out of the next. */

@@ -7,9 +7,9 @@ import { pace, SETTLED } from "../base/pace.ts";
 import { type Cancel, Queue } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
-import type { DeadLetterFilter, LetterStore } from "../engine/engine.ts";
-import { dataOf, type Letter, letterKey } from "../engine/entry.ts";
-import type { Blocker } from "../engine/host.ts";
+import type { DeadLetterFilter, LetterStore } from "../storage/engine.ts";
+import { dataOf, type Letter, letterKey } from "../storage/entry.ts";
+import type { Blocker } from "../storage/host.ts";
 import type { DeadLetter } from "./events.ts";
 import type { Monitor } from "./monitor.ts";
 

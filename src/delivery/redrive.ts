@@ -1,5 +1,5 @@
 import { Queue } from "../base/queue.ts";
-import type { Entry, Letter } from "../engine/entry.ts";
+import type { Entry, Letter } from "../storage/entry.ts";
 import { Lane, type Tally } from "./lane.ts";
 
 /**

@@ -5,7 +5,7 @@
 // Invariant: whatever looks at a group's cursors or counters, or gives it other work, calls
 // `interrupt` first.
 
-import type { Feed } from "../engine/follower.ts";
+import type { Feed } from "../storage/follower.ts";
 import type { Attempt } from "./attempt.ts";
 import { Cursor } from "./cursor.ts";
 import { Message } from "./message.ts";

@@ -1,9 +1,9 @@
 import { SETTLED } from "../base/pace.ts";
 import type { Queue } from "../base/queue.ts";
 import { show } from "../base/show.ts";
-import type { Letter } from "../engine/entry.ts";
-import type { Feed, Follower, GroupSpec } from "../engine/follower.ts";
-import type { Topic } from "../engine/topic.ts";
+import type { Letter } from "../storage/entry.ts";
+import type { Feed, Follower, GroupSpec } from "../storage/follower.ts";
+import type { Topic } from "../storage/topic.ts";
 import { Cursor } from "./cursor.ts";
 import { KeyCursor } from "./key_cursor.ts";
 import type { Crew, Tally } from "./lane.ts";

@@ -2,8 +2,8 @@
 
 import type { Selectable } from "../channel/case.ts";
 import type { WaitOptions } from "../channel/channel.ts";
-import type { MessageData } from "../engine/entry.ts";
-import type { StartPosition } from "../engine/follower.ts";
+import type { MessageData } from "../storage/entry.ts";
+import type { StartPosition } from "../storage/follower.ts";
 
 /** Options of `nack`. */
 export interface NackOptions {

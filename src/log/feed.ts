@@ -1,6 +1,6 @@
 import { Place, type Queue } from "../base/queue.ts";
-import type { Entry } from "../engine/entry.ts";
-import type { Feed, FeedReader, Follower } from "../engine/follower.ts";
+import type { Entry } from "../storage/entry.ts";
+import type { Feed, FeedReader, Follower } from "../storage/follower.ts";
 
 /** A partition, as its feeds see it. */
 export interface Log {

@@ -10,12 +10,12 @@
 
 import { nextTurn } from "../base/pace.ts";
 import { Queue } from "../base/queue.ts";
-import type { Entry } from "../engine/entry.ts";
-import type { Follower } from "../engine/follower.ts";
-import type { Blocker } from "../engine/host.ts";
-import { Ids } from "../engine/ids.ts";
-import { type Admission, type Gate, Line, Ticket, type Venue } from "../engine/line.ts";
-import type { TopicConfig } from "../engine/topic.ts";
+import type { Entry } from "../storage/entry.ts";
+import type { Follower } from "../storage/follower.ts";
+import type { Blocker } from "../storage/host.ts";
+import { Ids } from "../storage/ids.ts";
+import { type Admission, type Gate, Line, Ticket, type Venue } from "../storage/line.ts";
+import type { TopicConfig } from "../storage/topic.ts";
 import type { LocalFeed, Log } from "./feed.ts";
 
 /** A topic, as its partitions see it. */

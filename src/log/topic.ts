@@ -1,14 +1,14 @@
-import type { Entry } from "../engine/entry.ts";
-import type { Follower, StartPosition } from "../engine/follower.ts";
-import type { Admission, Ticket } from "../engine/line.ts";
-import { isExact, locate, startOn } from "../engine/start.ts";
+import type { Entry } from "../storage/entry.ts";
+import type { Follower, StartPosition } from "../storage/follower.ts";
+import type { Admission, Ticket } from "../storage/line.ts";
+import { isExact, locate, startOn } from "../storage/start.ts";
 import {
   changesOf,
   type Stated,
   Topic,
   type TopicConfig,
   type TopicShape,
-} from "../engine/topic.ts";
+} from "../storage/topic.ts";
 import type { LocalPartition } from "./partition.ts";
 
 /** A topic that this process owns. A partition comes into being with its first message. */

@@ -6,16 +6,16 @@ import { ROOT, runDeno } from "../support/process.ts";
 const { exports: ENTRIES } = JSON.parse(Deno.readTextFileSync(`${ROOT}deno.json`));
 
 /** Each folder may import only those before it, and engines none of `delivery` or `broker`. */
-const SHARED = ["base", "channel", "engine"];
+const SHARED = ["base", "channel", "storage"];
 const MAY_IMPORT = {
   base: [],
   channel: ["base"],
-  engine: ["base"],
-  log: ["base", "engine"],
-  codec: ["base", "engine"],
-  memory: ["base", "engine", "log"],
-  sqlite: ["base", "engine", "log", "codec"],
-  nats: ["base", "engine", "codec"],
+  storage: ["base"],
+  log: ["base", "storage"],
+  codec: ["base", "storage"],
+  memory: ["base", "storage", "log"],
+  sqlite: ["base", "storage", "log", "codec"],
+  nats: ["base", "channel", "storage", "codec"],
   delivery: SHARED,
   broker: [...SHARED, "memory", "delivery"],
 };
@@ -24,12 +24,12 @@ async function json(...args) {
   return JSON.parse((await runDeno([...args, "--json"])).stdout);
 }
 
-/** From each module of an entry point's graph to what it imports, types included. */
+/** From each module of an entry point's graph to what it imports. */
 async function graphOf(entry) {
   const { modules } = await json("info", entry);
   return new Map(modules.map(({ specifier, dependencies = [] }) => [
     specifier,
-    dependencies.map(({ code, type }) => (code ?? type).specifier),
+    dependencies.map(({ code, type }) => ({ url: (code ?? type).specifier, typeOnly: !code })),
   ]));
 }
 
@@ -54,16 +54,22 @@ for (const [name, file] of Object.entries(ENTRIES)) {
     const allowed = /sqlite|nats/.test(name) ? /^(file|node):/ : /^file:/;
     assertEquals([...graph.keys()].filter((url) => !allowed.test(url)), []);
 
-    const layerOf = (url) => url.match(/\/src\/(\w+)\/\w+\.ts$/)?.[1];
+    const layerOf = (url) => url.match(/\/src\/(?:engines\/)?(\w+)\/\w+\.ts$/)?.[1];
+    for (const [url, imports] of graph) {
+      for (const next of imports) {
+        const [from, to] = [url, next.url].map(layerOf);
+        assert(from || !url.includes("/src/"), `${url} is in no layer`);
+        const allowed = !from || !to || from === to || MAY_IMPORT[from].includes(to);
+        assert(allowed, `${url} → ${next.url}`);
+      }
+    }
+
+    // Inside a folder, types may refer to each other. Code may not.
     const done = new Set();
     const visit = (url, path) => {
       assert(!path.includes(url), `A cycle: ${[...path, url].join(" → ")}`);
       if (done.has(url)) return;
-      for (const next of graph.get(url)) {
-        const [from, to] = [url, next].map(layerOf);
-        assert(!from || !to || from === to || MAY_IMPORT[from].includes(to), `${url} → ${next}`);
-        visit(next, [...path, url]);
-      }
+      for (const next of graph.get(url)) if (!next.typeOnly) visit(next.url, [...path, url]);
       done.add(url);
     };
     for (const url of graph.keys()) visit(url, []);

@@ -1,0 +1,99 @@
+// How the durable engines turn entries into stored data and back.
+
+import { cannot, type Rule } from "../../base/check.ts";
+import { show } from "../../base/show.ts";
+import { type Entry, NO_HEADERS, type Receipt } from "../../storage/entry.ts";
+import { InvalidPayloadError } from "../../storage/errors.ts";
+import { fromJson, toJson, tooLarge, Unstorable } from "./json.ts";
+
+/** Turns payloads into bytes and back, in place of the default JSON. Both are synchronous. */
+export interface Codec {
+  /** Throwing refuses the publish with an `InvalidPayloadError`. */
+  encode(payload: unknown): Uint8Array;
+  /** Throwing makes the message a dead letter whose payload is `bytes`. */
+  decode(bytes: Uint8Array): unknown;
+}
+
+export const CODEC: Rule = {
+  allowed: "an object with the functions encode and decode",
+  is: (value) =>
+    typeof (value as Codec | null)?.encode === "function" &&
+    typeof (value as Codec).decode === "function",
+};
+
+/** Text if it is the default codec's. */
+export type Encoded = string | Uint8Array;
+
+const encoder = new TextEncoder();
+const decoder = new TextDecoder("utf-8", { fatal: true });
+
+export function bytesOf(encoded: Encoded): Uint8Array {
+  return typeof encoded === "string" ? encoder.encode(encoded) : encoded;
+}
+
+export function textOf(encoded: Encoded): string {
+  return typeof encoded === "string" ? encoded : decoder.decode(encoded);
+}
+
+/** The payload as it is to be stored, in at most `limit` bytes. */
+export function encode(
+  { topic, payload }: Entry,
+  codec: Codec | undefined,
+  limit: number,
+): Encoded {
+  let encoded: unknown;
+  try {
+    if (codec === undefined) {
+      const text = toJson(payload, limit);
+      // A UTF-16 unit takes at most three bytes.
+      if (text.length * 3 <= limit || bytesOf(text).length <= limit) return text;
+      throw tooLarge(limit);
+    }
+    encoded = codec.encode(payload);
+    if (encoded instanceof Uint8Array) {
+      if (encoded.length > limit) throw tooLarge(limit);
+      return new Uint8Array(encoded); // A codec may reuse its buffer.
+    }
+  } catch (cause) {
+    throw cause instanceof Unstorable
+      ? new InvalidPayloadError(topic, [{ message: cause.message, path: cause.path }])
+      : new InvalidPayloadError(topic, [{ message: `encoding threw ${show(cause)}` }], { cause });
+  }
+  throw new TypeError(
+    `${cannot("publish to", topic)}: codec.encode must return a Uint8Array, got ${show(encoded)}`,
+  );
+}
+
+/** A message as it comes out of storage. */
+export interface Stored extends Receipt {
+  readonly key: string | undefined;
+  readonly headers: Entry["headers"];
+  readonly encoded: Encoded;
+}
+
+/** An entry that cannot be decoded has its bytes for a payload, and no attempts left. */
+export function decode(stored: Stored, codec: Codec | undefined, clone: boolean): Entry {
+  const { id, topic, partition, offset, timestamp, key, headers, encoded } = stored;
+  try {
+    const payload = codec ? codec.decode(bytesOf(encoded)) : fromJson(textOf(encoded));
+    return { id, topic, partition, offset, timestamp, key, headers, payload, clone, encoded };
+  } catch (cause) {
+    const message = `Cannot decode offset ${offset} of ${show(topic)}: ${show(cause)}`;
+    const error = new Error(message, { cause });
+    return {
+      ...stored,
+      payload: new Uint8Array(bytesOf(encoded)),
+      clone: true,
+      spent: Infinity,
+      error,
+    };
+  }
+}
+
+export function encodeHeaders(headers: Entry["headers"]): string | null {
+  return headers === NO_HEADERS ? null : JSON.stringify(headers);
+}
+
+export function decodeHeaders(json: string | null): Entry["headers"] {
+  return json === null ? NO_HEADERS : Object.freeze(JSON.parse(json));
+}

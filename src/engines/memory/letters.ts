@@ -1,0 +1,35 @@
+import type { DeadLetterFilter, LetterStore } from "../../storage/engine.ts";
+import { type Letter, letterKey } from "../../storage/entry.ts";
+
+export class MemoryLetters implements LetterStore {
+  /** Oldest first. */
+  readonly #letters = new Map<string, Letter>();
+
+  count(): number {
+    return this.#letters.size;
+  }
+
+  put(letter: Letter, capacity: number): boolean {
+    const key = letterKey(letter);
+    if (!this.#letters.delete(key) && this.#letters.size >= capacity) return false;
+    this.#letters.set(key, letter);
+    return true;
+  }
+
+  list({ id, topic, subscription }: DeadLetterFilter, limit: number): Letter[] {
+    const found: Letter[] = [];
+    for (const letter of this.#letters.values()) {
+      if (found.length >= limit) break;
+      if (
+        (id === undefined || id === letter.entry.id) &&
+        (topic === undefined || topic === letter.entry.topic) &&
+        (subscription === undefined || subscription === letter.subscription)
+      ) found.push(letter);
+    }
+    return found;
+  }
+
+  delete(letters: readonly Letter[]): number {
+    return letters.filter((letter) => this.#letters.delete(letterKey(letter))).length;
+  }
+}

@@ -1,0 +1,198 @@
+// Requests to the server, with timeouts and retries. All time here is real time.
+
+import type { Cancel } from "../../base/queue.ts";
+import { show } from "../../base/show.ts";
+import { REAL_TIMERS, startTimer } from "../../base/timer.ts";
+import { bytesOf, type Encoded, textOf } from "../codec/codec.ts";
+import { brokerClosed } from "../../storage/errors.ts";
+import { randomToken } from "../../storage/ids.ts";
+import type { NatsConnection, NatsHeaders, NatsMessage, NatsSubscription } from "./client.ts";
+
+const TIMEOUT_MS = 2000;
+/** How long to keep trying. A cluster takes up to 10 s to replace a leader. */
+export const PATIENCE_MS = 15_000;
+export const RETRY_MS = 100;
+
+/** JetStream's `err_code`s. */
+export const CODES = {
+  noConsumer: 10014,
+  noMessage: 10037,
+  streamExists: 10058,
+  noStream: 10059,
+  wrongLastId: 10070,
+  wrongLastSequence: 10071,
+  storeFailed: 10077,
+  idInProcess: 10158,
+  sequenceInProcess: 10164,
+} as const;
+
+/** Unavailable, offline, or overloaded. */
+const TRANSIENT = [10008, 10118, 10163, 10167];
+
+export interface Refusal {
+  err_code: number;
+  description: string;
+}
+
+export type Answer<T> = T & { error?: Refusal };
+export type Fields = Record<string, string>;
+
+/** The server's answer was no. */
+export class Refused extends Error {
+  constructor({ err_code, description }: Refusal) {
+    super(`NATS refused: ${show(description)} (code ${err_code})`);
+  }
+}
+
+export function unanswered(): Error {
+  return new Error(`NATS JetStream did not answer for ${PATIENCE_MS / 1000} s`);
+}
+
+/** What JetStream said, unless it said nothing or nothing lasting. */
+export function answerOf<T>(reply: NatsMessage | undefined): Answer<T> | undefined {
+  if (reply === undefined || reply.headers?.code) return undefined;
+  const answer: Answer<T> = JSON.parse(textOf(reply.data) || "{}");
+  return answer.error && TRANSIENT.includes(answer.error.err_code) ? undefined : answer;
+}
+
+interface Pending {
+  readonly deadline: number;
+  resolve(reply: NatsMessage | undefined): void;
+}
+
+export class Api {
+  readonly #connection: NatsConnection;
+  readonly #headers: () => NatsHeaders;
+  readonly #inbox = `_INBOX.${randomToken()}`;
+  /** By reply subject, oldest first. They share one timer. */
+  readonly #pending = new Map<string, Pending>();
+  readonly #subscriptions = new Set<NatsSubscription>();
+  readonly #sleepers = new Set<() => void>();
+  #replies: NatsSubscription | undefined;
+  #timer: Cancel | undefined;
+  #count = 0;
+  #closed = false;
+
+  constructor(connection: NatsConnection, headers: () => NatsHeaders) {
+    this.#connection = connection;
+    this.#headers = headers;
+  }
+
+  get maxPayload(): number {
+    return this.#connection.info?.max_payload ?? 2 ** 20;
+  }
+
+  /** Why no request can succeed any more, if that is so. */
+  get fault(): Error | undefined {
+    if (this.#closed) return brokerClosed("use NATS");
+    return this.#connection.isClosed() ? new Error("The NATS connection is closed") : undefined;
+  }
+
+  /** Resolves after `ms`, or as soon as `sooner` does or the broker closes. */
+  sleep(ms: number, sooner?: Promise<unknown>): Promise<void> {
+    return new Promise((resolve) => {
+      const wake = () => (timer.cancel(), this.#sleepers.delete(wake), resolve());
+      const timer = startTimer(ms, wake, REAL_TIMERS);
+      this.#sleepers.add(wake);
+      sooner?.then(wake);
+      if (this.#closed) wake();
+    });
+  }
+
+  newInbox(): string {
+    return `${this.#inbox}-${this.#count++}`;
+  }
+
+  /** Listens until it is cancelled or the broker closes. */
+  listen(subject: string, hear: (message: NatsMessage) => void): NatsSubscription {
+    const { fault } = this;
+    if (fault) throw fault;
+    const subscription = this.#connection.subscribe(subject, {
+      callback: (error, message) => void (error || hear(message)),
+    });
+    const forget = () => this.#subscriptions.delete(subscription);
+    this.#subscriptions.add(subscription);
+    return {
+      unsubscribe: () => void (forget() && subscription.unsubscribe()),
+      drain: () => subscription.drain().catch(() => {}).finally(forget),
+    };
+  }
+
+  /** Sends without knowing whether it arrives. */
+  tell(subject: string, data: Encoded = "", reply?: string): void {
+    try {
+      this.#connection.publish(subject, bytesOf(data), reply === undefined ? {} : { reply });
+    } catch {
+      // The connection is closed or closing, which the next request will report.
+    }
+  }
+
+  /** One try. Resolves with nothing on a timeout, and throws if it cannot be sent. */
+  ask(subject: string, data: Encoded, fields?: Fields): Promise<NatsMessage | undefined> {
+    const { fault } = this;
+    if (fault) throw fault;
+    this.#replies ??= this.listen(
+      `${this.#inbox}.*`,
+      (reply) => this.#settle(reply.subject, reply),
+    );
+    const reply = `${this.#inbox}.${this.#count++}`;
+    const headers = fields && this.#headers();
+    for (const name in fields) headers!.set(name, fields[name]!);
+    this.#connection.publish(subject, bytesOf(data), headers ? { reply, headers } : { reply });
+    this.#timer ??= startTimer(TIMEOUT_MS, () => this.#expire(), REAL_TIMERS);
+    const deadline = performance.now() + TIMEOUT_MS;
+    return new Promise((resolve) => this.#pending.set(reply, { deadline, resolve }));
+  }
+
+  #settle(subject: string, reply: NatsMessage | undefined): void {
+    this.#pending.get(subject)?.resolve(reply);
+    this.#pending.delete(subject);
+  }
+
+  #expire(): void {
+    const now = performance.now();
+    this.#timer = undefined;
+    for (const [subject, { deadline }] of this.#pending) {
+      if (deadline > now) {
+        this.#timer = startTimer(deadline - now, () => this.#expire(), REAL_TIMERS);
+        return;
+      }
+      this.#settle(subject, undefined);
+    }
+  }
+
+  /** Tries until JetStream answers, so it must be safe to repeat. A refusal is an answer. */
+  async insist<T>(subject: string, data: Encoded, fields?: Fields): Promise<Answer<T>> {
+    for (let giveUp: number | undefined;; await this.sleep(RETRY_MS)) {
+      const reply = await this.ask(subject, data, fields);
+      const answer = answerOf<T>(reply);
+      if (answer) return answer;
+      const { info } = this.#connection;
+      if (reply && info && !info.jetstream) {
+        throw new Error("The NATS server has no JetStream: start it with -js");
+      }
+      if (
+        performance.now() > (giveUp ??= performance.now() + PATIENCE_MS - (reply ? 0 : TIMEOUT_MS))
+      ) {
+        throw unanswered();
+      }
+    }
+  }
+
+  /** Calls the JetStream API. Gives nothing if it refuses with a `tolerated` code. */
+  async call<T>(endpoint: string, body?: object, ...tolerated: number[]): Promise<T | undefined> {
+    const answer = await this.insist<T>(`$JS.API.${endpoint}`, body ? JSON.stringify(body) : "");
+    if (answer.error === undefined) return answer;
+    if (!tolerated.includes(answer.error.err_code)) throw new Refused(answer.error);
+  }
+
+  /** Leaves nothing on the connection, which stays open. */
+  close(): void {
+    this.#closed = true;
+    this.#timer?.cancel();
+    for (const wake of this.#sleepers) wake();
+    for (const subject of this.#pending.keys()) this.#settle(subject, undefined);
+    for (const subscription of this.#subscriptions) subscription.unsubscribe();
+    this.#subscriptions.clear();
+  }
+}

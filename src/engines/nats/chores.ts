@@ -1,0 +1,85 @@
+import type { Cancel } from "../../base/queue.ts";
+import { REAL_TIMERS, startTimer } from "../../base/timer.ts";
+import type { Host } from "../../storage/host.ts";
+import { type Api, PATIENCE_MS } from "./api.ts";
+
+const TICK_MS = 100;
+
+export interface Ticking {
+  tick(now: number): void;
+  /** The connection is closed for good. There are no more ticks. */
+  disconnect(error: Error): void;
+}
+
+/** The work that no caller waits for: one timer for all that is periodic, and loose requests. */
+export class Chores {
+  readonly #api: Api;
+  readonly #host: Host;
+  readonly #ticking = new Set<Ticking>();
+  readonly #running = new Set<Promise<unknown>>();
+  /** The latest work under each key. */
+  readonly #latest = new Map<string, Promise<unknown>>();
+  #timer: Cancel | undefined;
+  #reportedAt = -Infinity;
+  #closed = false;
+
+  constructor(api: Api, host: Host) {
+    this.#api = api;
+    this.#host = host;
+  }
+
+  start(ticking: Ticking): void {
+    if (this.#closed) return;
+    this.#ticking.add(ticking);
+    this.#timer ??= startTimer(TICK_MS, () => this.#tick(), REAL_TIMERS);
+  }
+
+  stop(ticking: Ticking): void {
+    this.#ticking.delete(ticking);
+  }
+
+  #tick(): void {
+    const { fault } = this.#api;
+    const now = performance.now();
+    for (const ticking of this.#ticking) fault ? ticking.disconnect(fault) : ticking.tick(now);
+    if (fault) this.#ticking.clear();
+    this.#timer = this.#ticking.size === 0
+      ? undefined
+      : startTimer(TICK_MS, () => this.#tick(), REAL_TIMERS);
+  }
+
+  /** Closing waits for `work`. A failure is reported, but not once for every partition. */
+  run(work: Promise<unknown>): Promise<unknown> {
+    const done = work.catch((error) => {
+      if (this.#api.fault || performance.now() - this.#reportedAt < PATIENCE_MS) return;
+      this.#reportedAt = performance.now();
+      this.#host.report(error);
+    }).finally(() => this.#running.delete(done));
+    this.#running.add(done);
+    return done;
+  }
+
+  /** Gives `work` what it has to wait for to follow all earlier work under `key`. */
+  inOrder<T>(key: string, work: (earlier: Promise<unknown> | undefined) => Promise<T>): Promise<T> {
+    const earlier = this.#latest.get(key);
+    const result = work(earlier);
+    const done = this.run(Promise.allSettled([earlier, result])).then(() => {
+      if (this.#latest.get(key) === done) this.#latest.delete(key);
+    });
+    this.#latest.set(key, done);
+    return result;
+  }
+
+  latest(key: string): Promise<unknown> | undefined {
+    return this.#latest.get(key);
+  }
+
+  async idle(): Promise<void> {
+    while (this.#running.size > 0) await Promise.all(this.#running);
+  }
+
+  close(): void {
+    this.#closed = true;
+    this.#timer?.cancel();
+  }
+}

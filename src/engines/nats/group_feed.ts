@@ -1,0 +1,252 @@
+// A group is a durable consumer per partition that has one message out at a time, which is what
+// keeps order across processes. A message is pulled only when a member asks for one. It is then
+// retried here, like on any engine, while the server is told that work is in progress.
+
+import type { Entry } from "../../storage/entry.ts";
+import type { Ledger } from "../../storage/follower.ts";
+import type { NatsMessage } from "./client.ts";
+import { ConsumerFeed } from "./feed.ts";
+import { consumerName, type Delivery, tokenOf } from "./format.ts";
+import { Inbox } from "./inbox.ts";
+import { Loan, type Terms } from "./loan.ts";
+import type { RemoteFeed } from "./partition.ts";
+import {
+  type ConsumerInfo,
+  consumerInfo,
+  createConsumer,
+  floorOf,
+  lagOf,
+  NANOS_PER_MS,
+} from "./streams.ts";
+
+/** How long after a member falls silent its message goes to another. */
+const ACK_WAIT_MS = 10_000;
+const PULL_MS = 3000;
+/** Members this quick leave a pull standing, so that their ack alone brings the next message. */
+const [QUICK_MS, QUICK_BATCH] = [1, 256];
+/** How long a message may wait for a busy member, before other brokers get their chance. */
+const SURPLUS_MS = 200;
+
+export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
+  readonly #token = tokenOf(this.follower.shared!.name);
+  /** With the epoch, so that a feed never pulls from a later topic of the same name. */
+  readonly consumer: string = consumerName(
+    "g",
+    `${this.#token}_${this.log.epoch.slice(0, 8)}`,
+    this.partition,
+  );
+  readonly ledger: Ledger = this;
+  readonly pressed = true;
+  /** All before this is settled, by whichever member. */
+  position = 0;
+  unread = 0;
+  #inbox: Inbox | undefined;
+  /** When the pull that is out is overdue. */
+  #pull: number | undefined;
+  /** How many more messages that pull is good for. */
+  #wanted = 0;
+  /** Whether the last message was settled as soon as it came. */
+  #quick = false;
+  #loan: Loan | undefined;
+  /** The last message that was settled here, and whether the server is known to have the ack. */
+  #settled: Delivery | undefined;
+  #confirmed = true;
+  readonly #terms: Terms = {
+    shared: this.topic.shared,
+    log: this.log,
+    recordKey: `attempts.${this.topic.stream.token}.${this.#token}.${this.partition}`,
+    ackWait: ACK_WAIT_MS,
+  };
+
+  #look(): Promise<ConsumerInfo | undefined> {
+    return consumerInfo(this.topic.shared.api, this.topic.stream.name, this.consumer);
+  }
+
+  /** Whether the group has a position here. */
+  async find(): Promise<boolean> {
+    const info = await this.#look();
+    if (info) this.observe(info);
+    return info !== undefined;
+  }
+
+  async create(start: number): Promise<void> {
+    this.observe(
+      await createConsumer(this.topic.shared.api, this.topic.stream.name, this.consumer, {
+        description: JSON.stringify(this.follower.shared!.name),
+        filter_subject: this.log.subject,
+        deliver_policy: "by_start_sequence",
+        opt_start_seq: start + 1,
+        ack_policy: "explicit",
+        ack_wait: ACK_WAIT_MS * NANOS_PER_MS,
+        max_ack_pending: 1,
+      }),
+    );
+  }
+
+  observe(info: ConsumerInfo): void {
+    this.#terms.ackWait = info.config.ack_wait / NANOS_PER_MS;
+    const floor = floorOf(info);
+    if (floor < this.position && lagOf(info) > 0 && !this.#confirmed) return; // Out of date.
+    this.unread = Math.max(0, lagOf(info) - (this.#loan?.state === "taken" ? 1 : 0));
+    if (floor <= this.position || this.#loan) return;
+    this.position = floor;
+    this.reader?.wake();
+  }
+
+  expect(offset: number): void {
+    const next = this.position + (this.#loan?.state === "taken" ? 1 : 0);
+    this.unread = this.including(offset, this.unread, next);
+  }
+
+  pending(): boolean {
+    return this.#loan ? this.#loan.state === "ready" : this.#pull === undefined;
+  }
+
+  next(limit: number): Entry | undefined {
+    const loan = this.#loan;
+    if (this.closed || !this.pending() || this.outOfReach(this.position, limit)) {
+      return undefined;
+    }
+    if (loan === undefined) return void this.#request();
+    // After a freeze, another member may have it by now.
+    if (performance.now() - loan.at > this.#terms.ackWait / 2) {
+      this.rest(0);
+      return void this.#request();
+    }
+    loan.state = "taken";
+    this.unread = Math.max(0, this.unread - 1);
+    const entry = this.entryOf(loan.message, loan.delivery);
+    const { spent, error } = loan;
+    return spent === 0 || entry.spent !== undefined ? entry : { ...entry, spent, error };
+  }
+
+  #request(): void {
+    const { shared: { api, chores }, stream } = this.topic;
+    this.#pull = performance.now() + PULL_MS + 1000;
+    chores.start(this);
+    try {
+      this.#inbox ??= new Inbox(api, (message, inbox) => this.#hear(message, inbox.closed));
+    } catch {
+      return; // The connection is closed or closing, which a tick will report.
+    }
+    this.#wanted = this.#quick ? QUICK_BATCH : 1;
+    const request = `{"batch":${this.#wanted},"expires":${PULL_MS * NANOS_PER_MS}}`;
+    api.tell(
+      `$JS.API.CONSUMER.MSG.NEXT.${stream.name}.${this.consumer}`,
+      request,
+      this.#inbox.subject,
+    );
+  }
+
+  /** `closed` is given if the pull has been withdrawn. */
+  #hear(message: NatsMessage, closed: Promise<unknown> | undefined): void {
+    const wanted = closed === undefined;
+    const code = message.headers?.code;
+    if (code) {
+      // Anything but an expiry may mean that the consumer is gone, which the next tick finds out.
+      if (wanted) this.#pull = code === 408 ? undefined : 0;
+      return this.reader.wake();
+    }
+    const { api, chores } = this.topic.shared;
+    const loan = new Loan(message, this.#terms);
+    const { delivery } = loan;
+    if (wanted && --this.#wanted <= 0) this.#pull = undefined;
+    const settled = delivery.offset === this.#settled?.offset && this.#settled;
+    // The ack was lost, or a 2.9 server has sent a message that was given back a second time.
+    if (settled && (delivery.count > 1 || delivery.sequence === settled.sequence + 1)) {
+      api.tell(delivery.reply, "+ACK");
+    } else if (closed || this.#loan) {
+      chores.run(Promise.resolve(closed).then(() => loan.giveBack(0)));
+    } else {
+      this.#loan = loan;
+      this.position = delivery.offset;
+      this.unread = this.behind(delivery) + 1;
+      this.arrived(delivery.offset);
+      if (loan.state === "counting") chores.run(loan.count()).then(() => this.reader.wake());
+    }
+    this.reader.wake();
+  }
+
+  update({ spent = 0, error }: Entry): void {
+    if (this.#loan && spent !== Infinity) Object.assign(this.#loan, { spent, error });
+  }
+
+  finish(): void {
+    if (this.#loan === undefined) return;
+    const delivery = this.#settled = this.#loan.delivery;
+    this.#quick = performance.now() - this.#loan.at < QUICK_MS;
+    this.#loan = undefined;
+    this.#confirmed = false;
+    this.position = Math.max(this.position, delivery.offset + 1);
+    this.topic.shared.api.tell(delivery.reply, "+ACK");
+    this.topic.released(this.log);
+  }
+
+  release(): void {}
+
+  sync(): Promise<unknown> | undefined {
+    if (this.#confirmed) return undefined;
+    const settled = this.#settled!;
+    const confirm = async () => {
+      const reply = await this.topic.shared.api.ask(settled.reply, "+ACK");
+      if (reply && settled === this.#settled) this.#confirmed = true;
+    };
+    return confirm().catch(() => {});
+  }
+
+  /** Withdraws the pull, and gives back the message, to come again after `delay`. */
+  rest(delay: number): boolean {
+    const { chores } = this.topic.shared;
+    const loan = this.#loan;
+    const closed = this.#inbox?.close(
+      loan === undefined && this.#pull !== undefined,
+      () => this.#look(),
+    );
+    this.#inbox = this.#pull = this.#loan = undefined;
+    if (loan?.state === "taken") this.unread++;
+    chores.run(Promise.resolve(closed).then(() => loan?.giveBack(delay)));
+    return true;
+  }
+
+  watch(): void {
+    this.topic.shared.chores.start(this);
+  }
+
+  tick(now: number): void {
+    const loan = this.#loan;
+    if (loan?.state === "ready" && now - loan.at > SURPLUS_MS) {
+      this.rest(0);
+      this.reader.wake();
+    } else if (loan?.state === "taken") {
+      loan.renew(now);
+    } else if (loan === undefined) {
+      const overdue = now > (this.#pull ?? Infinity);
+      if (overdue || this.follower.watched && this.position < this.end) {
+        this.check(() => this.#probe(overdue));
+      }
+    }
+  }
+
+  /** Learns how far other members have come, or why a pull has not been answered. */
+  async #probe(overdue: boolean): Promise<void> {
+    await this.sync();
+    // A server that is starting up can deny what it has.
+    const info = await this.#look() ??
+      await this.topic.shared.api.sleep(300).then(() => this.#look());
+    if (this.closed) return;
+    if (info === undefined) return void (await this.topic.look() && this.follower.lose("group"));
+    this.observe(info);
+    if (overdue) this.#pull = undefined;
+    this.reader.wake();
+  }
+
+  close(): void {
+    const { chores } = this.topic.shared;
+    if (this.closed) return;
+    this.closed = true;
+    this.rest(0);
+    chores.run(Promise.resolve(this.sync()));
+    chores.stop(this);
+    this.log.feeds.delete(this);
+  }
+}

@@ -1,0 +1,170 @@
+// A stream refuses messages once a partition is full, and never discards any by itself. So every
+// broker that uses a topic purges what is both settled by all and past its retention, and learns
+// by the same look how much room there is.
+//
+// A purge stops at the end that was read before the consumers were listed, so it cannot take
+// anything that was published after a new subscription became ready.
+
+import type { Cancel } from "../../base/queue.ts";
+import { REAL_TIMERS, startTimer } from "../../base/timer.ts";
+import type { Blocker } from "../../storage/host.ts";
+import type { Partition } from "./partition.ts";
+import type { Shared } from "./shared.ts";
+import type { State, TopicStream } from "./stream.ts";
+import { type ConsumerInfo, floorOf, lagOf, listConsumers } from "./streams.ts";
+
+/** How soon to look again while publishers wait: sooner at first. */
+const [MIN_DELAY_MS, MAX_DELAY_MS] = [2, 200];
+/** How soon to look after there was traffic. */
+const TIDY_MS = 1000;
+
+/** One of our consumers, as the server has listed it. */
+export interface Holder {
+  readonly kind: string;
+  readonly partition: number;
+  /** The name of its group or subscription. */
+  readonly name: string;
+  readonly info: ConsumerInfo;
+}
+
+export interface Premises {
+  readonly name: string;
+  readonly stream: TopicStream;
+  readonly partitions: readonly Partition[];
+  /** The stream's state, unless it is gone. */
+  look(): Promise<State | undefined>;
+  readonly intake: { admit(partition: Partition): void };
+  changed(): void;
+}
+
+export async function listHolders({ api }: Shared, stream: string): Promise<Holder[]> {
+  return (await listConsumers(api, stream)).flatMap((info) => {
+    const [, kind, partition] = /^([gsk])_.+_(\d+)$/.exec(info.name) ?? [];
+    const { description } = info.config;
+    if (!kind || !description?.startsWith('"')) return [];
+    return { kind, partition: Number(partition), name: JSON.parse(description), info };
+  });
+}
+
+export class Janitor {
+  readonly #shared: Shared;
+  readonly #topic: Premises;
+  #current: Promise<unknown> | undefined;
+  #next: Promise<Holder[]> | undefined;
+  #timer: Cancel | undefined;
+  #planned = false;
+  #delay = MIN_DELAY_MS;
+  stopped = false;
+
+  constructor(shared: Shared, topic: Premises) {
+    this.#shared = shared;
+    this.#topic = topic;
+  }
+
+  /** A sweep that begins after this call. Gives the consumers that it found. */
+  sweep(): Promise<Holder[]> {
+    return this.#next ??= Promise.resolve(this.#current).then(() => {
+      this.#next = undefined;
+      this.#timer?.cancel();
+      this.#planned = false;
+      const sweep = this.#sweep();
+      this.#current = sweep.then(() => this.#after(), (error) => this.#failed(error));
+      return sweep;
+    });
+  }
+
+  /** Room is wanted, or may have been made. */
+  hurry(): void {
+    this.#delay = MIN_DELAY_MS;
+    if (!this.stopped && !this.#next) this.#shared.chores.run(this.sweep().catch(() => {}));
+  }
+
+  /** Publishers are getting through, so the next look should not be long in coming. */
+  soon(): void {
+    this.#delay = MIN_DELAY_MS;
+  }
+
+  /** There has been traffic. */
+  tidy(): void {
+    if (!this.#planned) this.#plan(TIDY_MS);
+  }
+
+  stop(): void {
+    this.stopped = true;
+    this.#timer?.cancel();
+  }
+
+  #plan(delay: number): void {
+    if (this.stopped || this.#next) return;
+    this.#timer?.cancel();
+    this.#planned = true;
+    const sweep = () => this.#shared.chores.run(this.sweep().catch(() => {}));
+    this.#timer = startTimer(delay, sweep, REAL_TIMERS);
+  }
+
+  #after(): void {
+    if (this.#topic.partitions.some(({ line }) => line.size > 0)) {
+      this.#plan(this.#delay);
+      this.#delay = Math.min(this.#delay * 2, MAX_DELAY_MS);
+    }
+    this.#topic.changed();
+  }
+
+  /** Publishers cannot be left to wait for room that no one is able to look for. */
+  #failed(error: Error): void {
+    for (const { line } of this.#topic.partitions) line.turnAway(() => error);
+    this.#topic.changed();
+  }
+
+  async #sweep(): Promise<Holder[]> {
+    const { stream, partitions } = this.#topic;
+    const before = partitions.map(({ concluded, releases, impatient }) => ({
+      concluded,
+      releases,
+      asked: impatient.length,
+    }));
+    await Promise.all([
+      this.#shared.chores.latest(`leave ${stream.name}`),
+      ...partitions.flatMap(({ feeds }) => [...feeds].map((feed) => feed.sync())),
+    ]);
+    const state = await this.#topic.look();
+    if (state === undefined || partitions !== this.#topic.partitions) return [];
+    const holders = await listHolders(this.#shared, stream.name);
+    const byPartition = Map.groupBy(holders, ({ partition }) => partition);
+    const limit = state.limits.capacity + state.limits.retainMessages;
+    await Promise.all(partitions.map(async (partition, index) => {
+      const own = byPartition.get(index) ?? [];
+      const feeds = new Map([...partition.feeds].map((feed) => [feed.consumer, feed]));
+      for (const { info } of own) feeds.get(info.name)?.observe(info);
+      const held = state.held(index) - await this.#purge(state, partition, own);
+      const { concluded, releases, asked } = before[index]!;
+      partition.room = limit - held - (partition.admitted - concluded);
+      partition.full = false;
+      partition.followed = own.length > 0;
+      partition.looks++;
+      const blockers = own.filter(({ kind, info }) => kind !== "k" && lagOf(info) >= limit)
+        .map(({ name, info }) => feeds.get(info.name)?.follower ?? this.#stranger(name));
+      if (blockers.length > 0) partition.block(blockers, releases === partition.releases, asked);
+      else this.#topic.intake.admit(partition);
+    }));
+    return holders;
+  }
+
+  async #purge(state: State, partition: Partition, holders: Holder[]): Promise<number> {
+    const { stream } = this.#topic;
+    // Never by a consumer's lag: on a replica that is behind, it is 0 with messages unread.
+    const floor = holders.reduce((floor, { info }) => Math.min(floor, floorOf(info)), state.end);
+    if (state.held(partition.index) === 0 || floor <= partition.purged) return 0;
+    const offset = Math.min(floor, await stream.historyStart(state, partition.index));
+    // This also keeps out a limit of 1, which the server takes for none.
+    if (offset <= Math.max(partition.purged, state.start)) return 0;
+    const count = await stream.purge(partition.index, offset);
+    partition.purged = offset;
+    return count;
+  }
+
+  #stranger(name: string): Blocker {
+    const diagnose = () => "it is in another broker, or is a group without members";
+    return { name, topic: this.#topic, diagnose };
+  }
+}

@@ -1,0 +1,159 @@
+// Dead letters are shared by all brokers. A letter's payload is kept apart from the rest, so that
+// a message of the largest size still fits.
+
+import { bytesOf, decode, textOf } from "../codec/codec.ts";
+import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
+import type { DeadLetterFilter, LetterStore } from "../../storage/engine.ts";
+import { type Entry, type Letter, type Receipt, receiptOf } from "../../storage/entry.ts";
+import { tokenOf } from "./format.ts";
+import type { Shared } from "./shared.ts";
+import { Shelf } from "./shelf.ts";
+
+/** How long the knowledge that no broker has some subscription is trusted. */
+const ABSENT_MS = 1000;
+
+interface Stored extends Receipt {
+  key?: string | undefined;
+  headers: Entry["headers"];
+  subscription: string;
+  error: Thrown;
+  attempts: number;
+  failedAt: number;
+}
+
+function keyOf(topic?: string, subscription?: string, id?: string): string {
+  return [topic, subscription, id].map((part) => part === undefined ? "*" : tokenOf(part)).join(
+    ".",
+  );
+}
+
+const keyOfLetter = ({ entry, subscription }: Letter) => keyOf(entry.topic, subscription, entry.id);
+
+export class NatsLetters implements LetterStore {
+  readonly #shared: Shared;
+  readonly #shelf: Shelf;
+  readonly #absent = new Map<string, number>();
+  #serving = false;
+
+  constructor(shared: Shared) {
+    this.#shared = shared;
+    this.#shelf = new Shelf(shared.api, shared.prefix, "letters", shared.replicas);
+  }
+
+  /** Calls take turns, so that each sees what those before it did. */
+  #inTurn<T>(work: () => Promise<T>): Promise<T> {
+    return this.#shared.chores.inOrder("letters", (earlier) => earlier?.then(work) ?? work());
+  }
+
+  count(): Promise<number> {
+    return this.#inTurn(async () => (await this.#shelf.info())?.state.messages ?? 0);
+  }
+
+  put(letter: Letter, capacity: number): Promise<boolean> {
+    const { entry, subscription, attempts, failedAt } = letter;
+    const { key, headers, encoded } = entry;
+    const error = packThrown(letter.error);
+    const stored: Stored = {
+      ...receiptOf(entry),
+      key,
+      headers,
+      subscription,
+      error,
+      attempts,
+      failedAt,
+    };
+    const { records } = this.#shared;
+    const at = keyOfLetter(letter);
+    return this.#inTurn(async () => {
+      for (let written = false;; written = true) {
+        const { messages, last_seq } = (await this.#shelf.info(true))!.state;
+        if (messages >= capacity && !await this.#shelf.get(at)) {
+          if (written) await records.remove(`payload.${at}`);
+          return false;
+        }
+        if (!written) await records.put(`payload.${at}`, bytesOf(encoded!));
+        // Only if no other broker has taken the room meanwhile.
+        const unchanged = { "Nats-Expected-Last-Sequence": String(last_seq) };
+        if (await this.#shelf.put(at, JSON.stringify(stored), unchanged)) return true;
+      }
+    });
+  }
+
+  list({ topic, subscription, id }: DeadLetterFilter, limit: number): Promise<Letter[]> {
+    return this.#inTurn(async () => {
+      const letters: Letter[] = [];
+      for await (const stored of this.#shelf.scan<Stored>(keyOf(topic, subscription, id))) {
+        if (letters.length >= limit) break;
+        const letter = await this.#load(stored);
+        if (letter) letters.push(letter);
+      }
+      return letters;
+    });
+  }
+
+  async #load(
+    { subscription, error, attempts, failedAt, key, headers, ...receipt }: Stored,
+  ): Promise<Letter | undefined> {
+    const { records, codec } = this.#shared;
+    const encoded = await records.get(`payload.${keyOf(receipt.topic, subscription, receipt.id)}`);
+    if (encoded === undefined) return undefined; // Another broker has just removed it.
+    const entry = decode(
+      { ...receipt, key, headers: Object.freeze(headers), encoded },
+      codec,
+      false,
+    );
+    return { entry, subscription, error: unpackThrown(error), attempts, failedAt };
+  }
+
+  delete(letters: readonly Letter[]): Promise<number> {
+    return this.#inTurn(async () => {
+      let count = 0;
+      for (const key of letters.map(keyOfLetter)) {
+        count += await this.#shelf.remove(key);
+        await this.#shared.records.remove(`payload.${key}`);
+      }
+      return count;
+    });
+  }
+
+  /** Asks every broker who has the subscription, and gives the letter to the first that answers. */
+  async forward(letter: Letter): Promise<boolean> {
+    const { api, prefix } = this.#shared;
+    const wanted = JSON.stringify([letter.subscription, letter.entry.topic]);
+    for (const [key, until] of this.#absent) {
+      if (performance.now() > until) this.#absent.delete(key);
+    }
+    if (!this.#absent.has(wanted)) {
+      const offer = await api.ask(`${prefix}.redrive`, wanted);
+      if (offer?.reply) return (await api.ask(offer.reply, keyOfLetter(letter)))?.data.length === 1;
+    }
+    this.#absent.set(wanted, performance.now() + ABSENT_MS);
+    return false;
+  }
+
+  /** Takes the letters that other brokers forward, from now on. */
+  serve(): void {
+    const { api, prefix, host, chores } = this.#shared;
+    if (this.#serving || api.fault) return;
+    this.#serving = true;
+    const inbox = api.newInbox();
+    const take = async (key: string) => {
+      const stored = await this.#shelf.getJson<Stored>(key);
+      const letter = stored && await this.#load(stored);
+      return letter !== undefined && host.redrive(letter);
+    };
+    // Anyone can publish on these subjects, so a request that makes no sense must not throw.
+    const handle = (subject: string, answer: (request: string, reply: string) => unknown) =>
+      api.listen(subject, ({ data, reply }) => {
+        if (reply) chores.run((async () => await answer(textOf(data), reply))());
+      });
+    handle(
+      inbox,
+      async (key, reply) => api.tell(reply, await this.#inTurn(() => take(key)) ? "1" : ""),
+    );
+    handle(`${prefix}.redrive`, (wanted, reply) => {
+      const [subscription, topic] = JSON.parse(wanted);
+      if (host.reads(subscription, topic)) api.tell(reply, "", inbox);
+    });
+  }
+}

@@ -1,0 +1,200 @@
+// Sends a topic's publishes in rounds, and keeps their order whatever fails.
+//
+// In a round, each message names the one before it as the last that the stream must have stored.
+// So the server stores a prefix of the round, and the rest is sent again. A message whose fate
+// is unknown keeps its id, by which the server tells a repeat; one that was refused gets a new
+// one, since a cluster may remember the id of a message that it did not store.
+
+import { onAbort } from "../../base/abort.ts";
+import { cannot } from "../../base/check.ts";
+import { SETTLED } from "../../base/pace.ts";
+import { type Cancel, Place, Queue } from "../../base/queue.ts";
+import { randomToken } from "../../storage/ids.ts";
+import type { Ticket } from "../../storage/line.ts";
+import { answerOf, type Api, CODES, PATIENCE_MS, Refused, RETRY_MS, unanswered } from "./api.ts";
+import type { NatsMessage } from "./client.ts";
+import { fieldsOf } from "./format.ts";
+import type { Partition } from "./partition.ts";
+
+const ROUND_SIZE = 1024;
+const ROUND_BYTES = 4 * 2 ** 20;
+
+interface Parcel {
+  readonly ticket: Ticket;
+  readonly partition: Partition;
+  /** Set from the moment it is sent until it is known not to be stored. */
+  id: string | undefined;
+  /** Whether an earlier try may have been stored. */
+  unsure: boolean;
+  watch: Cancel | undefined;
+}
+
+export interface Sender {
+  stored(ticket: Ticket, partition: Partition, offset: number): void;
+  /** The partition is full after all. The tickets are in the order they were made. */
+  bounced(tickets: Ticket[], partition: Partition): void;
+}
+
+interface Owner {
+  readonly name: string;
+  /** Turns the publishes away if the stream is gone. */
+  look(): Promise<unknown>;
+  /** A round is over. */
+  changed(): void;
+}
+
+export class Outbox {
+  busy = false;
+  readonly #api: Api;
+  readonly #topic: Owner;
+  readonly #sender: Sender;
+  readonly #queue = new Queue<Parcel>();
+  readonly #idPrefix = randomToken();
+  #idCount = 0;
+  /** Shrinks when other publishers break the chain, which wastes the rest of a round. */
+  #size = ROUND_SIZE;
+  /** What the publishes of the current round get instead of another try. */
+  #refusal: (() => unknown) | undefined;
+
+  constructor(api: Api, topic: Owner, sender: Sender) {
+    this.#topic = topic;
+    this.#api = api;
+    this.#sender = sender;
+  }
+
+  add(ticket: Ticket, partition: Partition): void {
+    partition.room--;
+    partition.admitted++;
+    this.#enqueue({ ticket, partition, id: undefined, unsure: false, watch: undefined }, false);
+    if (this.busy) return;
+    this.busy = true;
+    SETTLED.then(() => this.#run());
+  }
+
+  #enqueue(parcel: Parcel, first: boolean): void {
+    const { signal } = parcel.ticket.admission;
+    if (signal?.aborted) return this.#fail(parcel, signal.reason);
+    const place = new Place(parcel);
+    this.#queue[first ? "prepend" : "append"](place);
+    parcel.watch = signal &&
+      onAbort(signal, () => (place.cancel(), this.#fail(parcel, signal.reason)));
+  }
+
+  #dequeue(): Parcel | undefined {
+    const parcel = this.#queue.shift();
+    parcel?.watch?.cancel();
+    return parcel;
+  }
+
+  #fail({ ticket, partition, unsure }: Parcel, cause: unknown): void {
+    partition.concluded++;
+    if (!unsure) return ticket.reject(cause);
+    const reason = cause instanceof Error ? cause.message : "it was aborted";
+    const message = `${cannot("publish to", this.#topic.name)}: ${reason}`;
+    ticket.reject(new Error(`${message}. It may still have been stored`, { cause }));
+  }
+
+  /** Rejects what is queued. What is in flight is rejected unless it turns out to be stored. */
+  turnAway(error: () => unknown): void {
+    this.#refusal = error;
+    for (let parcel; (parcel = this.#dequeue());) this.#fail(parcel, error());
+  }
+
+  async #run(): Promise<void> {
+    for (let giveUp = Infinity; this.#queue.size > 0; this.#topic.changed()) {
+      const start = performance.now();
+      try {
+        if (await this.#round()) giveUp = Infinity;
+        else if (start > (giveUp = Math.min(giveUp, start + PATIENCE_MS))) throw unanswered();
+        else if (this.#queue.size > 0) {
+          await this.#api.sleep(RETRY_MS).then(() => this.#topic.look());
+        }
+      } catch (error) {
+        this.turnAway(() => error);
+      }
+    }
+    this.busy = false;
+    this.#topic.changed();
+  }
+
+  /** Gives whether the server answered for all of it. */
+  async #round(): Promise<boolean> {
+    const round: Parcel[] = [];
+    const replies: Promise<NatsMessage | undefined>[] = [];
+    this.#refusal = undefined;
+    for (
+      let bytes = 0, parcel;
+      round.length < this.#size && bytes < ROUND_BYTES && (parcel = this.#dequeue());
+    ) {
+      try {
+        replies.push(this.#send(parcel, round.at(-1)));
+        round.push(parcel);
+        bytes += parcel.ticket.entry.encoded!.length;
+      } catch (error) {
+        this.#fail(parcel, error);
+      }
+    }
+    const again: Parcel[] = [];
+    const full = new Set<Partition>();
+    let answered = true;
+    for (let i = 0; i < round.length; i++) {
+      const parcel = round[i]!;
+      const fate = this.#judge(parcel, await replies[i]);
+      if (fate === "over") continue;
+      if (fate === "full") full.add(parcel.partition);
+      else if (fate === "unknown") answered = false;
+      else if (again.length === 0) this.#size = Math.max(1, i);
+      again.push(parcel);
+    }
+    if (again.length === 0) this.#size = Math.min(ROUND_SIZE, this.#size * 2);
+    for (const parcel of again.reverse()) this.#enqueue(parcel, true);
+    if (this.#refusal) this.turnAway(this.#refusal);
+    // What may be stored already has to be settled before anything moves.
+    if (answered) { for (const partition of full) this.#bounce(partition); }
+    return answered;
+  }
+
+  #send(parcel: Parcel, before: Parcel | undefined): Promise<NatsMessage | undefined> {
+    const { entry } = parcel.ticket;
+    if (parcel.id === undefined) entry.timestamp = Date.now();
+    const fields = fieldsOf(entry);
+    fields["Sluice-Time"] = String(entry.timestamp);
+    fields["Nats-Msg-Id"] = parcel.id ??= this.#idPrefix + (this.#idCount++).toString(36);
+    if (before) fields["Nats-Expected-Last-Msg-Id"] = before.id!;
+    return this.#api.ask(parcel.partition.subject, entry.encoded!, fields);
+  }
+
+  #judge(parcel: Parcel, reply: NatsMessage | undefined): "over" | "full" | "passed" | "unknown" {
+    const { seq, error } = answerOf<{ seq: number }>(reply) ?? {};
+    if (error === undefined ? !seq : error.err_code === CODES.idInProcess) {
+      parcel.unsure ||= !reply?.headers?.code; // A status means that no one was listening.
+      return "unknown";
+    }
+    if (error === undefined) {
+      parcel.partition.concluded++;
+      this.#sender.stored(parcel.ticket, parcel.partition, seq! - 1);
+      return "over";
+    }
+    // The server looks for a repeat before it checks these, so the message is not stored.
+    const full = error.err_code === CODES.storeFailed && error.description.includes("per subject");
+    if (!full && error.err_code !== CODES.wrongLastId) {
+      return this.#fail(parcel, new Refused(error)), "over";
+    }
+    parcel.id = undefined;
+    parcel.unsure = false;
+    return full ? "full" : "passed";
+  }
+
+  #bounce(partition: Partition): void {
+    const tickets: Ticket[] = [];
+    for (let place = this.#queue.first, next; place; place = next) {
+      next = place.next;
+      if (place.value.partition !== partition) continue;
+      place.cancel();
+      place.value.watch?.cancel();
+      tickets.push(place.value.ticket);
+    }
+    partition.concluded += tickets.length;
+    this.#sender.bounced(tickets, partition);
+  }
+}

@@ -1,0 +1,191 @@
+import { randomToken } from "../../storage/ids.ts";
+import { DEFAULT_CONFIG, type TopicConfig } from "../../storage/topic.ts";
+import { type Api, CODES } from "./api.ts";
+import { consumerName, deliveryOf, describe, settingsOf, tokenOf } from "./format.ts";
+import type { Shared } from "./shared.ts";
+import {
+  createConsumer,
+  deleteConsumer,
+  NANOS_PER_MS,
+  openStream,
+  purgeStream,
+  readMessage,
+} from "./streams.ts";
+import type { StreamInfo } from "./streams.ts";
+
+/** Longer than any publish is retried for. */
+const DUPLICATE_WINDOW_MS = 40_000;
+/** The most messages that one look at a partition's history walks past. */
+const MAX_WALK = 20_000;
+
+export type Limits = Omit<TopicConfig, "clone">;
+
+/** What a topic's stream says of itself at one moment. */
+export interface State {
+  readonly info: StreamInfo;
+  readonly epoch: string;
+  readonly limits: Limits;
+  /** The oldest offset and the next one, over all partitions. */
+  readonly start: number;
+  readonly end: number;
+  held(partition: number): number;
+}
+
+function limitsOf(config: Limits): Limits {
+  const { partitions, capacity, retainMessages, retainAge, maxWaiting, created } = config;
+  return { partitions, capacity, retainMessages, retainAge, maxWaiting, created };
+}
+
+/** The stream of one topic. */
+export class TopicStream {
+  readonly name: string;
+  readonly token: string;
+  readonly #api: Api;
+  readonly #topic: string;
+  readonly #root: string;
+  readonly #replicas: number;
+
+  constructor({ api, prefix, replicas }: Shared, topic: string) {
+    this.token = tokenOf(topic);
+    this.name = `${prefix}_topic_${this.token}`;
+    this.#api = api;
+    this.#topic = topic;
+    this.#root = `${prefix}.topic.${this.token}.`;
+    this.#replicas = replicas;
+  }
+
+  subject(partition: number): string {
+    return this.#root + partition;
+  }
+
+  /** If it is missing, creates it with the options that are `stated`, if any. */
+  async look(stated?: Partial<TopicConfig>): Promise<State | undefined> {
+    const limits = stated && limitsOf({ ...DEFAULT_CONFIG, ...stated });
+    const config = limits && {
+      name: this.name,
+      subjects: Array.from({ length: limits.partitions }, (_, index) => this.subject(index)),
+      num_replicas: this.#replicas,
+      discard: "new",
+      duplicate_window: DUPLICATE_WINDOW_MS * NANOS_PER_MS,
+      ...this.#settings(randomToken(), limits, 0),
+    };
+    const info = await openStream(this.#api, this.name, config, {
+      subjects_filter: `${this.#root}*`,
+    });
+    if (info === undefined) return undefined;
+    const settings = settingsOf<Limits & { epoch: string }>(info.config);
+    const { first_seq, last_seq, messages, subjects } = info.state;
+    return {
+      info,
+      epoch: settings.epoch,
+      limits: limitsOf(settings),
+      start: messages === 0 ? last_seq : first_seq - 1,
+      end: last_seq,
+      held: (partition) => subjects?.[this.subject(partition)] ?? 0,
+    };
+  }
+
+  /** The server's own limit never falls, since it would discard unread messages to meet it. */
+  #settings(epoch: string, limits: Limits, before: number): object {
+    const room = Math.max(limits.capacity + limits.retainMessages, before < 0 ? Infinity : before);
+    const bounded = Number.isSafeInteger(room);
+    return {
+      description: describe({ topic: this.#topic, epoch, ...limits }),
+      max_msgs_per_subject: bounded ? room : -1,
+      discard_new_per_subject: bounded,
+    };
+  }
+
+  async update(state: State, stated: Partial<TopicConfig>): Promise<State> {
+    const { info, epoch, limits } = state;
+    const wanted = limitsOf({ ...limits, ...stated });
+    if (describe(wanted) !== describe(limits)) {
+      const settings = this.#settings(epoch, wanted, info.config.max_msgs_per_subject!);
+      await this.#api.call(`STREAM.UPDATE.${this.name}`, { ...info.config, ...settings });
+    }
+    return { ...state, limits: wanted };
+  }
+
+  async delete(): Promise<void> {
+    await this.#api.call(`STREAM.DELETE.${this.name}`, undefined, CODES.noStream);
+  }
+
+  /** Removes a partition's messages before `offset`, and gives their number. */
+  async purge(partition: number, offset: number): Promise<number> {
+    // A wildcard, because servers before 2.9.15 make a consumer forget the message that it has
+    // out, and so lose it in a crash, if a purge has the very same filter.
+    const filter = `*.topic.${this.token}.${partition}`;
+    return await purgeStream(this.#api, this.name, { filter, seq: offset + 1 });
+  }
+
+  /** The oldest offset of a partition, if it holds any. */
+  async startOf(state: State, partition: number): Promise<number | undefined> {
+    if (state.limits.partitions === 1) return state.start;
+    const query = { seq: state.start + 1, next_by_subj: this.subject(partition) };
+    const found = state.held(partition) > 0
+      ? await readMessage(this.#api, this.name, query)
+      : undefined;
+    return found && found.seq - 1;
+  }
+
+  /** The offset after a partition's newest message, if it holds any. */
+  async endOf(state: State, partition: number): Promise<number | undefined> {
+    if (state.limits.partitions === 1) return state.end;
+    if (state.held(partition) === 0) return undefined;
+    return (await readMessage(this.#api, this.name, { last_by_subj: this.subject(partition) }))
+      ?.seq;
+  }
+
+  /** Where a partition's history starts. It may err towards keeping more. */
+  async historyStart(state: State, partition: number): Promise<number> {
+    const { retainMessages, retainAge, partitions } = state.limits;
+    if (retainMessages === 0) return state.end;
+    if (retainAge !== Infinity) {
+      return await this.seek(partition, Date.now() - retainAge, retainMessages);
+    }
+    if (state.held(partition) <= retainMessages) return 0;
+    return partitions === 1
+      ? state.end - retainMessages
+      : await this.seek(partition, 0, retainMessages);
+  }
+
+  /**
+   * The first offset of a partition that was stored at or after `time`, and is among its
+   * `newest`. Only a consumer can tell, so one is made for the purpose.
+   */
+  async seek(partition: number, time: number, newest = Infinity): Promise<number> {
+    const name = consumerName("x", randomToken(), partition);
+    // The server counts nanoseconds in 64 bits.
+    const since = new Date(Math.min(time, Date.UTC(2200, 0)));
+    const probe = await createConsumer(this.#api, this.name, name, {
+      filter_subject: this.subject(partition),
+      ...time > 0 && { deliver_policy: "by_start_time", opt_start_time: since.toISOString() },
+      ack_policy: "none",
+      headers_only: true,
+      mem_storage: true,
+      inactive_threshold: 10_000 * NANOS_PER_MS,
+    });
+    try {
+      const excess = Math.min(probe.num_pending - newest, MAX_WALK);
+      return Math.max(probe.delivered.stream_seq, excess > 0 ? await this.#walk(name, excess) : 0);
+    } finally {
+      await deleteConsumer(this.#api, this.name, name);
+    }
+  }
+
+  /** The offset after a consumer's next `count` messages, or after those that came in time. */
+  async #walk(consumer: string, count: number): Promise<number> {
+    const inbox = this.#api.newInbox();
+    const done = Promise.withResolvers<void>();
+    let offset = 0;
+    const subscription = this.#api.listen(inbox, ({ reply }) => {
+      if (reply) offset = deliveryOf(reply).offset + 1;
+      if (!reply || --count === 0) done.resolve();
+    });
+    const request = JSON.stringify({ batch: count, no_wait: true });
+    this.#api.tell(`$JS.API.CONSUMER.MSG.NEXT.${this.name}.${consumer}`, request, inbox);
+    await this.#api.sleep(2000, done.promise);
+    subscription.unsubscribe();
+    return offset;
+  }
+}

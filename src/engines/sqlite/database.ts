@@ -1,0 +1,121 @@
+import { statSync } from "node:fs";
+import { DatabaseSync, type SQLInputValue, type StatementSync } from "node:sqlite";
+import { show } from "../../base/show.ts";
+import { APPLICATION_ID, SCHEMA, VERSION } from "./schema.ts";
+
+/** The WAL is cut back to this after a large commit. */
+const WAL_BYTES = 16 * 2 ** 20;
+
+/** The open file: its lock, its statements, and errors that name it. */
+export class Database {
+  readonly #path: string;
+  readonly #db: DatabaseSync;
+  readonly #statements = new Map<string, StatementSync>();
+
+  /** Writes nothing unless the file is ours, or new. */
+  constructor(path: string, sync: "full" | "normal") {
+    this.#path = path;
+    let db: DatabaseSync | undefined;
+    try {
+      db = this.#db = new DatabaseSync(path);
+      db.exec("PRAGMA locking_mode = EXCLUSIVE");
+      const fresh = this.#identify();
+      db.exec(`PRAGMA journal_mode = WAL; PRAGMA synchronous = ${sync};
+        PRAGMA journal_size_limit = ${WAL_BYTES}`);
+      // A write takes the lock for good, and shows now if the file cannot be written.
+      db.exec(`BEGIN EXCLUSIVE; ${fresh ? SCHEMA : `PRAGMA user_version = ${VERSION};`} COMMIT`);
+    } catch (cause) {
+      db?.close();
+      throw this.failure("open", cause, hintFor(cause));
+    }
+  }
+
+  /** Throws unless the file is ours. Gives whether it is still empty. */
+  #identify(): boolean {
+    const { id, version, objects, pages } = this.get<Record<string, number>>(
+      `SELECT application_id AS id, user_version AS version, page_count AS pages,
+        (SELECT count(*) FROM sqlite_schema) AS objects
+      FROM pragma_application_id, pragma_user_version, pragma_page_count`,
+    )!;
+    if (id === APPLICATION_ID && version === VERSION) return false;
+    if (id === APPLICATION_ID) {
+      throw new Error(
+        `it has format ${version}, and this release reads format ${VERSION}: upgrade Sluice`,
+      );
+    }
+    // SQLite takes a file of one byte for an empty one.
+    const stray = pages === 0 && statSync(this.#path, { throwIfNoEntry: false })?.size;
+    if (id || version || objects || stray) throw new Error("it is not a Sluice store");
+    return true;
+  }
+
+  failure(action: string, cause: unknown, hint = ""): Error {
+    const reason = cause instanceof Error ? cause.message : show(cause);
+    return new Error(`Cannot ${action} ${show(this.#path)}: ${reason}${hint}`, { cause });
+  }
+
+  prepare(sql: string): StatementSync {
+    let statement = this.#statements.get(sql);
+    if (statement === undefined) this.#statements.set(sql, statement = this.#db.prepare(sql));
+    return statement;
+  }
+
+  /** Gives the number of rows that changed. */
+  run(sql: string, ...values: SQLInputValue[]): number {
+    return Number(this.prepare(sql).run(...values).changes);
+  }
+
+  get<Row>(sql: string, ...values: SQLInputValue[]): Row | undefined {
+    return this.prepare(sql).get(...values) as Row | undefined;
+  }
+
+  all<Row>(sql: string, ...values: SQLInputValue[]): Row[] {
+    return this.prepare(sql).all(...values) as Row[];
+  }
+
+  /** Like `all`, with each row as an array, which is much cheaper to make and to read. */
+  tuples<Row>(sql: string, ...values: SQLInputValue[]): Row[] {
+    const statement: StatementSync & { setReturnArrays?(on: boolean): void } = this.prepare(sql);
+    if (!statement.setReturnArrays) return statement.all(...values).map(Object.values) as Row[];
+    statement.setReturnArrays(true);
+    return statement.all(...values) as Row[];
+  }
+
+  read<T>(work: () => T): T {
+    try {
+      return work();
+    } catch (cause) {
+      throw this.failure("read", cause);
+    }
+  }
+
+  /** All of `work` is stored, or none. A `single` statement is a transaction by itself. */
+  write(work: () => void, single = false): void {
+    try {
+      if (single) return work();
+      this.run("BEGIN");
+      work();
+      this.run("COMMIT");
+    } catch (cause) {
+      try {
+        this.#db.exec("ROLLBACK");
+      } catch {
+        // After some failures, such as a full disk, SQLite has rolled back already.
+      }
+      throw this.failure("write to", cause);
+    }
+  }
+
+  close(): void {
+    this.#db.close();
+  }
+}
+
+/** Not every runtime gives SQLite's error code, so its fixed wording has to serve. */
+function hintFor(cause: unknown): string {
+  const text = String(cause);
+  if (text.includes("is locked")) return " (another broker or program has it open)";
+  if (text.includes("malformed")) return " (it is truncated or damaged: restore it from a copy)";
+  if (!/unable to open|readonly|disk I\/O/.test(text)) return "";
+  return " (the file and its folder must be writable, and the folder must exist)";
+}

@@ -1,0 +1,85 @@
+import { decode, encodeHeaders } from "../codec/codec.ts";
+import { packThrown, unpackThrown } from "../codec/thrown.ts";
+import type { DeadLetterFilter, LetterStore } from "../../storage/engine.ts";
+import type { Letter } from "../../storage/entry.ts";
+import { contentOf, type ContentRow, type Exact, fromExact, toExact } from "./schema.ts";
+import type { Shared } from "./shared.ts";
+
+const TWIN = "FROM letters WHERE message_id = ? AND subscription = ?";
+
+const COLUMNS = `message_id, subscription, topic, number, attempts, failed_at, error,
+  offset, timestamp, key, headers, payload`;
+
+type Row = [string, Exact, Exact, number, number, number, string, ...ContentRow];
+
+function keyOf({ entry, subscription }: Letter): [string, Exact] {
+  return [entry.id, toExact(subscription)];
+}
+
+export class SqliteLetters implements LetterStore {
+  readonly #shared: Shared;
+  #count: number | undefined;
+
+  constructor(shared: Shared) {
+    this.#shared = shared;
+  }
+
+  count(): number {
+    const { db } = this.#shared;
+    return this.#count ??= db.read(() =>
+      db.get<{ n: number }>("SELECT count(*) n FROM letters")!.n
+    );
+  }
+
+  put(letter: Letter, capacity: number): boolean {
+    const { db, writer } = this.#shared;
+    const { entry } = letter;
+    const count = this.count() +
+      (db.read(() => db.get(`SELECT 1 ${TWIN}`, ...keyOf(letter))) ? 0 : 1);
+    if (count > Math.max(capacity, this.count())) return false;
+    writer.commit(() =>
+      db.run(
+        "REPLACE INTO letters VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        ...keyOf(letter),
+        ...[toExact(entry.topic), entry.partition, entry.offset, entry.timestamp],
+        ...[letter.attempts, letter.failedAt, JSON.stringify(packThrown(letter.error))],
+        entry.key === undefined ? null : toExact(entry.key),
+        encodeHeaders(entry.headers),
+        entry.encoded!,
+      )
+    );
+    this.#count = count;
+    return true;
+  }
+
+  list({ id, topic, subscription }: DeadLetterFilter, limit: number): Letter[] {
+    const { db, codec } = this.#shared;
+    const terms = Object.entries({ message_id: id, topic, subscription })
+      .filter((term): term is [string, string] => term[1] !== undefined);
+    const where = terms.map(([column]) => `AND ${column} = ?`).join(" ");
+    const values = [...terms.map(([, text]) => toExact(text)), Math.min(limit, 2 ** 31)];
+    const sql = `SELECT ${COLUMNS} FROM letters WHERE true ${where} ORDER BY id LIMIT ?`;
+    return db.read(() =>
+      db.tuples<Row>(sql, ...values).map((row) => {
+        const [id, subscription, topic, partition, attempts, failedAt, error, ...content] = row;
+        return {
+          entry: decode(contentOf(content, id, fromExact(topic), partition), codec, false),
+          subscription: fromExact(subscription),
+          error: unpackThrown(JSON.parse(error)),
+          attempts,
+          failedAt,
+        };
+      })
+    );
+  }
+
+  delete(letters: readonly Letter[]): number {
+    if (letters.length === 0) return 0;
+    const { db, writer } = this.#shared;
+    const before = this.count();
+    let deleted = 0;
+    writer.commit(() => letters.forEach((l) => deleted += db.run(`DELETE ${TWIN}`, ...keyOf(l))));
+    this.#count = before - deleted;
+    return deleted;
+  }
+}

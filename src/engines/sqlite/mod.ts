@@ -1,0 +1,66 @@
+/**
+ * Keeps a broker's topics, history, group positions and dead letters in one SQLite file, so
+ * that a program carries on where it stopped. Built on `node:sqlite`.
+ *
+ * @example
+ * ```ts
+ * import { Broker } from "@sluice/broker";
+ * import { sqlite } from "@sluice/broker/sqlite";
+ *
+ * const folder = await Deno.makeTempDir();
+ * {
+ *   await using broker = new Broker({ engine: sqlite(`${folder}/events.db`) });
+ *   broker.subscribe("jobs", { group: "workers" }).unsubscribe();
+ *   await broker.publish("jobs", "resize"); // resolves once it is on disk
+ * }
+ * {
+ *   await using broker = new Broker({ engine: sqlite(`${folder}/events.db`) });
+ *   broker.subscribe("jobs", ({ payload }) => console.log(payload), { group: "workers" });
+ * }
+ * await Deno.remove(folder, { recursive: true });
+ * ```
+ *
+ * @module
+ */
+
+import { fileURLToPath } from "node:url";
+import { check, checkOptions, type Rule, type Rules } from "../../base/check.ts";
+import { oneOf } from "../../base/rules.ts";
+import { CODEC, type Codec } from "../codec/codec.ts";
+import { type Engine, OPEN } from "../../storage/engine.ts";
+import { Database } from "./database.ts";
+import { SqliteStore } from "./store.ts";
+
+export type { Codec };
+
+/** Options of {@linkcode sqlite}. */
+export interface SqliteOptions {
+  /** Replaces the default JSON codec. */
+  codec?: Codec | undefined;
+  /**
+   * `"full"`, the default, survives a crash of the machine. `"normal"` is faster, and survives
+   * only a crash of the process.
+   */
+  sync?: "full" | "normal" | undefined;
+}
+
+const OPTIONS: Rules = { codec: CODEC, sync: oneOf("full", "normal") };
+const PATH: Rule = {
+  allowed: "a file's path or file: URL",
+  is: (path) =>
+    path instanceof URL
+      ? path.protocol === "file:"
+      : typeof path === "string" && /^[^\0]+$/.test(path),
+};
+
+/**
+ * An engine that keeps everything in the file at `path`, which one broker owns at a time.
+ * `new Broker` opens or creates the file, and throws if it cannot.
+ */
+export function sqlite(path: string | URL, options?: SqliteOptions): Engine {
+  check(path, PATH, "the path", "use SQLite");
+  checkOptions(options, OPTIONS, "use SQLite");
+  const { codec, sync = "full" } = options ?? {};
+  const file = path instanceof URL ? fileURLToPath(path) : path;
+  return { [OPEN]: (host) => new SqliteStore(new Database(file, sync), codec, host) };
+}
