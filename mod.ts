@@ -34,7 +34,6 @@ export type {
   PublishOptions,
   RetentionOptions,
   Schema,
-  SubscriptionStats,
   TopicName,
   TopicOptions,
   TopicStats,
@@ -52,10 +51,10 @@ export type {
   SubscribeOptions,
   Subscription,
   SubscriptionHandle,
+  SubscriptionStats,
   Verdicts,
 } from "./src/delivery/types.ts";
-export type { DeadLetterFilter, Engine } from "./src/storage/engine.ts";
-export type { StartPosition } from "./src/storage/follower.ts";
+export type { DeadLetterFilter, Engine, StartPosition } from "./src/storage/engine.ts";
 export type { MessageData, Receipt } from "./src/storage/entry.ts";
 export {
   BrokerClosedError,

@@ -9,7 +9,7 @@ function notify(this: AbortSignal): void {
   while (queue.size > 0) queue.shift()!();
 }
 
-/** Calls `callback` when `signal`, which is not yet aborted, aborts. */
+/** Calls `callback` when `signal` aborts. It must not have aborted yet. */
 export function onAbort(signal: AbortSignal, callback: () => void): Cancel {
   const queue = watchers.get(signal) ?? new Queue();
   if (queue.size === 0) {
@@ -23,17 +23,4 @@ export function onAbort(signal: AbortSignal, callback: () => void): Cancel {
       if (queue.size === 0) signal.removeEventListener("abort", notify);
     },
   };
-}
-
-/** Settles like `promise`, or rejects with the signal's reason as soon as it aborts. */
-export function unlessAborted<T>(promise: PromiseLike<T> | T, signal?: AbortSignal): Promise<T> {
-  if (signal === undefined) return Promise.resolve(promise);
-  return new Promise((resolve, reject) => {
-    const abort = () => reject(signal.reason);
-    const watch = signal.aborted ? void abort() : onAbort(signal, abort);
-    Promise.resolve(promise).then(
-      (value) => (watch?.cancel(), resolve(value)),
-      (error) => (watch?.cancel(), reject(error)),
-    );
-  });
 }

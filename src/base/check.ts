@@ -70,6 +70,8 @@ export function checkOptions(
   }
   for (const name in options) {
     if (!Object.hasOwn(rules, name)) {
+      // A controller passes for `{ signal }`, and its `abort` is no misspelt option.
+      if (options instanceof AbortController && name === "abort") continue;
       throw new TypeError(
         `${cannot(action, subject)}: unknown option ${show(path + name)}, ` +
           `expected one of ${Object.keys(rules).join(", ")}`,

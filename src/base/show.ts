@@ -4,15 +4,7 @@ const MAX_LENGTH = 300;
 export function show(value: unknown): string {
   let text: string;
   try {
-    text = typeof value === "string"
-      ? JSON.stringify(value)
-      : typeof value === "function"
-      ? "a function"
-      : typeof value === "bigint"
-      ? `${value}n`
-      : Array.isArray(value)
-      ? "an array"
-      : String(value).replace(/^\[object (\w+)\]$/, "an instance of $1");
+    text = describe(value);
   } catch {
     text = "an object";
   }
@@ -21,4 +13,12 @@ export function show(value: unknown): string {
     /[\p{Cc}\u2028\u2029]/gu,
     (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`,
   );
+}
+
+function describe(value: unknown): string {
+  if (typeof value === "string") return JSON.stringify(value);
+  if (typeof value === "function") return "a function";
+  if (typeof value === "bigint") return `${value}n`;
+  if (Array.isArray(value)) return "an array";
+  return String(value).replace(/^\[object (\w+)\]$/, "an instance of $1");
 }

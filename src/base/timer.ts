@@ -1,13 +1,27 @@
-import { restartSlice } from "./pace.ts";
+import { isFake, restartSlice } from "./pace.ts";
 import type { Cancel } from "./queue.ts";
 
 /** `setTimeout` fires at once when given more than this. */
 const MAX_DELAY = 2 ** 31 - 1;
 
-type Timers = Pick<typeof globalThis, "setTimeout" | "clearTimeout">;
+export interface Timers {
+  setTimeout(callback: () => void, delay: number): unknown;
+  clearTimeout(id: never): void;
+}
 
 /** The timers as they were at load, for waits that a fake clock must not control. */
 export const REAL_TIMERS: Timers = { setTimeout, clearTimeout };
+
+/** Real timers that do not keep the process alive. A browser's never do, and have no `unref`. */
+export const BACKGROUND_TIMERS: Timers = {
+  ...REAL_TIMERS,
+  setTimeout(callback, delay): unknown {
+    const { setTimeout } = REAL_TIMERS;
+    const id = setTimeout(callback, delay) as { unref?(): void };
+    id.unref?.();
+    return id;
+  },
+};
 
 /** Calls `callback` after `delay` ms, which may be any length. `Infinity` holds no timer. */
 export function startTimer(
@@ -15,7 +29,7 @@ export function startTimer(
   callback: () => void,
   { setTimeout: set, clearTimeout: clear }: Timers = globalThis,
 ): Cancel {
-  let id: ReturnType<typeof set> | undefined;
+  let id: unknown;
   const arm = (left: number) => {
     id = set(() => {
       id = undefined;
@@ -28,11 +42,42 @@ export function startTimer(
   return {
     cancel(): void {
       try {
-        if (id !== undefined) clear(id);
+        if (id !== undefined) clear(id as never);
       } catch {
         // A fake clock that has been restored throws, and has no timers left.
       }
       id = undefined;
     },
   };
+}
+
+/**
+ * The time that `setTimeout` goes by. Setting the system's clock does not move it. Fake timers
+ * move `Date`, and often leave `performance` alone.
+ */
+function timerClock(): number {
+  return isFake(setTimeout, "setTimeout") ? Date.now() : performance.timeOrigin + performance.now();
+}
+
+/** A duration that runs from its creation, whether or not a timer is waiting for its end. */
+export class Countdown {
+  readonly #start = timerClock();
+  #duration: number;
+
+  constructor(duration: number) {
+    this.#duration = duration;
+  }
+
+  /** Milliseconds, from the whole duration down to 0. */
+  get left(): number {
+    const elapsed = Math.max(0, timerClock() - this.#start);
+    return Math.max(0, this.#duration - elapsed);
+  }
+
+  onEnd(callback: () => void): Cancel {
+    return startTimer(this.left, () => {
+      this.#duration = 0; // A timer can run a little ahead of the clock.
+      callback();
+    });
+  }
 }

@@ -146,21 +146,23 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
    */
   async deleteTopic(name: TopicName<Topics>): Promise<void> {
     this.#checkOpen("delete topic", name);
-    const { topics, groups, store } = this.#parts;
-    const slot = topics.get(name, "delete a topic");
-    const ended = slot.open ? groups.dropTopic(slot) : [];
-    const deletions = ended.map(async (group) => await store.deleteGroup?.(group));
-    await Promise.all([...deletions, (async () => await slot.topic.delete())()]);
+    const { topics, consumers, store } = this.#parts;
+    const handle = topics.get(name, "delete a topic");
+    const groups = handle.open ? consumers.dropTopic(handle) : [];
+    const deletions = groups.map((group) => () => store.deleteGroup(group));
+    deletions.push(() => handle.topic.delete());
+    // Each is tried, even if one before it throws.
+    await Promise.all(deletions.map(async (deletion) => await deletion()));
   }
 
   /** Discards a group's position and backlog, and ends its members. */
   async deleteGroup(name: string): Promise<void> {
     this.#checkOpen("delete group", name);
     check(name, NAME, "a group name", "delete a group");
-    const { groups, store } = this.#parts;
-    const group = groups.find(name);
-    if (group?.shared && group.spec.name === name) group.end();
-    await store.deleteGroup?.(name);
+    const { context, store } = this.#parts;
+    const consumer = context.find(name);
+    if (consumer?.grouped && consumer.name === name) consumer.end();
+    await store.deleteGroup(name);
   }
 
   /** The state of every topic and subscription, as plain data. */
@@ -189,8 +191,7 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
     checkOptions(options, CLOSE_OPTIONS, "close the broker");
     this.#shutdown ??= new Shutdown(this.#parts);
     const timeout = options?.timeout ?? this.#parts.context.closeTimeout;
-    this.#shutdown.hurry(timeout, options?.drain !== false);
-    return { ...await this.#shutdown.result };
+    return await this.#shutdown.wait(timeout, options?.drain !== false);
   }
 
   /** Closes the broker, within its `closeTimeout`. */

@@ -1,6 +1,6 @@
 import { checkOptions, type Rules } from "../base/check.ts";
 import { limit, TEXT } from "../base/rules.ts";
-import { deadLetterOf } from "../delivery/office.ts";
+import { deadLetterOf } from "../delivery/monitor.ts";
 import { brokerClosed } from "../storage/errors.ts";
 import type { Parts } from "./parts.ts";
 import type { DeadLetters } from "./types.ts";
@@ -10,9 +10,10 @@ const LIST_FILTER: Rules = { ...FILTER, limit: limit(0) };
 
 /** Makes `broker.deadLetters`. */
 export function createDeadLetters({ context, store, host }: Parts): DeadLetters {
-  const { office } = context;
+  const queue = context.deadLetters;
 
-  async function inTurn<Filter, T>(
+  /** Checks a call, and runs it after those before it, on a copy of its filter. */
+  async function run<Filter, T>(
     action: string,
     filter: Filter,
     rules: Rules,
@@ -21,26 +22,25 @@ export function createDeadLetters({ context, store, host }: Parts): DeadLetters 
     checkOptions(filter, rules, action);
     if (context.closed && store.durable) throw brokerClosed(action);
     const copy = { ...filter };
-    return await office.inTurn(() => call(copy));
+    return await queue.exclusively(() => call(copy));
   }
 
   return {
     list: (filter = {}) =>
-      inTurn("list dead letters", filter, LIST_FILTER, async (filter) => {
-        return (await office.list(filter, filter.limit)).map(deadLetterOf);
+      run("list dead letters", filter, LIST_FILTER, async (filter) => {
+        return (await queue.list(filter, filter.limit)).map(deadLetterOf);
       }),
     redrive: (filter = {}) =>
-      inTurn("redrive dead letters", filter, FILTER, async (filter) => {
+      run("redrive dead letters", filter, FILTER, async (filter) => {
         let count = 0;
-        for (const letter of await office.list(filter)) {
-          if (host.redrive(letter)) count++;
-          else if (store.letters.forward && await store.letters.forward(letter)) count++;
+        for (const letter of await queue.list(filter)) {
+          if (host.redrive(letter) || store.shared && await store.shared.forward(letter)) count++;
         }
         return count;
       }),
     remove: (filter = {}) =>
-      inTurn("remove dead letters", filter, FILTER, async (filter) => {
-        return office.remove(await office.list(filter));
+      run("remove dead letters", filter, FILTER, async (filter) => {
+        return queue.remove(await queue.list(filter));
       }),
   };
 }

@@ -1,8 +1,8 @@
-import { unlessAborted } from "../base/abort.ts";
 import { nextTurn } from "../base/pace.ts";
-import type { Group } from "../delivery/group.ts";
-import { Mark } from "../delivery/mark.ts";
-import type { Blocker, Wait } from "../storage/host.ts";
+import { select } from "../channel/select.ts";
+import { Barrier } from "../delivery/barrier.ts";
+import type { Consumer } from "../delivery/consumer.ts";
+import type { Blocker, Wait } from "../storage/engine.ts";
 import type { Parts } from "./parts.ts";
 
 /**
@@ -13,9 +13,11 @@ export class Drain implements Wait {
   readonly who: string;
   readonly #parts: Parts;
   readonly #signal: AbortSignal | undefined;
-  #pumped = -1;
+  /** The publisher's `progress` at the last sweep. */
+  #progress = -1;
+  /** How many messages had been published at the last look for a stall, and whether that rose. */
   #published = Infinity;
-  #flowing = false;
+  #publishing = false;
 
   constructor(parts: Parts, who: string, signal: AbortSignal | undefined) {
     this.who = who;
@@ -25,77 +27,82 @@ export class Drain implements Wait {
 
   /** `then` runs in the same step as the last sweep, before any new work can come. */
   async run(then?: () => void): Promise<void> {
-    const { context, store, groups } = this.#parts;
+    const { context } = this.#parts;
+    const options = { priority: true, signal: this.#signal };
     const stall = context.monitor.watch(this);
-    const aim = context.closed ? undefined : store.aim?.();
-    context.draining++;
+    const ends = context.closed ? undefined : context.shared?.freezeEnds();
+    context.countDrains(1);
     try {
-      for (const group of groups.all()) group.rouse();
-      await unlessAborted(aim?.done, this.#signal);
-      for (let clear = false; !clear;) {
+      for (const consumer of context.consumers) consumer.flush();
+      this.#signal?.throwIfAborted();
+      // Even on a local engine, so that a loop which starts in this very step is waited for.
+      await (ends && select({ known: ends.known }, options));
+      let clear = false;
+      while (!clear) {
         clear = true;
         for (const obstacle of this.#obstacles()) {
           clear = false;
-          await unlessAborted(obstacle, this.#signal);
+          await select({ obstacle }, options);
         }
       }
       then?.();
     } finally {
-      context.draining--;
-      aim?.cancel();
+      context.countDrains(-1);
+      context.monitor.flush();
+      ends?.cancel();
       stall.cancel();
     }
   }
 
   *#obstacles(): Generator<Promise<unknown>> {
-    const { context, groups, topics, publisher } = this.#parts;
-    const passed = new Set<Group>();
-    for (const member of groups.members) {
-      const { group } = member;
+    const { context, topics, publisher } = this.#parts;
+    const passed = new Set<Consumer>();
+    for (const member of context.members) {
+      const { consumer } = member;
       if (!member.attended) continue;
-      if (member.active && !member.registered) yield member.registering!;
-      if (member.active && !passed.has(group)) {
-        passed.add(group);
-        const mark = Mark.at(group.taps, "end");
-        const reached = () => !member.active || context.halted || mark.reached;
-        if (!reached()) yield group.drain(reached, this.#signal);
+      if (member.active && member.registering) yield member.registering;
+      if (member.active && !passed.has(consumer)) {
+        passed.add(consumer);
+        const barrier = new Barrier(consumer, "end");
+        const reached = () => !member.active || context.halted || barrier.reached;
+        if (!reached()) yield consumer.drain(reached, this.#signal);
       }
-      const idle = () => !member.attended || !member.busy && member.hand.size === 0;
-      const done = () => idle() || !groups.members.has(member);
-      if (!done()) yield group.drain(done, this.#signal);
+      const done = () => !member.attended || member.idle || !context.members.has(member);
+      if (!done()) yield consumer.drain(done, this.#signal);
     }
-    for (const source of [context.office, ...topics.all().map(({ topic }) => topic)]) {
-      const settling = source.settling();
-      if (settling) yield settling;
+    for (const writer of [context.deadLetters, ...topics.all().map(({ topic }) => topic)]) {
+      const flushing = writer.flushing();
+      if (flushing) yield flushing;
     }
-    // A publishAll that is only letting the event loop turn is not done. It resumes on the
-    // first of these turns, and has shown that it has more by the second.
-    if (publisher.pumps.size > 0 && publisher.pumped !== this.#pumped && !context.halted) {
-      this.#pumped = publisher.pumped;
+    // A publishAll that is only letting the event loop turn is not done. It resumes on the first
+    // of these turns, and has shown that it has more by the second.
+    if (publisher.streaming && publisher.progress !== this.#progress && !context.halted) {
+      this.#progress = publisher.progress;
       yield nextTurn().then(nextTurn);
     }
   }
 
-  #awaited(): Set<Group> {
-    const members = [...this.#parts.groups.members];
-    return new Set(members.filter((member) => member.attended).map(({ group }) => group));
+  get #awaited(): Consumer[] {
+    const attended = [...this.#parts.context.members].filter((member) => member.attended);
+    return [...new Set(attended.map(({ consumer }) => consumer))];
   }
 
   backlog(): number {
     const published = this.#parts.topics.all().reduce((sum, { topic }) => sum + topic.published, 0);
-    this.#flowing = published > this.#published;
+    this.#publishing = published > this.#published;
     this.#published = published;
-    return [...this.#awaited()].reduce((sum, group) => sum + group.lag, 0);
+    return this.#awaited.reduce((sum, consumer) => sum + consumer.lag, 0);
   }
 
   blockers(): Blocker[] {
-    const busy = [...this.#parts.groups.members].filter((member) => member.busy);
-    const taps = [
-      ...[...this.#awaited()].flatMap(({ taps }) => taps.filter((tap) => tap.lag > 0)),
-      ...busy.flatMap(({ group }) => group.lag === 0 ? group.taps.slice(0, 1) : []),
-    ];
-    if (!this.#flowing) return taps;
+    const behind = this.#awaited.filter(({ hasMembers }) => hasMembers)
+      .flatMap(({ assignments }) => assignments.filter(({ lag }) => lag > 0));
+    const busy = [...this.#parts.context.members].filter((member) =>
+      !member.idle && member.attended
+    );
+    const blockers = [...behind, ...busy.flatMap((member) => member.blockers)];
+    if (!this.#publishing) return blockers;
     const diagnose = () => "a publisher keeps going: stop your sources before you drain or close";
-    return taps.map(({ name, topic }) => ({ name, topic, diagnose }));
+    return blockers.map(({ name, topic }) => ({ name, topic, diagnose }));
   }
 }

@@ -7,6 +7,7 @@ import {
   type Rule,
   type Rules,
 } from "../base/check.ts";
+import { refuseOtherVersion } from "../base/copies.ts";
 import {
   DURATION,
   FUNCTION,
@@ -17,8 +18,8 @@ import {
   oneOf,
   PLAIN_OBJECT,
 } from "../base/rules.ts";
+import type { StatedConfig } from "../storage/config.ts";
 import { OPEN } from "../storage/engine.ts";
-import type { Stated } from "../storage/topic.ts";
 import type { BrokerOptions, Schema, TopicOptions } from "./types.ts";
 
 const DEFAULT_RETAINED = 1_000_000;
@@ -52,6 +53,7 @@ const BROKER_OPTIONS: Rules = {
 };
 
 export function checkBrokerOptions(options: BrokerOptions): void {
+  refuseOtherVersion(options?.engine, OPEN, "create a broker");
   checkOptions(options, BROKER_OPTIONS, "create a broker");
   for (const [name, topic] of Object.entries(options.topics ?? {})) {
     check(name, NAME, "the name", "configure", name);
@@ -59,12 +61,12 @@ export function checkBrokerOptions(options: BrokerOptions): void {
   }
 }
 
-export interface Settings extends Stated {
+export interface Settings extends StatedConfig {
   readonly schema: Schema | undefined;
 }
 
 /** A copy, so that changing `options` later changes nothing. */
-function configOf(options: TopicOptions): Stated["own"] {
+function configOf(options: TopicOptions): StatedConfig["own"] {
   const { capacity, partitions, maxWaiting, clone, retention } = options;
   const config = {
     capacity,

@@ -1,17 +1,17 @@
+import { nextTurn } from "../base/pace.ts";
 import { overlay } from "../base/rules.ts";
-import type { Context } from "../delivery/context.ts";
+import { Context } from "../delivery/context.ts";
+import { type DeadLetterLimits, DeadLetterQueue } from "../delivery/dead_letter_queue.ts";
 import { Monitor } from "../delivery/monitor.ts";
-import { DeadLetterOffice, type OfficeOptions } from "../delivery/office.ts";
-import { OPEN, type Store } from "../storage/engine.ts";
-import type { Host } from "../storage/host.ts";
 import { openMemory } from "../engines/memory/store.ts";
-import { Groups } from "./groups.ts";
+import { type Host, OPEN, type Store } from "../storage/engine.ts";
+import { Consumers } from "./consumers.ts";
 import { Publisher } from "./publisher.ts";
-import { Subscriptions } from "./subscriptions.ts";
+import { Subscriptions } from "./subscribe.ts";
 import { Topics } from "./topics.ts";
 import type { BrokerOptions } from "./types.ts";
 
-const DEFAULT_DEAD_LETTERS: OfficeOptions = { capacity: 10_000, overflow: "wait" };
+const DEFAULT_DEAD_LETTERS: DeadLetterLimits = { capacity: 10_000, overflow: "wait" };
 
 /** What a broker is made of. */
 export interface Parts {
@@ -19,7 +19,7 @@ export interface Parts {
   readonly store: Store;
   readonly context: Context;
   readonly topics: Topics;
-  readonly groups: Groups;
+  readonly consumers: Consumers;
   readonly publisher: Publisher;
   readonly subscriptions: Subscriptions;
 }
@@ -28,38 +28,39 @@ export interface Parts {
 export function assemble(options: BrokerOptions): Parts {
   const monitor = new Monitor(options.onEvent, options.stallTimeout ?? 5000);
   const host: Host = {
+    nextTurn,
     watch: (wait) => monitor.watch(wait),
     report: (error) => monitor.report(error),
-    reads: (subscription, topic) => groups.reads(subscription, topic),
+    reads: (subscription, topic) => consumers.reads(subscription, topic),
     redrive(letter): boolean {
-      const tap = groups.findTap(letter.subscription, letter.entry.topic);
-      return tap !== undefined && context.office.redrive(letter, tap);
+      const assignment = consumers.findAssignment(letter.subscription, letter.entry.topic);
+      return assignment !== undefined && context.deadLetters.redrive(letter, assignment);
     },
   };
   const store = (options.engine?.[OPEN] ?? openMemory)(host);
-  const topics = new Topics(store, options);
-  const groups = new Groups(store, topics);
-  const limits = overlay(DEFAULT_DEAD_LETTERS, options.deadLetters as Partial<OfficeOptions>);
-  const context: Context = {
+  const limits = overlay(DEFAULT_DEAD_LETTERS, options.deadLetters as Partial<DeadLetterLimits>);
+  const context: Context = new Context({
     monitor,
-    office: new DeadLetterOffice(store.letters, limits, monitor),
+    deadLetters: new DeadLetterQueue(store, limits, monitor),
+    shared: store.shared,
     closeTimeout: options.closeTimeout ?? Infinity,
-    draining: 0,
-    halted: false,
-    closed: false,
-    topicLost(name): void {
-      const slot = topics.find(name);
-      if (slot === undefined) return;
-      groups.dropTopic(slot);
-      slot.topic.forget?.();
+    onConsumerEnded: (consumer) => consumers.ended(consumer),
+    onTopicDeleted(name): void {
+      const handle = topics.find(name);
+      if (handle === undefined) return;
+      consumers.dropTopic(handle);
+      handle.topic.forget();
     },
-  };
+  });
+  const topics: Topics = new Topics(store, options, (topic) => consumers.topicOpened(topic));
+  const consumers = new Consumers(context, store, topics);
   try {
-    groups.restore(context);
+    consumers.restore();
   } catch (error) {
-    store.close?.();
+    store.close();
     throw error;
   }
-  const subscriptions = new Subscriptions(context, store, topics, groups);
-  return { host, store, context, topics, groups, publisher: new Publisher(topics), subscriptions };
+  const publisher = new Publisher(topics);
+  const subscriptions = new Subscriptions(context, topics, consumers, store.durable);
+  return { host, store, context, topics, consumers, publisher, subscriptions };
 }

@@ -1,47 +1,57 @@
 import { onAbort } from "../base/abort.ts";
 import { BOOLEAN, cannot, check, checkOptions, type Rules, SIGNAL } from "../base/check.ts";
 import { pace, paced } from "../base/pace.ts";
+import type { Cancel } from "../base/queue.ts";
 import { FUNCTION, PLAIN_OBJECT, TEXT } from "../base/rules.ts";
 import { show } from "../base/show.ts";
 import { type Entry, NO_HEADERS, type Receipt, receiptOf } from "../storage/entry.ts";
 import { brokerClosed, InvalidPayloadError } from "../storage/errors.ts";
-import type { Admission, Ticket } from "../storage/line.ts";
-import { ITERABLE, pump } from "./pump.ts";
-import type { Slot, Topics } from "./topics.ts";
+import type { AppendOptions, PendingPublish } from "../storage/publish_queue.ts";
+import { appendAll, PAYLOADS, type Payloads } from "./publish_all.ts";
+import type { TopicHandle, Topics } from "./topics.ts";
 import type { PublishAllOptions, PublishOptions, Schema } from "./types.ts";
 
 const ACTION = "publish to";
 const OPTIONS: Rules = { key: TEXT, headers: PLAIN_OBJECT, signal: SIGNAL, wait: BOOLEAN };
 const ALL_OPTIONS: Rules = { key: FUNCTION, headers: PLAIN_OBJECT, signal: SIGNAL };
-const WAIT: Admission = {};
+const WAIT: AppendOptions = {};
 
 /** Checks what is published, and hands it to its topic. */
 export class Publisher {
-  /** The `publishAll` calls under way, with their topics. */
-  readonly pumps: Map<AbortController, string> = new Map();
-  /** How many messages those have published. */
-  pumped = 0;
   readonly #topics: Topics;
+  /** The way to stop each `publishAll` that is under way, and its topic. */
+  readonly #streams = new Map<AbortController, string>();
+  #progress = 0;
   #closed = false;
 
   constructor(topics: Topics) {
     this.#topics = topics;
   }
 
+  /** Whether a `publishAll` is under way. */
+  get streaming(): boolean {
+    return this.#streams.size > 0;
+  }
+
+  /** A number that changes whenever one of those moves on. */
+  get progress(): number {
+    return this.#progress;
+  }
+
   publish(name: string, payload: unknown, options: PublishOptions | undefined): Promise<Receipt> {
     try {
-      let admission = WAIT;
+      let appendOptions = WAIT;
       let headers = NO_HEADERS;
-      if (options !== undefined) {
+      if (options !== undefined && !isOnlyKey(options)) {
         checkOptions(options, OPTIONS, ACTION, name);
         headers = copyHeaders(name, options.headers);
-        admission = { wait: options.wait, signal: options.signal };
+        appendOptions = { wait: options.wait, signal: options.signal };
         options.signal?.throwIfAborted();
       }
-      const slot = this.#slot(name);
-      const entry = draft(slot, payload, options?.key, headers);
-      const ticket = this.#append(slot, entry, admission);
-      if (ticket !== undefined) return paced(ticket.promise);
+      const handle = this.#handle(name);
+      const entry = createEntry(handle, payload, options?.key, headers);
+      const pending = this.#append(handle, entry, appendOptions);
+      if (pending !== undefined) return paced(pending.promise);
       // Not through `paced`: resolving with a fresh literal spares the search for its `then`.
       const turn = pace();
       return turn === undefined ? Promise.resolve(receiptOf(entry)) : receiptAfter(turn, entry);
@@ -50,48 +60,62 @@ export class Publisher {
     }
   }
 
-  async publishAll(name: string, source: unknown, options?: PublishAllOptions): Promise<number> {
+  async publishAll(name: string, payloads: Payloads, options?: PublishAllOptions): Promise<number> {
     checkOptions(options, ALL_OPTIONS, ACTION, name);
-    check(source, ITERABLE, "payloads", ACTION, name);
+    check(payloads, PAYLOADS, "payloads", ACTION, name);
     const { key: keyOf, signal } = options ?? {};
     const headers = copyHeaders(name, options?.headers);
-    this.#slot(name);
+    this.#handle(name);
+    const append = (payload: unknown, appendOptions: AppendOptions) => {
+      const key = keyOf?.(payload);
+      if (key !== undefined) check(key, TEXT, "what key() returns", ACTION, name);
+      const handle = this.#handle(name);
+      this.#progress++;
+      return this.#append(handle, createEntry(handle, payload, key, headers), appendOptions);
+    };
+    const awaitRoom = (partition: number) => {
+      this.#progress++;
+      return this.#topics.find(name)?.topic.awaitRoom(partition);
+    };
     const stop = new AbortController();
-    const abort = () => stop.abort(signal!.reason);
-    const watch = signal?.aborted ? void abort() : signal && onAbort(signal, abort);
-    this.pumps.set(stop, name);
+    let abortWatch: Cancel | undefined;
+    if (signal?.aborted) stop.abort(signal.reason);
+    else if (signal) abortWatch = onAbort(signal, () => stop.abort(signal.reason));
+    this.#streams.set(stop, name);
     try {
-      return await pump(source as Iterable<unknown>, stop, (payload, admission) => {
-        const key = keyOf?.(payload);
-        if (key !== undefined) check(key, TEXT, "what key() returns", ACTION, name);
-        const slot = this.#slot(name);
-        this.pumped++;
-        return this.#append(slot, draft(slot, payload, key, headers), admission);
-      });
+      return await appendAll(payloads, stop, append, awaitRoom);
     } finally {
-      watch?.cancel();
-      this.pumps.delete(stop);
+      abortWatch?.cancel();
+      this.#streams.delete(stop);
     }
   }
 
-  #slot(name: string): Slot {
+  #handle(name: string): TopicHandle {
     if (this.#closed) throw brokerClosed(ACTION, name);
     return this.#topics.get(name, "publish");
   }
 
-  #append(slot: Slot, entry: Entry, admission: Admission): Ticket | undefined {
-    if (!slot.open) this.#topics.open([slot]);
-    return slot.topic.append(entry, admission);
+  #append(handle: TopicHandle, entry: Entry, options: AppendOptions): PendingPublish | undefined {
+    if (!handle.open) this.#topics.open([handle]);
+    return handle.topic.append(entry, options);
   }
 
   /** Refuses all publishes from now on, waiting ones too. */
   close(): void {
     this.#closed = true;
     for (const { topic } of this.#topics.all()) {
-      topic.turnAway(() => brokerClosed(ACTION, topic.name));
+      topic.rejectPending(() => brokerClosed(ACTION, topic.name));
     }
-    for (const [stop, name] of this.pumps) stop.abort(brokerClosed(ACTION, name));
+    for (const [stop, name] of this.#streams) stop.abort(brokerClosed(ACTION, name));
   }
+}
+
+/** Whether `options` is `{ key: text }`. A full check would cost half as much as the publish. */
+function isOnlyKey(options: PublishOptions): boolean {
+  for (const name in options) {
+    if (name !== "key") return false;
+  }
+  return typeof options?.key === "string";
 }
 
 function receiptAfter(turn: Promise<unknown>, entry: Entry): Promise<Receipt> {
@@ -99,14 +123,14 @@ function receiptAfter(turn: Promise<unknown>, entry: Entry): Promise<Receipt> {
   return turn.then(() => receipt);
 }
 
-function draft(
-  slot: Slot,
+function createEntry(
+  handle: TopicHandle,
   payload: unknown,
   key: string | undefined,
   headers: Entry["headers"],
 ): Entry {
-  const { name: topic, config: { clone } } = slot.topic;
-  const { schema } = slot.settings;
+  const { name: topic, config: { clone } } = handle.topic;
+  const { schema } = handle.settings;
   if (schema !== undefined) validate(topic, payload, schema);
   if (clone) payload = snapshot(topic, payload);
   return { id: "", topic, partition: 0, offset: 0, timestamp: NaN, key, headers, payload, clone };

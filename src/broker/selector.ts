@@ -1,6 +1,6 @@
 import { check, isObject, type Rule } from "../base/check.ts";
 import { isLabel, NAME } from "../base/rules.ts";
-import type { GroupSpec } from "../storage/follower.ts";
+import type { GroupSpec } from "../storage/engine.ts";
 
 export type Selector = GroupSpec["topics"];
 
@@ -16,7 +16,7 @@ const PATTERN: Rule = {
   is: (value) => typeof value === "string" && isLabel(value) && !/(^|\.)>\./.test(value),
 };
 
-/** Checks the first argument of `subscribe`, and gives it in a form that can be compared. */
+/** Checks the first argument of `subscribe`, and returns it in a form that can be compared. */
 export function selectorOf(topics: unknown): Selector {
   check(topics, TOPICS, "topics", "subscribe");
   if (isObject(topics)) {
@@ -31,6 +31,11 @@ export function selectorOf(topics: unknown): Selector {
 /** What error messages and generated names call it. */
 export function labelOf(selector: Selector): string {
   return "match" in selector ? selector.match : selector.join(",");
+}
+
+/** What every name that a pattern matches starts with. */
+export function prefixOf(pattern: string): string {
+  return pattern.split(/[*>]/)[0]!;
 }
 
 export function selects(selector: Selector, name: string): boolean {

@@ -1,9 +1,10 @@
 import { nextTurn } from "../base/pace.ts";
-import type { Cancel } from "../base/queue.ts";
-import { startTimer } from "../base/timer.ts";
-import { Mark } from "../delivery/mark.ts";
+import { after } from "../channel/cases.ts";
+import { select } from "../channel/select.ts";
+import { Barrier } from "../delivery/barrier.ts";
 import type { Member } from "../delivery/member.ts";
-import { Reader } from "../delivery/reader.ts";
+import { Delivery } from "../delivery/message.ts";
+import { PullMember } from "../delivery/pull_member.ts";
 import { BrokerClosedError } from "../storage/errors.ts";
 import { Drain } from "./drain.ts";
 import type { Parts } from "./parts.ts";
@@ -11,83 +12,89 @@ import type { CloseResult } from "./types.ts";
 
 /** The closing of a broker: drain, then end everything in one step, then close the engine. */
 export class Shutdown {
-  readonly result: Promise<CloseResult>;
   readonly #parts: Parts;
   readonly #deadline = new AbortController();
-  readonly #timers: Cancel[] = [];
+  readonly #result: Promise<CloseResult>;
   #abandoned = 0;
-  #over = false;
 
   constructor(parts: Parts) {
     this.#parts = parts;
-    this.result = this.#run();
+    this.#result = this.#run();
   }
 
-  /** Every call of `close` can make it less patient, and none more. */
-  hurry(timeout: number, drain: boolean): void {
-    const { context, groups } = this.#parts;
-    if (this.#over) return;
-    if (timeout === 0) this.#deadline.abort();
-    else this.#timers.push(startTimer(timeout, () => this.#deadline.abort()));
-    if (drain || context.closed) return;
-    context.halted = true;
-    for (const { group } of groups.members) group.changed();
+  /** Waits for the result. Every call of `close` can make it less patient, and none more. */
+  async wait(timeout: number, drain: boolean): Promise<CloseResult> {
+    const { context } = this.#parts;
+    if (!drain && !context.closed) context.halt();
+    const cases = { closed: this.#result, late: after(timeout) };
+    if (timeout === 0 || (await select(cases, { priority: true })).key === "late") {
+      this.#deadline.abort();
+    }
+    return { ...await this.#result };
   }
 
   async #run(): Promise<CloseResult> {
-    const { context, store } = this.#parts;
+    const { context: { monitor, deadLetters }, store } = this.#parts;
     const { signal } = this.#deadline;
     try {
       await new Drain(this.#parts, "Closing is", signal).run(() => this.#end());
     } catch (error) {
-      if (!signal.aborted) context.monitor.report(error);
+      if (!signal.aborted) monitor.report(error);
       this.#end();
     }
     // Calls on dead letters that are under way finish, on an engine that answers at once.
-    if (context.office.settling()) await nextTurn();
+    if (deadLetters.flushing()) await nextTurn();
     // An engine that cannot be reached must not keep the broker from closing.
-    const counted = context.office.count().catch((error) => (context.monitor.report(error), 0));
-    await store.close?.(signal);
-    const deadLetters = await counted;
-    this.#over = true;
-    for (const timer of this.#timers) timer.cancel();
-    return { abandoned: this.#abandoned, deadLetters };
+    const counted = deadLetters.count().catch((error) => {
+      monitor.report(error);
+      return 0;
+    });
+    await store.close(signal);
+    monitor.flush();
+    return { abandoned: this.#abandoned, deadLetters: await counted };
   }
 
   #end(): void {
-    const { context, store, groups, publisher } = this.#parts;
+    const { context, store } = this.#parts;
     const error = new BrokerClosedError("The broker closed before all messages were settled");
-    context.closed = context.halted = true;
-    context.office.close();
-
     // In memory, a subscription that no loop is reading stays readable to its end.
     const stays = (member: Member) => member.active && !member.attended && !store.durable;
-    const members = [...groups.members];
-    const stopped = members.filter((member) => !stays(member));
-    const live = groups.all();
-    const losses = new Map<string, number>();
-    for (const { name, group, holding } of stopped) {
-      if (!live.has(group)) losses.set(name, holding);
+    const members = [...context.members];
+    const staying = members.filter(stays);
+    let abandoned: Delivery[] = [];
+    context.close(() => {
+      abandoned = this.#stop(members.filter((member) => !stays(member)), error);
+    });
+    for (const member of staying) {
+      for (const lane of member.lanes) lane.stopAckTimer();
+      if (!member.bounded) member.endAt(new Barrier(member.consumer, "end"));
     }
-    for (const member of stopped) member.unpark();
+    // Last, since abort listeners are user code.
+    for (const delivery of abandoned) Delivery.abort(delivery, error);
+  }
+
+  /** Ends `members` and publishers, and reports what is lost. Returns the deliveries to abort. */
+  #stop(members: Member[], error: Error): Delivery[] {
+    const { context, store, publisher } = this.#parts;
+    // A group's label changes as its members end.
+    const labels = new Map([...context.consumers].map((consumer) => [consumer, consumer.label]));
+    const losses: [string, number][] = members
+      .filter(({ consumer }) => !labels.has(consumer))
+      .map(({ name, inFlight }) => [name, inFlight]);
+    for (const member of members) member.stopWaiting();
     publisher.close();
-    const attempts = stopped.flatMap((member) => member.abandon());
-    for (const member of stopped) {
-      member.end(member instanceof Reader && member.group.lag > 0 ? { error } : undefined);
+    const deliveries = members.flatMap((member) => member.abandon());
+    for (const member of members) {
+      const cutShort = member instanceof PullMember && member.consumer.lag > 0;
+      member.end(cutShort ? { error } : undefined);
     }
-    for (const group of live) {
-      group.rouse();
-      if (group.members.size > 0) continue;
-      for (const tap of group.taps) tap.close();
-      if (!group.shared || !store.durable) losses.set(group.label, group.lag);
-    }
-    context.halted = false;
-    for (const member of members.filter(stays)) {
-      for (const attempt of member.hand.values()) attempt.stopTimer();
-      if (!member.until) member.endAt(Mark.at(member.group.taps, "end"));
+    for (const [consumer, label] of labels) {
+      consumer.stopSleepers();
+      if (consumer.hasMembers) continue;
+      for (const assignment of consumer.assignments) assignment.close();
+      if (!consumer.grouped || !store.durable) losses.push([label, consumer.lag]);
     }
     this.#abandoned = context.monitor.abandoned(losses);
-    // Last, since abort listeners are user code.
-    for (const attempt of attempts) attempt.abort(error);
+    return deliveries;
   }
 }

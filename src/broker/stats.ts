@@ -1,24 +1,24 @@
 import type { Parts } from "./parts.ts";
-import type { Slot } from "./topics.ts";
+import { assignmentsOf, type TopicHandle } from "./topics.ts";
 import type { BrokerStats, TopicStats } from "./types.ts";
 
 export async function collectStats({ store, topics, context }: Parts): Promise<BrokerStats> {
-  if (store.refresh) await store.refresh();
-  for (const name of store.topicNames?.() ?? []) {
+  if (store.shared) await store.shared.refresh();
+  for (const name of store.topicNames("")) {
     if (!topics.full && !topics.find(name)) topics.open([topics.get(name, "read stats")]);
   }
   const [deadLetters, ...described] = await Promise.all([
-    context.office.count(),
+    context.deadLetters.count(),
     ...topics.all().map(describe),
   ]);
   return { deadLetters, topics: described };
 }
 
 /** On an engine that answers at once, every figure is of the moment of the call. */
-async function describe(slot: Slot): Promise<TopicStats> {
-  const { topic } = slot;
-  const shape = topic.describe();
-  const { held, partitions, elsewhere = [] } = shape instanceof Promise ? await shape : shape;
+async function describe(handle: TopicHandle): Promise<TopicStats> {
+  const { topic } = handle;
+  const state = topic.describe();
+  const { held, partitions, elsewhere = [] } = state instanceof Promise ? await state : state;
   const idle = { inFlight: 0, acknowledged: 0, retried: 0, deadLettered: 0, skipped: 0 };
   return {
     name: topic.name,
@@ -27,12 +27,7 @@ async function describe(slot: Slot): Promise<TopicStats> {
     waitingPublishers: topic.waiting,
     partitions,
     subscriptions: [
-      ...slot.taps.map((tap) => {
-        tap.group.interrupt();
-        const { name, lag, inFlight, acknowledged, retried, deadLettered, skipped } = tap;
-        const members = tap.group.members.size;
-        return { name, members, lag, inFlight, acknowledged, retried, deadLettered, skipped };
-      }),
+      ...assignmentsOf(handle).map(({ stats }) => stats),
       ...elsewhere.map(({ name, lag }) => ({ name, members: 0, lag, ...idle })),
     ],
   };

@@ -1,47 +1,46 @@
 import { cannot, check } from "../base/check.ts";
 import { Place, Queue } from "../base/queue.ts";
 import { NAME } from "../base/rules.ts";
-import type { Group } from "../delivery/group.ts";
-import type { Tap } from "../delivery/tap.ts";
-import type { Store } from "../storage/engine.ts";
-import type { Topic } from "../storage/topic.ts";
+import type { Assignment } from "../delivery/assignment.ts";
+import type { Store, Topic } from "../storage/engine.ts";
+import { NameIndex } from "./name_index.ts";
 import { defaultsOf, type Settings, settingsOf } from "./options.ts";
+import { prefixOf, selects } from "./selector.ts";
 import type { BrokerOptions, TopicOptions } from "./types.ts";
 
-/** A topic as the broker knows it. */
-export class Slot {
+/** What the broker keeps about a topic. Only `Topics` changes it. */
+interface MutableHandle {
   readonly topic: Topic;
   settings: Settings;
-  /** Whether the broker has it. A draft is dropped if the call that needed it is refused. */
-  open = false;
-  /** Its place in the order of use. A topic that was configured has none, and is never forgotten. */
-  recency: Place<Slot> | undefined;
+  /** A handle starts as a draft, which is dropped if the call that needed it is refused. */
+  open: boolean;
+  /** Its place in the order of use. A topic that was configured has none, and is never evicted. */
+  recency: Place<TopicHandle> | undefined;
+}
 
-  constructor(topic: Topic, settings: Settings, configured: boolean) {
-    this.topic = topic;
-    this.settings = settings;
-    this.recency = configured ? undefined : new Place(this);
-  }
+export type TopicHandle = Readonly<MutableHandle>;
 
-  get taps(): Tap<Group>[] {
-    return [...this.topic.followers] as Tap<Group>[];
-  }
+export function assignmentsOf({ topic }: TopicHandle): Assignment[] {
+  return [...topic.subscribers] as Assignment[];
 }
 
 /** A broker's open topics, of which there are at most `maxTopics`. */
 export class Topics {
-  onOpen: (topic: Topic) => void = () => {};
   readonly #store: Store;
+  readonly #onOpen: (topic: Topic) => void;
   readonly #max: number;
   readonly #defaults: Settings;
   readonly #configured = new Map<string, Settings>();
-  readonly #open = new Map<string, Slot>();
-  /** Topics that might be forgotten, least recently used first. */
-  readonly #recent = new Queue<Slot>();
-  #latest: Slot | undefined;
+  readonly #open = new Map<string, MutableHandle>();
+  /** The names of the open topics. Only a broker that has seen a pattern pays for it. */
+  #index: NameIndex<string> | undefined;
+  /** Topics that might be evicted, least recently used first. */
+  readonly #recent = new Queue<TopicHandle>();
+  #latest: TopicHandle | undefined;
 
-  constructor(store: Store, options: BrokerOptions) {
+  constructor(store: Store, options: BrokerOptions, onOpen: (topic: Topic) => void) {
     this.#store = store;
+    this.#onOpen = onOpen;
     this.#max = options.maxTopics ?? 100_000;
     this.#defaults = defaultsOf(options.defaults);
     for (const [name, topic] of Object.entries(options.topics ?? {})) {
@@ -53,114 +52,144 @@ export class Topics {
     return this.#open.size >= this.#max;
   }
 
-  all(): Slot[] {
+  all(): TopicHandle[] {
     return [...this.#open.values()];
   }
 
-  find(name: string): Slot | undefined {
+  find(name: string): TopicHandle | undefined {
     return this.#open.get(name);
   }
 
+  /** The names of the topics, open or stored, that a pattern matches. */
+  matching(match: string): Set<string> {
+    if (this.#index === undefined) {
+      this.#index = new NameIndex();
+      for (const name of this.#open.keys()) this.#index.add(name, name);
+    }
+    const names = new Set(this.#index.matching(match));
+    for (const name of this.#store.topicNames(prefixOf(match))) {
+      if (selects({ match }, name)) names.add(name);
+    }
+    return names;
+  }
+
   /** The open topic of that name, or else a draft of it. Counts as a use. */
-  get(name: string, action: string): Slot {
-    // Publishers tend to stay on one topic, and that one is touched already.
+  get(name: string, action: string): TopicHandle {
+    // Publishers tend to stay on one topic, and that one is the most recently used already.
     const latest = this.#latest;
-    return latest !== undefined && latest.topic.name === name ? latest : this.#look(name, action);
+    if (latest !== undefined && latest.topic.name === name) return latest;
+    const handle = this.#open.get(name);
+    if (handle === undefined) return this.#draft(name, action);
+    this.touch(handle);
+    return handle;
   }
 
-  #look(name: string, action: string): Slot {
-    const slot = this.#open.get(name);
-    if (slot === undefined) return this.#draft(name, action);
-    this.touch(slot);
-    return slot;
-  }
-
-  touch(slot: Slot): void {
-    const { recency } = this.#latest = slot;
+  touch(handle: TopicHandle): void {
+    const { recency } = handle;
+    this.#latest = handle;
     if (recency === undefined || this.#recent.last === recency) return;
     recency.cancel();
     this.#recent.append(recency);
   }
 
-  #draft(name: string, action: string, options?: TopicOptions): Slot {
+  #draft(name: string, action: string, options?: TopicOptions): MutableHandle {
     check(name, NAME, "a topic name", action);
     const configured = this.#configured.get(name);
     const base = configured ?? this.#defaults;
     const settings = options ? settingsOf(base, options, true) : base;
-    return new Slot(this.#store.topic(name, settings), settings, !!(configured ?? options));
+    const topic = this.#store.topic(name, settings);
+    const handle: MutableHandle = { topic, settings, open: false, recency: undefined };
+    if (!configured && !options) handle.recency = new Place(handle);
+    return handle;
   }
 
   /**
-   * Opens the drafts among `slots`, forgetting other topics to make room. If there is not
-   * enough, nothing changes. Those that are `owed` to a subscription open whatever the limit,
-   * and displace nothing, since a stored group may have yet to claim it.
+   * Opens the drafts among `handles`, evicting other topics to make room. If there is not enough,
+   * it throws and nothing changes.
    */
-  open(slots: readonly Slot[], owed = false): void {
-    const drafts = slots.filter((slot) => !slot.open);
-    if (drafts.length === 0) return;
-    const excess = owed ? 0 : Math.min(drafts.length, this.#open.size + drafts.length - this.#max);
-    const unused = excess > 0 ? this.#unused(excess, slots) : [];
+  open(handles: readonly TopicHandle[]): void {
+    const drafts = handles.filter((handle) => !handle.open);
+    const excess = Math.min(drafts.length, this.#open.size + drafts.length - this.#max);
+    const unused = excess > 0 ? this.#unused(excess, handles) : [];
     if (unused.length < excess) {
       throw new RangeError(
         `${cannot("create topic", drafts[0]!.topic.name)}: maxTopics (${this.#max}) is reached, ` +
           "and every topic is configured, subscribed to or has unsettled messages",
       );
     }
-    for (const slot of unused) {
-      this.#remove(slot);
-      slot.topic.forget?.();
+    for (const handle of unused) {
+      this.#remove(handle);
+      handle.topic.forget();
     }
-    for (const slot of drafts) {
-      slot.open = true;
-      this.#open.set(slot.topic.name, slot);
-      this.touch(slot);
-      this.onOpen(slot.topic);
-    }
+    for (const draft of drafts) this.#add(draft);
   }
 
-  #unused(count: number, keep: readonly Slot[]): Slot[] {
-    const unused: Slot[] = [];
+  /**
+   * Opens a topic that a subscription is owed, whatever the limit. It evicts nothing, since a
+   * stored group may have yet to claim what would go.
+   */
+  openPastLimit(name: string): TopicHandle {
+    const handle = this.get(name, "subscribe");
+    if (!handle.open) this.#add(handle);
+    return handle;
+  }
+
+  #add(handle: MutableHandle): void {
+    const { name } = handle.topic;
+    handle.open = true;
+    this.#open.set(name, handle);
+    this.#index?.add(name, name);
+    this.touch(handle);
+    this.#onOpen(handle.topic);
+  }
+
+  #unused(count: number, keep: readonly TopicHandle[]): TopicHandle[] {
+    const unused: TopicHandle[] = [];
     for (let left = this.#recent.size; left > 0 && unused.length < count; left--) {
-      const slot = this.#recent.shift()!;
-      const { topic, taps } = slot;
-      // A topic that is named is out of the running until a use or an unsubscribe touches it.
-      if (taps.some((tap) => !("match" in tap.group.spec.topics))) continue;
+      const handle = this.#recent.shift()!;
+      const { topic } = handle;
+      const assignments = assignmentsOf(handle);
+      // One that a subscription names stays out of the queue until it is used or unsubscribed from.
+      if (assignments.some(({ consumer }) => !("match" in consumer.topics))) continue;
       // One that is busy goes to the back, so that the next search does not pass it again.
-      this.#recent.append(slot.recency!);
-      if (keep.includes(slot) || topic.waiting > 0 || topic.settling()) continue;
-      if (taps.every((tap) => tap.lag === 0)) unused.push(slot);
+      this.#recent.append(handle.recency!);
+      if (keep.includes(handle) || topic.waiting > 0 || topic.flushing()) continue;
+      if (assignments.every(({ lag }) => lag === 0)) unused.push(handle);
     }
     this.#latest = undefined;
     return unused;
   }
 
   async configure(name: string, options: TopicOptions): Promise<void> {
-    const slot = this.#open.get(name) ?? this.#draft(name, "create a topic", options);
-    const settings = settingsOf(slot.settings, options, true);
-    if (!slot.open) slot.topic.verify?.();
-    this.open([slot]);
-    const pending = slot.topic.configure(settings);
+    const handle = this.#open.get(name) ?? this.#draft(name, "create a topic", options);
+    const settings = settingsOf(handle.settings, options, true);
+    if (!handle.open) handle.topic.verify();
+    this.open([handle]);
+    const pending = handle.topic.configure(settings);
     if (pending) await pending;
-    slot.settings = settings;
-    slot.recency?.cancel();
-    slot.recency = undefined;
+    handle.settings = settings;
+    handle.recency?.cancel();
+    handle.recency = undefined;
   }
 
-  /** Drops a topic and its taps. Gives the taps. */
-  drop(slot: Slot): Tap<Group>[] {
-    // Publishers go first, or closing the taps would let them in.
-    slot.topic.turnAway(() =>
-      new Error(`${cannot("publish to", slot.topic.name)}: the topic was deleted`)
+  /** Lets go of a topic that is deleted, and returns the assignments that it had. */
+  drop(handle: TopicHandle): Assignment[] {
+    const { topic } = handle;
+    // Publishers go first, or closing the assignments would let them in.
+    topic.rejectPending(() =>
+      new Error(`${cannot("publish to", topic.name)}: the topic was deleted`)
     );
-    return this.#remove(slot);
+    return this.#remove(handle);
   }
 
-  #remove(slot: Slot): Tap<Group>[] {
-    const { taps } = slot;
-    this.#open.delete(slot.topic.name);
+  #remove(handle: TopicHandle): Assignment[] {
+    const { name } = handle.topic;
+    const assignments = assignmentsOf(handle);
+    this.#open.delete(name);
+    this.#index?.delete(name, name);
     this.#latest = undefined;
-    slot.recency?.cancel();
-    for (const tap of taps) tap.group.unfollow(tap);
-    return taps;
+    handle.recency?.cancel();
+    for (const assignment of assignments) assignment.consumer.unassign(assignment);
+    return assignments;
   }
 }

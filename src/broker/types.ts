@@ -1,7 +1,7 @@
 // The public face of the broker: its options, its results, and how topic types reach messages.
 
 import type { BrokerEvent, DeadLetter } from "../delivery/events.ts";
-import type { Message } from "../delivery/types.ts";
+import type { Message, SubscriptionStats } from "../delivery/types.ts";
 import type { DeadLetterFilter, Engine } from "../storage/engine.ts";
 import type { MessageData } from "../storage/entry.ts";
 import type { PayloadIssue } from "../storage/errors.ts";
@@ -109,7 +109,7 @@ export interface PublishOptions {
 
 /** Options of `publishAll`. */
 export interface PublishAllOptions<Payload = unknown> {
-  /** Gives each payload's key. */
+  /** Returns each payload's key. */
   key?: ((payload: Payload) => string | undefined) | undefined;
   /** The headers of every message. */
   headers?: Readonly<Record<string, string>> | undefined;
@@ -146,26 +146,6 @@ export interface DeadLetters<Topics = Record<string, unknown>> {
   redrive(filter?: DeadLetterFilter): Promise<number>;
   /** Discards the letters that match, and resolves with their number. */
   remove(filter?: DeadLetterFilter): Promise<number>;
-}
-
-/** The state of one subscription or group on one topic. */
-export interface SubscriptionStats {
-  /** Its name. */
-  name: string;
-  /** How many members it has in this broker. */
-  members: number;
-  /** Messages that are not yet settled. */
-  lag: number;
-  /** Messages in hand. */
-  inFlight: number;
-  /** Messages that were acknowledged. */
-  acknowledged: number;
-  /** Attempts that failed and were to be repeated. */
-  retried: number;
-  /** Messages that became dead letters. */
-  deadLettered: number;
-  /** Messages that `slow: "skip"` dropped. */
-  skipped: number;
 }
 
 /** The state of one topic. */

@@ -1,12 +1,13 @@
 import { onAbort } from "../base/abort.ts";
+import { sharedSymbol } from "../base/copies.ts";
 import type { Cancel } from "../base/queue.ts";
 
-/** What `poll` gives when the case would have to wait. */
-export const PENDING: unique symbol = Symbol("pending");
-/** What `poll` gives when the source is closed and drained. */
-export const DONE: unique symbol = Symbol("done");
+/** What `poll` returns when the case would have to wait. */
+export const PENDING: unique symbol = sharedSymbol("pending") as never;
+/** What `poll` returns when the source is closed and drained. */
+export const DONE: unique symbol = sharedSymbol("done") as never;
 /** The key under which a channel, subscription or timeout keeps its {@linkcode Case}. */
-export const CASE: unique symbol = Symbol("case");
+export const CASE: unique symbol = sharedSymbol("case") as never;
 
 /** Someone waiting on a case. One method is called, once, and none runs user code. */
 export interface Waiter<T> {
@@ -22,7 +23,7 @@ export interface Case<T> {
   check?(): void;
   /** Runs as a select begins, whether or not this case will win. */
   enter?(): void;
-  /** `false` only if `poll` would give `PENDING`. Changes nothing. */
+  /** `false` only if `poll` would return `PENDING`. Changes nothing. */
   ready(): boolean;
   /** Takes effect if it can do so now. Throws if the effect is a failure. */
   poll(): T | typeof PENDING | typeof DONE;
@@ -42,12 +43,24 @@ export function waitOn<T>(
   signal: AbortSignal | undefined,
 ): Promise<T> {
   return new Promise((resolve, reject) => {
-    if (signal === undefined) return void source.wait({ resolve, reject });
+    if (signal === undefined) {
+      source.wait({ resolve, reject });
+      return;
+    }
     signal.throwIfAborted();
     const wait = source.wait({
-      resolve: (value) => (watch.cancel(), resolve(value)),
-      reject: (error) => (watch.cancel(), reject(error)),
+      resolve(value): void {
+        watch.cancel();
+        resolve(value);
+      },
+      reject(error): void {
+        watch.cancel();
+        reject(error);
+      },
     });
-    const watch = onAbort(signal, () => (wait.cancel(), reject(signal.reason)));
+    const watch = onAbort(signal, () => {
+      wait.cancel();
+      reject(signal.reason);
+    });
   });
 }

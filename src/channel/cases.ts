@@ -4,7 +4,7 @@
 import { onAbort } from "../base/abort.ts";
 import { check, DELAY } from "../base/check.ts";
 import { Queue } from "../base/queue.ts";
-import { startTimer } from "../base/timer.ts";
+import { Countdown } from "../base/timer.ts";
 import { CASE, type Case, PENDING, type Selectable } from "./case.ts";
 
 /**
@@ -21,17 +21,13 @@ import { CASE, type Case, PENDING, type Selectable } from "./case.ts";
  */
 export function after(ms: number): Selectable<undefined> {
   check(ms, DELAY, "the delay", "create a timeout");
-  let deadline = Date.now() + ms;
-  const ready = () => Date.now() >= deadline;
+  const countdown = new Countdown(ms);
+  const ready = () => countdown.left === 0;
   return {
     [CASE]: {
       ready,
       poll: () => ready() ? undefined : PENDING,
-      wait: (waiter) =>
-        startTimer(deadline - Date.now(), () => {
-          deadline = 0; // A timer can run a little ahead of the clock.
-          waiter.resolve(undefined);
-        }),
+      wait: (waiter) => countdown.onEnd(() => waiter.resolve(undefined)),
     },
   };
 }

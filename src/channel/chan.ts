@@ -65,13 +65,15 @@ export class Chan<T> implements Case<T> {
   close(closure: [reason?: unknown]): void {
     if (this.closure !== undefined) return;
     this.closure = closure;
-    for (let waiter; (waiter = this.receivers.shift());) {
+    while (this.receivers.size > 0) {
+      const waiter = this.receivers.shift()!;
       if (closure.length > 0) waiter.reject(closure[0]);
       else if (waiter.end) waiter.end();
       else waiter.reject(closedToReceiver());
     }
-    for (let sender; (sender = this.#senders?.shift());) {
-      sender.waiter.reject(closedToSender(sender.value));
+    while (this.#senders?.size) {
+      const { value, waiter } = this.#senders.shift()!;
+      waiter.reject(closedToSender(value));
     }
   }
 }

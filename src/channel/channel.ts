@@ -1,4 +1,4 @@
-import { checkOptions, number, ONLY_SIGNAL, type Rules } from "../base/check.ts";
+import { checkOptions, isObject, number, ONLY_SIGNAL, type Rules } from "../base/check.ts";
 import { paced, SETTLED } from "../base/pace.ts";
 import { CASE, type Case, DONE, PENDING, type Selectable, waitOn } from "./case.ts";
 import { Chan, Send } from "./chan.ts";
@@ -17,6 +17,12 @@ export interface WaitOptions {
   signal?: AbortSignal | undefined;
 }
 
+/** Options of {@linkcode Channel.send}, by their name in `@std/async`. */
+export type ChannelSendOptions = WaitOptions;
+
+/** Options of {@linkcode Channel.receive}, by their name in `@std/async`. */
+export type ChannelReceiveOptions = WaitOptions;
+
 /** What {@linkcode Channel.tryReceive} found. */
 export type ChannelReceiveResult<T> =
   | { state: "ok"; value: T }
@@ -26,6 +32,12 @@ export type ChannelReceiveResult<T> =
 const OPTIONS: Rules = {
   capacity: number("an integer of at least 0", (value) => Number.isInteger(value) && value >= 0),
 };
+
+/** As in `@std/async`, anything that has a `signal` serves, such as a `Request`. */
+function checkWaitOptions(options: WaitOptions, action: string): void {
+  const hasSignal = isObject(options) && "signal" in options;
+  checkOptions(hasSignal ? { signal: options.signal } : options, ONLY_SIGNAL, action);
+}
 
 /**
  * A bounded queue between asynchronous tasks. Waiting senders and receivers are
@@ -71,9 +83,9 @@ export class Channel<T> implements Selectable<T>, AsyncIterable<T>, Disposable, 
    * `ChannelClosedError` if the channel closes first. The signal is consulted only
    * if the call has to wait, and an aborted send is never received.
    */
-  send(value: T, options?: WaitOptions): Promise<void> {
+  send(value: T, options?: ChannelSendOptions): Promise<void> {
     try {
-      if (options !== undefined) checkOptions(options, ONLY_SIGNAL, "send");
+      if (options !== undefined) checkWaitOptions(options, "send");
       const chan = this.#chan;
       if (chan.closure !== undefined) throw closedToSender(value);
       return paced(chan.offer(value) ? SETTLED : waitOn(new Send(chan, value), options?.signal));
@@ -87,9 +99,9 @@ export class Channel<T> implements Selectable<T>, AsyncIterable<T>, Disposable, 
    * with the reason for closing or a `ChannelClosedError`. The signal is consulted
    * only if the call has to wait, and an aborted receive takes nothing.
    */
-  receive(options?: WaitOptions): Promise<T> {
+  receive(options?: ChannelReceiveOptions): Promise<T> {
     try {
-      if (options !== undefined) checkOptions(options, ONLY_SIGNAL, "receive");
+      if (options !== undefined) checkWaitOptions(options, "receive");
       const value = this.#chan.poll();
       if (value === DONE) throw closedToReceiver();
       return paced(

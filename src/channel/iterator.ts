@@ -37,8 +37,15 @@ export class ChanIterator<T> implements AsyncIterableIterator<T, undefined> {
       };
       const place = this.#pending.push(end);
       const wait = this.#chan.wait({
-        resolve: (value) => (place.cancel(), resolve({ value, done: false })),
-        reject: (reason) => (place.cancel(), this.#done = true, reject(reason)),
+        resolve(value): void {
+          place.cancel();
+          resolve({ value, done: false });
+        },
+        reject: (reason) => {
+          place.cancel();
+          this.#done = true;
+          reject(reason);
+        },
         end,
       });
     });

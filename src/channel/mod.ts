@@ -20,7 +20,9 @@ export { after } from "./cases.ts";
 export {
   Channel,
   type ChannelOptions,
+  type ChannelReceiveOptions,
   type ChannelReceiveResult,
+  type ChannelSendOptions,
   type WaitOptions,
 } from "./channel.ts";
 export { ChannelClosedError } from "./errors.ts";

@@ -2,6 +2,7 @@
 // The winner withdraws the rest synchronously, which is why exactly one takes effect.
 
 import { BOOLEAN, checkOptions, isObject, type Rules, SIGNAL } from "../base/check.ts";
+import { refuseOtherVersion } from "../base/copies.ts";
 import { paced, SETTLED } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { show } from "../base/show.ts";
@@ -19,7 +20,7 @@ export type SelectCase =
   | null
   | undefined;
 
-/** What the case `C` under `Key` gives when it is chosen. */
+/** What the case `C` under `Key` yields when it is chosen. */
 export type CaseResult<Key, C> = C extends Selectable<infer T> & AsyncIterable<unknown>
   ? { key: Key; value: T; done: false } | { key: Key; value: undefined; done: true }
   : C extends Selectable<infer T> | PromiseLike<infer T> ? { key: Key; value: T; done: false }
@@ -139,6 +140,7 @@ class Selection {
       adapted.fresh = false;
       return adapted;
     }
+    refuseOtherVersion(source, CASE, "select");
     throw new TypeError(
       `Cannot select: case ${show(this.#keys[index])} must be a channel, a subscription without ` +
         `a handler, a sendCase(), an after()${mayWait ? ", a promise" : ""} or a signal, ` +
@@ -201,11 +203,17 @@ class Selection {
   wait(waiter: Waiter<Picked>): Cancel {
     const cancel = (): void => waits.forEach((wait) => wait?.cancel());
     const waits = this.#cases.map((source, index) => {
-      const key = this.#keys[index]!;
+      const pick = (value: unknown, done = false) => {
+        cancel();
+        waiter.resolve({ key: this.#keys[index]!, value, done });
+      };
       return source?.wait({
-        resolve: (value) => (cancel(), waiter.resolve({ key, value, done: false })),
-        reject: (error) => (cancel(), waiter.reject(error)),
-        end: () => (cancel(), waiter.resolve({ key, value: undefined, done: true })),
+        resolve: pick,
+        end: () => pick(undefined, true),
+        reject(error): void {
+          cancel();
+          waiter.reject(error);
+        },
       });
     });
     return { cancel };

@@ -1,61 +1,54 @@
 import { pace } from "../base/pace.ts";
 import { DONE, PENDING, type Waiter } from "../channel/case.ts";
 import type { Batching } from "./lane.ts";
-import type { Owner, Reader } from "./reader.ts";
-import type { Streak } from "./streak.ts";
+import type { PullMember } from "./pull_member.ts";
 
 type Step<T> = IteratorResult<T, undefined>;
 
 /**
- * The iterator of a subscription or of its batches. Written by hand because a generator is
- * half as fast, and would queue `return` behind a pending `next`.
+ * The iterator of a subscription or of its batches. Written by hand because a generator is half as
+ * fast, and would queue `return` behind a pending `next`.
  */
-export class Loop<T> implements AsyncIterableIterator<T, undefined>, Owner {
+export class Loop<T> implements AsyncIterableIterator<T, undefined> {
   readonly batching: Batching | undefined;
-  readonly #reader: Reader;
-  #streak: Streak | undefined;
-  #done = false;
+  /** Until the loop is over. */
+  #member: PullMember | undefined;
 
-  constructor(reader: Reader, batching?: Batching) {
-    this.#reader = reader;
+  constructor(member: PullMember, batching?: Batching) {
+    this.#member = member;
     this.batching = batching;
   }
 
   next(): Promise<Step<T>> {
-    const turn = pace();
-    const value = turn === undefined ? this.#streak?.next() as T : undefined;
-    return value === undefined ? this.#ask(turn) : Promise.resolve({ value, done: false });
-  }
-
-  #ask(turn: Promise<unknown> | undefined): Promise<Step<T>> {
-    if (this.#done) return this.return();
-    const reader = this.#reader;
-    this.#streak = turn === undefined ? reader.streak(this) : undefined;
-    if (this.#streak) return Promise.resolve({ value: this.#streak.next() as T, done: false });
+    const member = this.#member;
+    if (member === undefined) return this.return();
     try {
-      reader.check(this);
+      member.check(this);
     } catch (error) {
       // A refused loop must not end the subscription under the one that is reading it.
-      this.#done = !reader.isReadBy(this);
+      if (!member.isReadBy(this)) this.#member = undefined;
       return Promise.reject(error);
     }
-    reader.enter(this);
+    member.enter(this);
+    const turn = pace();
     try {
-      const value = turn === undefined ? reader.poll() : PENDING;
-      if (value === DONE) return this.return();
-      if (value !== PENDING) return Promise.resolve({ value: value as T, done: false });
+      const value = turn === undefined ? member.poll() : PENDING;
+      if (typeof value !== "symbol") return Promise.resolve({ value: value as T, done: false });
+      return value === DONE ? this.return() : this.#wait(member, turn);
     } catch (error) {
       this.return();
       return Promise.reject(error);
     }
-    return new Promise((resolve, reject) => reader.defer(new Read(this, resolve, reject), turn));
+  }
+
+  #wait(member: PullMember, turn: Promise<unknown> | undefined): Promise<Step<T>> {
+    return new Promise((resolve) => member.read(new PendingStep(this, resolve), turn));
   }
 
   return(): Promise<Step<T>> {
-    if (!this.#done) {
-      this.#done = true;
-      this.#reader.leave(this);
-    }
+    const member = this.#member;
+    this.#member = undefined;
+    member?.leave(this);
     return Promise.resolve({ value: undefined, done: true });
   }
 
@@ -65,15 +58,13 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined>, Owner {
 }
 
 /** A `next` that has to wait. */
-class Read<T> implements Waiter<unknown> {
+class PendingStep<T> implements Waiter<unknown> {
   readonly #loop: Loop<T>;
-  readonly #resolve: (step: Step<T>) => void;
-  readonly #reject: (error: unknown) => void;
+  readonly #resolve: (step: Step<T> | Promise<never>) => void;
 
-  constructor(loop: Loop<T>, resolve: (step: Step<T>) => void, reject: (error: unknown) => void) {
+  constructor(loop: Loop<T>, resolve: (step: Step<T> | Promise<never>) => void) {
     this.#loop = loop;
     this.#resolve = resolve;
-    this.#reject = reject;
   }
 
   resolve(value: unknown): void {
@@ -82,7 +73,7 @@ class Read<T> implements Waiter<unknown> {
 
   reject(error: unknown): void {
     this.#loop.return();
-    this.#reject(error);
+    this.#resolve(Promise.reject(error));
   }
 
   end(): void {

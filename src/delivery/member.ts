@@ -1,174 +1,272 @@
 import { onAbort } from "../base/abort.ts";
-import { type Cancel, Queue } from "../base/queue.ts";
-import { PENDING, type Waiter } from "../channel/case.ts";
-import { Attempt, type Holder } from "./attempt.ts";
-import type { Group, Participant } from "./group.ts";
+import type { Cancel } from "../base/queue.ts";
+import { show } from "../base/show.ts";
+import { itemsOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
+import type { Blocker } from "../storage/engine.ts";
+import type { Barrier } from "./barrier.ts";
+import type { Consumer } from "./consumer.ts";
 import type { Batching, Lane } from "./lane.ts";
-import type { Mark } from "./mark.ts";
+import { Delivery } from "./message.ts";
 import type { Policy } from "./policy.ts";
-import type { Failure } from "./tap.ts";
 
-export type Outcome = Failure | { readonly unread: number };
+/** Boxed, since anything can be thrown. */
+export interface Failure {
+  readonly error: unknown;
+}
+
+/** How a member is to end, or has. Most have none of this for most of their life. */
+interface Ending {
+  /** Whether it ends at `barrier`, which may not be known yet. */
+  bounded?: boolean;
+  barrier?: Barrier;
+  barrierWatch?: Cancel;
+  abortWatch?: Cancel;
+  failure?: Failure | undefined;
+  finished?: PromiseWithResolvers<{ unread: number }>;
+}
 
 /**
- * One subscription: it waits on its group's ready channel for a lane, and takes an attempt
- * from it. Subclasses decide when to ask and whom to give it to.
+ * One call of `subscribe`. It receives a lane from its consumer's ready channel, and has the lane
+ * deliver to it. Subclasses decide when to ask, and run the user's code.
  *
- * It is active until it ends, has an outcome once its handlers have returned, and is
- * forgotten once nothing that it does can matter to anyone else.
+ * It is `active` until it ends. It has finished once its handlers have returned too, and the
+ * context forgets it once a drain has nothing of it left to wait for.
  */
-export abstract class Member implements Waiter<Lane>, Participant, Holder {
+export abstract class Member {
   readonly name: string;
-  readonly group: Group;
+  readonly consumer: Consumer;
   readonly policy: Policy;
-  /** The attempts that it has not concluded. */
-  readonly hand: Queue<Attempt> = new Queue();
-  active = true;
-  /** Whether it ends at `mark`, which may not be known yet. */
-  until: boolean;
-  mark: Mark | undefined;
-  failure: Failure | undefined;
-  outcome: Outcome | undefined;
-  registered = false;
-  /** Resolves once it is registered or has failed, if that takes time. */
-  registering: Promise<void> | undefined;
-  onOutcome: ((outcome: Outcome) => void) | undefined;
-  readonly #membership: Cancel;
-  #abortWatch: Cancel | undefined;
-  #markWatch: Cancel | undefined;
-  #parked: Cancel | undefined;
+  /** Its neighbours while it waits on the ready channel, which is what writes these. */
+  previousWaiting: Member | undefined;
+  nextWaiting: Member | undefined;
+  #active = true;
   /** The lane that it was woken with, and has not looked at yet. */
-  #lane: Lane | undefined;
+  #received: Lane | undefined;
+  /** The lanes whose current delivery it has. */
+  #inFlight: SmallSet<Lane>;
+  /** `true` once the engine has registered it, and a promise while that takes time. */
+  #registration: Promise<void> | boolean = false;
+  #ending: Ending | undefined;
 
-  constructor(name: string, group: Group, policy: Policy, until: boolean) {
+  constructor(name: string, consumer: Consumer, policy: Policy, bounded: boolean) {
     this.name = name;
-    this.group = group;
+    this.consumer = consumer;
     this.policy = policy;
-    this.until = until;
-    this.#membership = group.join(this);
-    group.roster.members.add(this);
+    if (bounded) this.#ending = { bounded };
+    consumer.context.members.add(this);
+    consumer.join(this);
   }
 
-  /** Whether something is sure to come for its messages, so that a drain may wait for it. */
-  abstract get attended(): boolean;
-  /** Whether user code is at work on a message that it was given. */
-  abstract get busy(): boolean;
-  /** The likely reason why it is not moving, if it knows one. */
-  abstract diagnose(): string | undefined;
-  /** Whether user code that is still running could settle `attempt`. */
-  protected abstract keeps(attempt: Attempt): boolean;
+  /** Whether a handler or a loop is sure to come for its messages, so that a drain may wait. */
+  abstract readonly attended: boolean;
+  /** Whether a handler or a loop's body is at work on a message. */
+  abstract readonly busy: boolean;
+  /** What a stall says of it while it is busy. */
+  abstract diagnose(): string;
+  /** The deliveries that user code is at work on, settled or not. */
+  protected abstract readonly running: Delivery[];
   /** A lane has come, or the member has ended. */
   protected abstract wake(): void;
 
-  /** Whether `finished` has to wait. */
-  protected get finishing(): boolean {
-    return false;
+  /** Stops waiting for the user code that was given `delivery`. */
+  stopAwaiting(_delivery: Delivery): void {}
+
+  partitionsChanged(): void {}
+
+  // Taking messages.
+
+  get #stopped(): boolean {
+    return !this.#active || this.consumer.context.halted && this.attended;
   }
 
-  /** The user code that was given `attempt` is no longer waited for. */
-  writeOff(_attempt: Attempt): void {}
-
-  endOn(signal: AbortSignal): void {
-    if (signal.aborted) this.end();
-    else if (this.active) this.#abortWatch = onAbort(signal, () => this.end());
-  }
-
-  endAt(mark: Mark): void {
-    if (!this.active) return;
-    this.until = true;
-    this.mark = mark;
-    const check = () => mark.reached && this.end();
-    this.#markWatch = this.group.watch(check);
-    this.group.bound();
-    check();
-  }
-
-  get #halted(): boolean {
-    return !this.active || this.group.context.halted && this.attended;
-  }
-
-  protected take(batching: Batching | undefined): Attempt | undefined {
-    while (!this.#halted) {
-      const lane = this.#lane ?? this.group.ready.poll();
-      if (lane === PENDING) return undefined;
-      this.#lane = undefined;
-      const size = (lane as Lane).claim(this, batching);
-      if (size > 0) return new Attempt(this, lane as Lane, size);
+  /** Receives lanes until one delivers. Returns `undefined` if none is ready. */
+  protected take(batching: Batching | undefined): Delivery | undefined {
+    while (!this.#stopped) {
+      const lane = this.#received ?? this.consumer.ready.tryReceive();
+      if (lane === undefined) return undefined;
+      this.#received = undefined;
+      const delivery = lane.deliver(this, batching);
+      if (delivery !== undefined) {
+        this.#inFlight = withItem(this.#inFlight, lane);
+        return delivery;
+      }
     }
-    this.unpark();
+    this.stopWaiting();
   }
 
-  /** Waits for a lane. Follows a fruitless `take`. */
-  protected park(): void {
-    this.group.interrupt();
-    if (!this.#halted) this.#parked ??= this.group.ready.wait(this);
+  /** Waits on the ready channel, after `take` has found nothing. */
+  protected waitForLane(): void {
+    if (!this.#stopped) this.consumer.ready.wait(this);
   }
 
-  /** Stops waiting, and passes on a lane that had already come. */
-  unpark(): void {
-    const lane = this.#lane;
-    this.#parked?.cancel();
-    this.#parked = this.#lane = undefined;
-    if (lane !== undefined) this.group.ready.offer(lane);
-  }
-
-  resolve(lane: Lane): void {
-    this.#parked = undefined;
-    this.#lane = lane;
+  /** Called by the ready channel. */
+  receive(lane: Lane): void {
+    this.#received = lane;
     this.wake();
   }
 
-  /** The ready channel is never closed. */
-  reject(): void {}
+  /** Leaves the ready channel, and passes on a lane that had already come. */
+  stopWaiting(): void {
+    const { ready } = this.consumer;
+    const lane = this.#received;
+    this.#received = undefined;
+    ready.cancel(this);
+    if (lane !== undefined) ready.send(lane);
+  }
+
+  /** The current delivery of `lane` is ending. */
+  release(lane: Lane): void {
+    this.#inFlight = withoutItem(this.#inFlight, lane);
+  }
+
+  /** The lanes whose current delivery it has. */
+  get lanes(): Lane[] {
+    return itemsOf(this.#inFlight);
+  }
+
+  /** How many messages it has in flight. */
+  get inFlight(): number {
+    return this.lanes.reduce((sum, { size }) => sum + size, 0);
+  }
+
+  /** Whether it has nothing in flight, and no user code is at work. */
+  get idle(): boolean {
+    return this.#inFlight === undefined && !this.busy;
+  }
+
+  /** What a stall names while it is not idle. It may have left its consumer, which then cannot tell. */
+  get blockers(): Blocker[] {
+    const { label: name, assignments } = this.consumer;
+    const behind = assignments.find(({ lag }) => lag > 0) ?? assignments[0];
+    const diagnose = () => this.busy ? this.diagnose() : "a message in hand is not acknowledged";
+    return behind ? [{ name, topic: behind.topic, diagnose }] : [];
+  }
+
+  isRetriable(error: unknown): boolean {
+    try {
+      return this.policy.retry.isRetriable(error);
+    } catch (cause) {
+      this.report(new Error(`isRetriable threw ${show(cause)}`, { cause }));
+      return true;
+    }
+  }
+
+  protected report(error: unknown): void {
+    this.consumer.context.monitor.report(error, this.name);
+  }
+
+  // Starting.
+
+  /** It counts as registered now, or once `pending` resolves. That must not reject. */
+  register(pending?: Promise<void>): void {
+    this.#registration = pending ?? true;
+  }
+
+  get registering(): Promise<void> | undefined {
+    return typeof this.#registration === "boolean" ? undefined : this.#registration;
+  }
+
+  /** Resolves once it is registered, and rejects if it fails before that. */
+  async registered(): Promise<void> {
+    await this.registering;
+    if (this.#registration !== true && this.failure) throw this.failure.error;
+  }
+
+  // Ending.
+
+  get active(): boolean {
+    return this.#active;
+  }
+
+  get bounded(): boolean {
+    return this.#ending?.bounded === true;
+  }
+
+  get barrier(): Barrier | undefined {
+    return this.#ending?.barrier;
+  }
+
+  get failure(): Failure | undefined {
+    return this.#ending?.failure;
+  }
+
+  /** Whether it has ended, and has no handler left to return. */
+  get hasFinished(): boolean {
+    return !this.#active;
+  }
+
+  get finished(): Promise<{ unread: number }> {
+    return this.#outcome.promise;
+  }
+
+  get #outcome(): PromiseWithResolvers<{ unread: number }> {
+    const ending = this.#ending ??= {};
+    if (ending.finished === undefined) {
+      ending.finished = Promise.withResolvers();
+      ending.finished.promise.catch(() => {}); // It rejects for whoever asks, but no one has to.
+    }
+    return ending.finished;
+  }
+
+  endOn(signal: AbortSignal): void {
+    if (signal.aborted) this.end();
+    if (!this.#active) return;
+    this.#ending ??= {};
+    this.#ending.abortWatch = onAbort(signal, () => this.end());
+  }
+
+  endAt(barrier: Barrier): void {
+    if (!this.#active) return;
+    const { consumer, bounded } = this;
+    const barrierWatch = consumer.watch(() => barrier.reached, () => this.end());
+    this.#ending = { ...this.#ending, bounded: true, barrier, barrierWatch };
+    consumer.barrierSet(!bounded);
+    consumer.changed();
+  }
 
   /** Stops deliveries, and gives back what no running code could settle. */
   end(failure?: Failure): void {
-    if (!this.active) return;
-    this.group.interrupt();
-    this.active = false;
-    this.failure = failure;
-    this.#abortWatch?.cancel();
-    this.#markWatch?.cancel();
-    this.#membership.cancel();
-    this.unpark();
-    this.group.roster.left(this.name, this.group);
-    if (!this.group.shared) this.group.end();
+    if (!this.#active) return;
+    this.#active = false;
+    const ending = this.#ending ??= {};
+    ending.failure = failure;
+    ending.abortWatch?.cancel();
+    ending.barrierWatch?.cancel();
+    this.stopWaiting();
+    this.consumer.leave(this);
     this.giveBack();
-    this.group.shrink();
     this.wake();
     this.review();
   }
 
   protected giveBack(): void {
-    for (const attempt of this.hand.values()) if (!this.keeps(attempt)) attempt.giveBack();
+    const running = new Set(this.running);
+    for (const delivery of this.lanes.map((lane) => lane.current!)) {
+      if (!running.has(delivery)) Delivery.laneOf(delivery).giveBack(delivery);
+    }
   }
 
   /**
-   * Takes back all that it has in hand, unspent, and stops waiting for running code. Gives the
-   * attempts whose signals are to be aborted.
+   * Takes back all that it has in flight, unspent, and stops waiting for running code. Returns the
+   * deliveries whose signals are to be aborted.
    */
-  abandon(): Attempt[] {
-    const attempts = this.hand.values();
-    for (const attempt of attempts) attempt.withdraw();
-    return attempts;
+  abandon(): Delivery[] {
+    const deliveries = [...new Set([...this.running, ...this.lanes.map((lane) => lane.current!)])];
+    for (const delivery of deliveries) Delivery.laneOf(delivery).withdraw(delivery);
+    for (const delivery of deliveries) this.stopAwaiting(delivery);
+    return deliveries;
   }
 
-  /** How many messages it has in hand. */
-  get holding(): number {
-    return this.hand.values().reduce((sum, { size }) => sum + size, 0);
-  }
-
-  /** Takes stock after something has changed. */
+  /** Once it has ended, sees whether it has finished, and whether it can be forgotten. */
   review(): void {
-    if (this.active) return;
-    const { group } = this;
-    if (this.outcome === undefined && !this.finishing) {
-      this.outcome = this.failure ?? { unread: group.shared ? 0 : group.lag - this.holding };
-      this.onOutcome?.(this.outcome);
+    if (this.#active) return;
+    const { consumer, failure } = this;
+    if (this.hasFinished) {
+      if (failure) this.#outcome.reject(failure.error);
+      else this.#outcome.resolve({ unread: consumer.grouped ? 0 : consumer.lag - this.inFlight });
     }
-    if (!this.finishing && !(group.shared && this.hand.size > 0)) {
-      group.roster.members.delete(this);
-    }
-    group.changed();
+    // Outside a group, no one else depends on a verdict that has yet to come.
+    if (consumer.grouped ? this.idle : !this.busy) consumer.context.members.delete(this);
+    consumer.changed();
   }
 }

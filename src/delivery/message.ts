@@ -1,27 +1,71 @@
-// What a subscriber is given. Data lives in own fields and everything else on the prototype,
-// so a message prints as its data. Methods are getters of bound functions, so that they
-// survive destructuring and cost nothing until they are used.
+// What a subscriber is given. Data lives in own fields and everything else on the prototype, so a
+// message prints as its data. The verdicts are getters of functions, so that they survive
+// destructuring and cost nothing until they are used. What only the broker may call is static.
 
 import { checkOptions, DELAY, type Rules } from "../base/check.ts";
 import { type Entry, payloadOf } from "../storage/entry.ts";
-import type { Attempt } from "./attempt.ts";
+import type { Lane } from "./lane.ts";
 import type * as Public from "./types.ts";
 
 const NACK_OPTIONS: Rules = { delay: DELAY };
 
-function delayOf(options: Public.NackOptions | undefined): number | undefined {
-  checkOptions(options, NACK_OPTIONS, "nack");
-  return options?.delay;
+/** The number of the attempt that delivers `entry`. */
+export function attemptOf(entry: Entry): number {
+  return (entry.spent ?? 0) + 1;
+}
+
+/** One attempt at a message or a batch. It is open while it is its lane's current delivery. */
+export class Delivery implements Public.Verdicts {
+  readonly #lane: Lane;
+  #controller: AbortController | undefined;
+  #acknowledged = false;
+
+  constructor(lane: Lane) {
+    this.#lane = lane;
+  }
+
+  static laneOf(delivery: Delivery): Lane {
+    return delivery.#lane;
+  }
+
+  /** Whether a call of its own `ack` has settled it. */
+  static wasAcknowledged(delivery: Delivery): boolean {
+    return delivery.#acknowledged;
+  }
+
+  static abort(delivery: Delivery, reason: unknown): void {
+    delivery.#controller ??= new AbortController();
+    delivery.#controller.abort(reason);
+  }
+
+  get signal(): AbortSignal {
+    this.#controller ??= new AbortController();
+    return this.#controller.signal;
+  }
+
+  get ack(): Public.Verdicts["ack"] {
+    return () => {
+      if (!this.#lane.ack(this)) return false;
+      this.#acknowledged = true;
+      return true;
+    };
+  }
+
+  get nack(): Public.Verdicts["nack"] {
+    return (error, options) => {
+      checkOptions(options, NACK_OPTIONS, "nack");
+      return this.#lane.nack(this, error, options?.delay);
+    };
+  }
+
+  get deadLetter(): Public.Verdicts["deadLetter"] {
+    return (error) => this.#lane.deadLetter(this, error);
+  }
 }
 
 type Data = Omit<Public.BatchMessage, "signal" | "deadLetter">;
 
-// A function rather than a base class, whose constructor would not be inlined.
-function fill(
-  message: { -readonly [K in keyof Data]: Data[K] },
-  entry: Entry,
-  attempt: number,
-): void {
+function copyData(message: { -readonly [Name in keyof Data]: Data[Name] }, entry: Entry): void {
   message.id = entry.id;
   message.topic = entry.topic;
   message.partition = entry.partition;
@@ -30,80 +74,54 @@ function fill(
   message.key = entry.key;
   message.headers = entry.headers;
   message.payload = payloadOf(entry);
-  message.attempt = attempt;
+  message.attempt = attemptOf(entry);
   message.skipped = entry.skipped ?? 0;
 }
 
 export interface Message extends Data {}
+
+export class Message extends Delivery implements Public.Message {
+  constructor(lane: Lane, entry: Entry) {
+    super(lane);
+    copyData(this, entry);
+  }
+}
+
+export class BatchDelivery extends Delivery {
+  readonly batch: Public.Batch;
+
+  /** Delivers the first `size` of `entries`. */
+  constructor(lane: Lane, entries: readonly Entry[], size: number) {
+    super(lane);
+    const messages = new Array<BatchMessage>(size);
+    for (let i = 0; i < size; i++) messages[i] = new BatchMessage(this, entries[i]!);
+    // Not enumerable, so that a batch compares and prints as the plain array that it is.
+    this.batch = Object.defineProperties(messages, {
+      ack: { value: this.ack },
+      nack: { value: this.nack },
+      deadLetter: { value: this.deadLetter },
+    }) as unknown as Public.Batch;
+  }
+}
+
 interface BatchMessage extends Data {}
 
-export class Message implements Public.Message {
-  readonly #attempt: Attempt;
-  readonly #offset: number;
-
-  constructor(attempt: Attempt, entry = attempt.lane.entries[0]!, number = attempt.number) {
-    fill(this, entry, number);
-    this.#attempt = attempt;
-    this.#offset = entry.offset;
-  }
-
-  /** Its attempt, unless that has moved on to another message. */
-  static #current(message: Message): Attempt | undefined {
-    const attempt = message.#attempt;
-    attempt.lane.tap.group.interrupt();
-    return attempt.offset === message.#offset ? attempt : undefined;
-  }
-
-  get signal(): AbortSignal {
-    return (Message.#current(this) ?? new AbortController()).signal;
-  }
-
-  get ack(): Public.Verdicts["ack"] {
-    return () => Message.#current(this)?.ack() ?? false;
-  }
-
-  get nack(): Public.Verdicts["nack"] {
-    return (error, options) => {
-      const delay = delayOf(options);
-      return Message.#current(this)?.nack(error, delay) ?? false;
-    };
-  }
-
-  get deadLetter(): Public.Verdicts["deadLetter"] {
-    return (error) => Message.#current(this)?.deadLetter(error) ?? false;
-  }
-}
-
 class BatchMessage implements Public.BatchMessage {
-  readonly #attempt: Attempt;
+  readonly #delivery: Delivery;
   readonly #entry: Entry;
 
-  constructor(attempt: Attempt, entry: Entry) {
-    fill(this, entry, attempt.number);
-    this.#attempt = attempt;
+  constructor(delivery: Delivery, entry: Entry) {
+    this.#delivery = delivery;
     this.#entry = entry;
+    copyData(this, entry);
   }
 
   get signal(): AbortSignal {
-    return this.#attempt.signal;
+    return this.#delivery.signal;
   }
 
   get deadLetter(): Public.Verdicts["deadLetter"] {
-    return (error) => this.#attempt.deadLetterOne(this.#entry, error);
+    const delivery = this.#delivery;
+    return (error) => Delivery.laneOf(delivery).deadLetterOne(delivery, this.#entry, error);
   }
-}
-
-export function batchOf(attempt: Attempt): Public.Batch {
-  const { size, lane: { entries } } = attempt;
-  const messages = new Array<BatchMessage>(size);
-  for (let i = 0; i < size; i++) messages[i] = new BatchMessage(attempt, entries[i]!);
-  // Not enumerable, so that a batch compares and prints as the plain array that it is.
-  return Object.defineProperties(messages, {
-    ack: { value: () => attempt.ack() },
-    nack: {
-      value: (error: unknown, options?: Public.NackOptions) =>
-        attempt.nack(error, delayOf(options)),
-    },
-    deadLetter: { value: (error: unknown) => attempt.deadLetter(error) },
-  }) as unknown as Public.Batch;
 }

@@ -19,18 +19,16 @@ export interface Policy {
   readonly manual: boolean;
 }
 
-const DEFAULT_POLICY: Policy = {
-  retry: {
-    maxAttempts: 5,
-    minTimeout: 100,
-    maxTimeout: 30_000,
-    multiplier: 2,
-    jitter: 0.2,
-    isRetriable: () => true,
-  },
-  ackTimeout: Infinity,
-  manual: false,
+const DEFAULT_RETRY: Retry = {
+  maxAttempts: 5,
+  minTimeout: 100,
+  maxTimeout: 30_000,
+  multiplier: 2,
+  jitter: 0.2,
+  isRetriable: () => true,
 };
+
+const DEFAULT_POLICY: Policy = { retry: DEFAULT_RETRY, ackTimeout: Infinity, manual: false };
 
 const OPTIONS: Rules = {
   group: NAME,
@@ -74,13 +72,15 @@ export function policyOf(options: HandlerOptions, hasHandler: boolean, subject: 
     throw new TypeError(refuse('slow: "skip" is not for a group, which must see every message'));
   }
   if (!options.retry && !options.ackTimeout && !options.ack) return DEFAULT_POLICY;
-  const retry = overlay(DEFAULT_POLICY.retry, options.retry as Partial<Retry>);
-  if (options.retry?.minTimeout !== undefined && retry.minTimeout > retry.maxTimeout) {
+  const { minTimeout = 0, maxTimeout = Infinity } = options.retry ?? {};
+  if (minTimeout > maxTimeout) {
     throw new RangeError(refuse(
-      `retry.minTimeout must be at most retry.maxTimeout (${retry.maxTimeout}), ` +
-        `got ${retry.minTimeout}`,
+      `retry.minTimeout must be at most retry.maxTimeout (${maxTimeout}), got ${minTimeout}`,
     ));
   }
+  // The default cap gives way to a longer first wait.
+  const defaults = { ...DEFAULT_RETRY, maxTimeout: Math.max(DEFAULT_RETRY.maxTimeout, minTimeout) };
+  const retry = overlay(defaults, options.retry as Partial<Retry>);
   return { retry, ackTimeout: options.ackTimeout ?? Infinity, manual: options.ack === "manual" };
 }
 

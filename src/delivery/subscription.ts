@@ -1,35 +1,29 @@
-// The objects that `subscribe` returns. They check arguments and make promises; the state
-// is the member's.
+// The objects that `subscribe` returns. They check arguments and make promises; the state is the
+// member's.
 
 import { cannot, checkOptions, DELAY, ONLY_SIGNAL, type Rules } from "../base/check.ts";
 import { pace, SETTLED } from "../base/pace.ts";
 import { integer } from "../base/rules.ts";
-import { startTimer } from "../base/timer.ts";
-import { CASE, type Case, waitOn } from "../channel/case.ts";
+import { CASE, type Case, type Selectable, waitOn } from "../channel/case.ts";
+import { after } from "../channel/cases.ts";
 import type { WaitOptions } from "../channel/channel.ts";
+import { Barrier } from "./barrier.ts";
+import { HandlerMember } from "./handler_member.ts";
 import { Loop } from "./loop.ts";
-import { Mark } from "./mark.ts";
-import type { Member, Outcome } from "./member.ts";
-import type { Reader } from "./reader.ts";
+import type { Member } from "./member.ts";
+import { Delivery } from "./message.ts";
+import type { PullMember } from "./pull_member.ts";
 import type * as Public from "./types.ts";
-import { Worker } from "./worker.ts";
 
 const BATCH_OPTIONS: Rules = {
   size: integer(1, Number.MAX_SAFE_INTEGER),
   linger: DELAY,
 };
 
-/** These promises reject for whoever asks, but no one has to. */
-function handled<T>(promise: Promise<T>): Promise<T> {
-  promise.catch(() => {});
-  return promise;
-}
-
 export class SubscriptionHandle implements Public.SubscriptionHandle {
   readonly name: string;
   readonly #member: Member;
   #ready: Promise<void> | undefined;
-  #finished: Promise<{ unread: number }> | undefined;
 
   constructor(member: Member) {
     this.name = member.name;
@@ -37,64 +31,31 @@ export class SubscriptionHandle implements Public.SubscriptionHandle {
   }
 
   get ready(): Promise<void> {
-    const member = this.#member;
-    return this.#ready ??= handled((member.registering ?? SETTLED).then(() => {
-      if (!member.registered && member.failure) throw member.failure.error;
-    }));
+    if (this.#ready === undefined) {
+      this.#ready = this.#member.registered();
+      this.#ready.catch(() => {}); // It rejects for whoever asks, but no one has to.
+    }
+    return this.#ready;
   }
 
   get finished(): Promise<{ unread: number }> {
-    const member = this.#member;
-    return this.#finished ??= handled(
-      new Promise((resolve, reject) => {
-        const settle = (end: Outcome) => "error" in end ? reject(end.error) : resolve(end);
-        if (member.outcome) settle(member.outcome);
-        else member.onOutcome = settle;
-      }),
-    );
+    return this.#member.finished;
   }
 
   get lastProcessedOffset(): number | undefined {
-    const { spec, partitions, taps } = this.#member.group;
-    const cursor = taps[0]?.cursors[0];
-    const single = partitions === 1 && !("match" in spec.topics) && spec.topics.length === 1;
-    return single && cursor && cursor.position > cursor.origin ? cursor.position - 1 : undefined;
+    const { consumer } = this.#member;
+    const { topics, partitions } = consumer;
+    if (partitions !== 1 || "match" in topics || topics.length !== 1) return undefined;
+    const reader = consumer.assignments[0]?.readers[0];
+    return reader && reader.settledUpTo > reader.origin ? reader.settledUpTo - 1 : undefined;
   }
 
   async drain(options?: WaitOptions): Promise<void> {
     checkOptions(options, ONLY_SIGNAL, "drain", this.name);
     options?.signal?.throwIfAborted();
-    await this.#drain("A drain is", options?.signal);
-    if (this.#member.failure) throw this.#member.failure.error;
-  }
-
-  async #drain(who: string, signal: AbortSignal | undefined): Promise<void> {
     const member = this.#member;
-    if (!member.active) return;
-    const asked = Mark.now(member.group.taps, true);
-    let mark = asked instanceof Mark ? asked : undefined;
-    let failed = false;
-    if (asked instanceof Promise) {
-      asked.then((known) => mark = known, () => failed = true).then(() => member.group.changed());
-    }
-    await this.#wait(who, () => !member.active || failed || mark?.reached === true, signal);
-    if (failed) await asked;
-  }
-
-  async #wait(who: string, done: () => boolean, signal: AbortSignal | undefined): Promise<void> {
-    if (done()) return;
-    const member = this.#member;
-    const { taps, context } = member.group;
-    const stall = context.monitor.watch({
-      who,
-      backlog: () => -taps.reduce((n, tap) => n + tap.acknowledged + tap.deadLettered, 0),
-      blockers: () => taps.filter((tap) => member.busy || tap.lag > 0),
-    });
-    try {
-      await member.group.drain(done, signal);
-    } finally {
-      stall.cancel();
-    }
+    await drainBacklog(member, "A drain is", options?.signal);
+    if (member.failure) throw member.failure.error;
   }
 
   unsubscribe(): void {
@@ -103,51 +64,100 @@ export class SubscriptionHandle implements Public.SubscriptionHandle {
 
   async [Symbol.asyncDispose](): Promise<void> {
     const member = this.#member;
-    const { context, shared } = member.group;
-    if (!(member instanceof Worker)) return member.end();
-    const deadline = new AbortController();
-    const timer = startTimer(context.closeTimeout, () => {
-      deadline.abort(
-        new DOMException("The subscription's closeTimeout has passed", "TimeoutError"),
-      );
-    });
+    if (!(member instanceof HandlerMember)) return member.end();
+    const { consumer } = member;
+    const { closeTimeout, monitor } = consumer.context;
+    const who = "Disposal is";
+    const deadline = after(closeTimeout);
+    let reason: unknown;
     try {
-      if (!shared) await this.#drain("Disposal is", deadline.signal);
-      member.end();
-      await this.#wait("Disposal is", () => member.outcome !== undefined, deadline.signal);
-    } catch (reason) {
-      const lost = shared ? 0 : member.active ? member.group.lag : member.holding;
-      member.end();
-      for (const attempt of member.abandon()) attempt.abort(reason);
-      context.monitor.abandoned(new Map([[this.name, lost]]));
-    } finally {
-      timer.cancel();
+      if (consumer.grouped || await drainBacklog(member, who, undefined, deadline)) {
+        member.end();
+        if (await waitUntil(member, () => member.hasFinished, who, undefined, deadline)) return;
+      }
+      reason = new DOMException("The subscription's closeTimeout has passed", "TimeoutError");
+    } catch (error) {
+      reason = error;
     }
+    const unsettled = member.active ? consumer.lag : member.inFlight;
+    member.end();
+    for (const delivery of member.abandon()) Delivery.abort(delivery, reason);
+    if (!consumer.grouped) monitor.abandoned([[this.name, unsettled]]);
+  }
+}
+
+/** Waits until all that was published so far is settled, or the member has ended. */
+async function drainBacklog(
+  member: Member,
+  who: string,
+  signal: AbortSignal | undefined,
+  deadline?: Selectable<undefined>,
+): Promise<boolean> {
+  if (!member.active) return true;
+  const asked = Barrier.now(member.consumer, true);
+  let barrier = asked instanceof Barrier ? asked : undefined;
+  let failed = false;
+  if (asked instanceof Promise) {
+    // Not awaited, since the engine may take longer to answer than the signal or deadline allow.
+    asked.then((known) => barrier = known, () => failed = true)
+      .then(() => member.consumer.changed());
+  }
+  const done = () => !member.active || failed || barrier?.reached === true;
+  const inTime = await waitUntil(member, done, who, signal, deadline);
+  if (failed) await asked;
+  return inTime;
+}
+
+/** Like `Consumer.drain`, and raises a stall that begins with `who` if nothing is being settled. */
+async function waitUntil(
+  member: Member,
+  done: () => boolean,
+  who: string,
+  signal: AbortSignal | undefined,
+  deadline: Selectable<undefined> | undefined,
+): Promise<boolean> {
+  if (done()) return true;
+  const { consumer } = member;
+  const settled = () =>
+    consumer.assignments.reduce(
+      (sum, { stats }) => sum + stats.acknowledged + stats.deadLettered,
+      0,
+    );
+  const stall = consumer.context.monitor.watch({
+    who,
+    backlog: () => -settled(),
+    blockers: () =>
+      member.busy ? member.blockers : consumer.assignments.filter(({ lag }) => lag > 0),
+  });
+  try {
+    return await consumer.drain(done, signal, deadline);
+  } finally {
+    stall.cancel();
   }
 }
 
 export class Subscription extends SubscriptionHandle implements Public.Subscription {
-  readonly #reader: Reader;
+  readonly #member: PullMember;
 
-  constructor(reader: Reader) {
-    super(reader);
-    this.#reader = reader;
+  constructor(member: PullMember) {
+    super(member);
+    this.#member = member;
   }
 
   receive(options?: WaitOptions): Promise<Public.Message | undefined> {
-    const reader = this.#reader;
+    const member = this.#member;
     try {
       checkOptions(options, ONLY_SIGNAL, "read", this.name);
       options?.signal?.throwIfAborted();
-      reader.check();
+      member.check();
     } catch (error) {
       return Promise.reject(error);
     }
-    reader.enter();
+    member.enter();
     // Never at once: a second call would acknowledge a message that no one has seen.
     return waitOn<unknown>({
       wait: ({ resolve, reject }) =>
-        reader.defer({ resolve, reject, end: () => resolve(undefined) }, pace() ?? SETTLED),
+        member.read({ resolve, reject, end: () => resolve(undefined) }, pace() ?? SETTLED),
     }, options?.signal) as Promise<Public.Message | undefined>;
   }
 
@@ -157,17 +167,17 @@ export class Subscription extends SubscriptionHandle implements Public.Subscript
     if (options?.size === undefined) {
       throw new TypeError(`${cannot(action, this.name)}: the option size is required`);
     }
-    if (this.#reader.group.spec.order === "key") {
+    if (this.#member.consumer.order === "key") {
       throw new TypeError(`${cannot(action, this.name)}: batches need order: "partition"`);
     }
-    return new Loop(this.#reader, { size: options.size, linger: options.linger ?? 0 });
+    return new Loop(this.#member, { size: options.size, linger: options.linger ?? 0 });
   }
 
   [Symbol.asyncIterator](): AsyncIterableIterator<Public.Message, undefined> {
-    return new Loop(this.#reader);
+    return new Loop(this.#member);
   }
 
   get [CASE](): Case<Public.Message> {
-    return this.#reader as Case<unknown> as Case<Public.Message>;
+    return this.#member as Case<unknown> as Case<Public.Message>;
   }
 }

@@ -3,7 +3,7 @@
 import type { Selectable } from "../channel/case.ts";
 import type { WaitOptions } from "../channel/channel.ts";
 import type { MessageData } from "../storage/entry.ts";
-import type { StartPosition } from "../storage/follower.ts";
+import type { StartPosition } from "../storage/engine.ts";
 
 /** Options of `nack`. */
 export interface NackOptions {
@@ -37,7 +37,8 @@ export interface BatchMessage<Payload = unknown, Topic extends string = string>
 
 /**
  * One attempt at delivering a message. It can be destructured, methods included, and it
- * prints and stringifies as its data.
+ * prints and stringifies as its data. A spread copies that data alone, without the methods and
+ * `signal`, though the copy's type says otherwise.
  */
 export interface Message<Payload = unknown, Topic extends string = string>
   extends BatchMessage<Payload, Topic>, Verdicts {}
@@ -64,7 +65,7 @@ export interface RetryOptions {
   maxAttempts?: number | undefined;
   /** The first wait, in milliseconds. 100 by default. */
   minTimeout?: number | undefined;
-  /** The longest wait, in milliseconds. 30,000 by default. */
+  /** The longest wait, in milliseconds. By default 30,000, or `minTimeout` if that is longer. */
   maxTimeout?: number | undefined;
   /** What each wait is multiplied by. 2 by default. */
   multiplier?: number | undefined;
@@ -85,7 +86,8 @@ export interface SubscribeOptions {
   name?: string | undefined;
   /**
    * Where to start: `"latest"` by default, `"earliest"`, a `Date`, or on a single partition
-   * an offset or `{ after: messageId }`. Ignored where the group has a position.
+   * an offset or `{ after: messageId }`. A `Date` in the future means `"latest"`. Ignored where
+   * the group has a position.
    */
   from?: StartPosition | undefined;
   /** `"end"` finishes once all that was published before `subscribe` is settled. */
@@ -164,4 +166,24 @@ export interface Subscription<M extends Message = Message>
   batches(options: BatchOptions): AsyncIterableIterator<Batch<M>, undefined>;
   /** Yields each message. Coming round acknowledges the one before. */
   [Symbol.asyncIterator](): AsyncIterableIterator<M, undefined>;
+}
+
+/** The state of one subscription or group on one topic. */
+export interface SubscriptionStats {
+  /** Its name. */
+  name: string;
+  /** How many members it has in this broker. */
+  members: number;
+  /** Messages that are not yet settled. */
+  lag: number;
+  /** Messages in hand. */
+  inFlight: number;
+  /** Messages that were acknowledged. */
+  acknowledged: number;
+  /** Attempts that failed and were to be repeated. */
+  retried: number;
+  /** Messages that became dead letters. */
+  deadLettered: number;
+  /** Messages that `slow: "skip"` dropped. */
+  skipped: number;
 }

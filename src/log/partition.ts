@@ -1,190 +1,241 @@
-// One ordered log, read by a feed per follower. Subclasses keep the entries; the rules
+// One ordered log, read by a cursor for each subscriber. Subclasses keep the entries; the rules
 // of room, retention and skipping are here.
 //
 // Invariants:
-// - start <= floor <= end, where the floor is the lowest hold of any feed.
+// - start <= floor <= end, where the floor is the lowest hold of any cursor.
 // - History is the newest entries that retention keeps. Entries between the floor and
 //   history are the backlog, and a publish is accepted only while that is below capacity.
 // - Publishers wait only while there is no room, and no publish passes one that waits.
 // - Nothing before both the floor and history is kept.
+// - A hold may lag a little behind what its cursor has committed, but not while publishers wait.
+//   Whatever else depends on the holds calls `compact` first.
 
-import { nextTurn } from "../base/pace.ts";
-import { Queue } from "../base/queue.ts";
+import type { Blocker, Subscriber } from "../storage/engine.ts";
 import type { Entry } from "../storage/entry.ts";
-import type { Follower } from "../storage/follower.ts";
-import type { Blocker } from "../storage/host.ts";
 import { Ids } from "../storage/ids.ts";
-import { type Admission, type Gate, Line, Ticket, type Venue } from "../storage/line.ts";
-import type { TopicConfig } from "../storage/topic.ts";
-import type { LocalFeed, Log } from "./feed.ts";
+import {
+  type AppendOptions,
+  PendingPublish,
+  PublishQueue,
+  type QueuedPartition,
+} from "../storage/publish_queue.ts";
+import type { LocalCursor } from "./cursor.ts";
+import type { LocalTopic } from "./topic.ts";
 
-/** A topic, as its partitions see it. */
-export interface LogOwner extends Venue {
-  readonly config: TopicConfig;
-  readonly epoch: string;
-  published: number;
+/** Shared by the partitions that have never had a cursor. Nothing is added to it. */
+const NO_CURSORS = new Set<LocalCursor>();
+
+/** How a cursor that skips used the last turn that publishers gave it to catch up. */
+interface Skipper {
+  /** Its hold at the end of that turn, or since then by being skipped. */
+  hold: number;
+  /** Whether it fell short. Until it reads again, it is then skipped without another turn. */
+  stuck: boolean;
 }
 
-export abstract class LocalPartition implements Gate, Log {
-  readonly topic: LogOwner;
+export abstract class LocalPartition implements QueuedPartition {
+  readonly topic: LocalTopic;
   readonly index: number;
   readonly ids: Ids;
-  readonly line: Line;
-  /** Feeds that have read everything, and want waking. */
-  readonly parked: Queue<LocalFeed> = new Queue();
-  start = 0;
-  end = 0;
-  /** Entries that have been given room but are not stored yet. */
-  staged = 0;
-  /** Resolves when the turn that skipping feeds were given is over. */
-  grace: Promise<void> | undefined;
-  /** In no order. Each knows its `index`. */
-  readonly #feeds: LocalFeed[] = [];
-  #skippers = 0;
+  readonly queue: PublishQueue;
+  #start = 0;
+  #end = 0;
+  #cursors = NO_CURSORS;
+  /** Whether any cursor may be waiting for a change. */
+  #awaited = false;
   #floor = Infinity;
+  /** How many cursors hold the floor. */
   #atFloor = 0;
+  /** The cursors that skip, while there are any. */
+  #skippers: Map<LocalCursor, Skipper> | undefined;
+  #grace: Promise<void> | undefined;
+  #roomWait: PromiseWithResolvers<void> | undefined;
   #admitting = false;
-  #latest = 0;
+  #lastTimestamp = 0;
   /** The oldest entry that is young enough for history, and when it was accepted. */
-  #young = { offset: 0, timestamp: -Infinity };
+  #young: { offset: number; timestamp: number } | undefined;
 
-  constructor(topic: LogOwner, index: number) {
+  constructor(topic: LocalTopic, index: number) {
     this.topic = topic;
     this.index = index;
     this.ids = new Ids(topic.epoch, index);
-    this.line = new Line(topic, this);
+    this.queue = new PublishQueue(topic, this);
   }
 
-  /** Stores an entry that there is room for. `ticket` is given if it has had to wait. */
-  protected abstract write(entry: Entry, admission: Admission, ticket?: Ticket): Ticket | undefined;
+  /** How many entries have been given room but are not stored yet. */
+  abstract readonly staged: number;
+  /** Stores an entry that there is room for. `pending` is given if it has had to wait. */
+  protected abstract write(
+    entry: Entry,
+    options: AppendOptions,
+    pending?: PendingPublish,
+  ): PendingPublish | undefined;
   protected abstract timestampAt(offset: number): number;
   /** Lets go of the entries from `start` up to `offset`. */
   protected abstract discard(offset: number): void;
-  protected abstract createFeed(follower: Follower, position: number): LocalFeed;
+  protected abstract createCursor(subscriber: Subscriber, position: number): LocalCursor;
 
-  append(entry: Entry, admission: Admission): Ticket | undefined {
-    if (this.line.size === 0 && this.#floor >= this.#needed()) return this.write(entry, admission);
-    return this.#squeeze(entry, admission);
+  get start(): number {
+    return this.#start;
   }
 
-  #squeeze(entry: Entry, admission: Admission): Ticket | undefined {
-    const { line } = this;
-    if (line.size === 0) {
-      this.tidy();
-      if (this.#floor >= this.#needed()) return this.write(entry, admission);
-    }
-    const mayWait = line.mayJoin(admission);
-    if (this.#skippers > 0 && this.#admit(!mayWait, true)) return this.write(entry, admission);
-    if (!mayWait) throw line.refusal(admission);
-    const ticket = line.join(new Ticket(entry, admission));
-    if (line.size === 1) this.wake(); // Batches stop lingering.
-    return ticket;
-  }
-
-  /** Gives `entry` its place. Timestamps never fall, so that `seek` can bisect. */
-  stamp(entry: Entry, offset: number, now: number): void {
-    entry.id = this.ids.at(offset);
-    entry.partition = this.index;
-    entry.offset = offset;
-    entry.timestamp = now > this.#latest ? this.#latest = now : this.#latest;
+  get end(): number {
+    return this.#end;
   }
 
   /** Takes over a log that was stored earlier. */
   protected resume(start: number, end: number): void {
-    this.start = start;
-    this.end = end;
-    if (end > start) this.#latest = this.timestampAt(end - 1);
+    this.#start = start;
+    this.#end = end;
+    if (end > start) this.#lastTimestamp = this.timestampAt(end - 1);
+  }
+
+  // Publishing.
+
+  append(entry: Entry, options: AppendOptions): PendingPublish | undefined {
+    if (this.queue.size === 0 && this.#hasRoom(1)) return this.write(entry, options);
+    return this.#appendWhenFull(entry, options);
+  }
+
+  #appendWhenFull(entry: Entry, options: AppendOptions): PendingPublish | undefined {
+    const { queue } = this;
+    if (queue.size === 0) {
+      this.compact();
+      if (this.#hasRoom(1)) return this.write(entry, options);
+    }
+    const mayWait = queue.mayWait(options);
+    if (this.#skippers && this.#admit(!mayWait, true)) return this.write(entry, options);
+    if (!mayWait) throw queue.refusal(options);
+    const pending = new PendingPublish(entry, options);
+    queue.add(pending);
+    if (queue.size === 1) this.wake(); // Batches stop lingering.
+    return pending;
+  }
+
+  /** Sets an entry's place. Timestamps never fall, so that `seek` can bisect. */
+  protected stamp(entry: Entry, offset: number, now: number): void {
+    if (now > this.#lastTimestamp) this.#lastTimestamp = now;
+    entry.id = this.ids.at(offset);
+    entry.partition = this.index;
+    entry.offset = offset;
+    entry.timestamp = this.#lastTimestamp;
   }
 
   /** `count` more entries are stored. */
-  grow(count: number): void {
-    this.end += count;
-    this.topic.published += count;
-    if (this.#skippers > 0) this.#shed();
-    if (this.start < this.#floor) this.#trim();
-    if (this.parked.size > 0) this.wake();
+  protected grow(count: number): void {
+    this.#end += count;
+    this.topic.countPublished(count);
+    if (this.#skippers) this.#skipOverflow(this.#skippers);
+    if (this.#start < this.#floor) this.#trim();
+    if (this.#awaited) this.wake();
   }
 
-  /** Publishes that could not wait were given room that was itself still staged. */
-  #shed(): void {
-    const least = this.#historyStart(this.end) - this.topic.config.capacity;
-    if (this.#floor >= least) return;
-    for (const feed of this.#feeds.filter((feed) => feed.follower.skips && feed.hold < least)) {
-      feed.skipTo(least);
+  /** If it is over half full, resolves once it no longer is, or on the event loop's next turn. */
+  awaitRoom(): Promise<void> | undefined {
+    if (this.#halfEmpty) return undefined;
+    if (this.#roomWait === undefined) {
+      this.#roomWait = Promise.withResolvers();
+      this.topic.host.nextTurn().then(() => this.#endRoomWait());
     }
+    return this.#roomWait.promise;
   }
 
+  #endRoomWait(): void {
+    this.#roomWait?.resolve();
+    this.#roomWait = undefined;
+  }
+
+  // Cursors.
+
+  attach(subscriber: Subscriber, position: number): LocalCursor {
+    const cursor = this.createCursor(subscriber, position);
+    if (this.#cursors === NO_CURSORS) this.#cursors = new Set();
+    this.#cursors.add(cursor);
+    if (subscriber.skips) {
+      this.#skippers ??= new Map();
+      this.#skippers.set(cursor, { hold: -1, stuck: false });
+    }
+    this.#countHold(position);
+    subscriber.attach(cursor);
+    return cursor;
+  }
+
+  detach(cursor: LocalCursor): void {
+    if (!this.#cursors.delete(cursor)) return;
+    this.#skippers?.delete(cursor);
+    if (this.#skippers?.size === 0) this.#skippers = undefined;
+    this.released(cursor.hold);
+  }
+
+  wakeOnChange(): void {
+    this.#awaited = true;
+  }
+
+  /** Wakes the cursors that wait. Every cursor reads every entry, so visiting all costs little. */
   wake(): void {
-    // A feed may park again at once, so only those that are parked now are woken.
-    for (let n = this.parked.size; n > 0; n--) this.parked.shift()?.reader.wake();
+    this.#awaited = false;
+    for (const cursor of this.#cursors) cursor.wake();
   }
 
-  withdrawn(): void {
-    this.wake(); // A drain may have been waiting for that publish.
-  }
-
-  attach(follower: Follower, position: number): LocalFeed {
-    const feed = this.createFeed(follower, position);
-    feed.index = this.#feeds.push(feed) - 1;
-    if (follower.skips) this.#skippers++;
-    if (position < this.#floor) [this.#floor, this.#atFloor] = [position, 0];
-    if (position === this.#floor) this.#atFloor++;
-    follower.attach(feed);
-    return feed;
-  }
-
-  detach(feed: LocalFeed): void {
-    const feeds = this.#feeds;
-    if (feeds[feed.index] !== feed) return;
-    const last = feeds.pop()!;
-    if (last !== feed) feeds[last.index = feed.index] = last;
-    if (feed.follower.skips) this.#skippers--;
-    this.moved(feed.hold);
-  }
-
-  /** A feed that held `offset` no longer does. */
-  moved(offset: number): void {
-    // Every feed passes every offset, so a scan when the last one leaves the floor
-    // costs a constant per delivery.
+  /** A cursor that held `offset` no longer does. */
+  released(offset: number): void {
+    // Every cursor passes every offset, so a scan when the last one leaves the floor costs a
+    // constant for each delivery.
     if (offset === this.#floor && --this.#atFloor === 0) {
-      let floor = Infinity;
-      let count = 0;
-      for (const { hold } of this.#feeds) {
-        if (hold < floor) floor = hold, count = 0;
-        if (hold === floor) count++;
-      }
-      this.#floor = floor;
-      this.#atFloor = count;
+      this.#floor = Infinity;
+      for (const cursor of this.#cursors) this.#countHold(cursor.hold);
       this.#trim();
-    } else if (this.#skippers === 0) return;
-    if (this.line.size > 0) this.#admit(false, false);
+      if (this.#roomWait && this.#halfEmpty) this.#endRoomWait();
+    } else if (this.#skippers === undefined) {
+      return;
+    }
+    if (this.queue.size > 0) this.#admit(false, false);
   }
+
+  #countHold(hold: number): void {
+    if (hold < this.#floor) {
+      this.#floor = hold;
+      this.#atFloor = 0;
+    }
+    if (hold === this.#floor) this.#atFloor++;
+  }
+
+  blockers(): Blocker[] {
+    return this.#cursorsBefore(this.#neededFloor())
+      .map((cursor) => cursor.subscriber)
+      .filter((subscriber) => !subscriber.skips);
+  }
+
+  #cursorsBefore(offset: number): LocalCursor[] {
+    return [...this.#cursors].filter((cursor) => cursor.hold < offset);
+  }
+
+  // Retention.
 
   /** The limits or the number of staged entries have changed. */
   review(): void {
-    this.#young = { offset: 0, timestamp: -Infinity };
+    this.#young = undefined;
     this.#trim();
     this.#admit(false, false);
   }
 
   /** Lets go of all that can go. */
-  tidy(): void {
-    for (const feed of this.#feeds) {
-      if (feed.settled > feed.hold) feed.release(feed.settled, feed.settled);
-    }
+  compact(): void {
+    for (const cursor of this.#cursors) cursor.release();
     this.#trim();
   }
 
   #trim(): void {
-    const offset = Math.min(this.#floor, this.#historyStart(this.end));
-    if (offset <= this.start) return;
+    const offset = Math.min(this.#floor, this.#historyStart(this.#end));
+    if (offset <= this.#start) return;
     this.discard(offset);
-    this.start = offset;
+    this.#start = offset;
   }
 
   /** The first offset that was accepted at or after `time`. */
   seek(time: number): number {
-    let [low, high] = [this.start, this.end];
+    let low = this.#start;
+    let high = this.#end;
     while (low < high) {
       const middle = Math.floor((low + high) / 2);
       if (this.timestampAt(middle) < time) low = middle + 1;
@@ -193,79 +244,116 @@ export abstract class LocalPartition implements Gate, Log {
     return low;
   }
 
-  blockers(): Blocker[] {
-    const needed = this.#needed();
-    return this.#feeds
-      .filter((feed) => feed.hold < needed && !feed.follower.skips)
-      .map((feed) => feed.follower);
-  }
-
+  /** Where history starts if the log runs to `end`. */
   #historyStart(end: number): number {
     const { retainMessages, retainAge } = this.topic.config;
     const start = end - retainMessages;
     return retainAge === Infinity ? start : Math.max(start, this.#since(Date.now() - retainAge));
   }
 
-  #since(oldest: number): number {
-    if (this.#young.timestamp < oldest) {
-      const offset = this.seek(oldest);
-      this.#young = { offset, timestamp: offset < this.end ? this.timestampAt(offset) : oldest };
+  /** `seek`, repeated only once its last answer has grown too old. */
+  #since(time: number): number {
+    if (this.#young === undefined || this.#young.timestamp < time) {
+      const offset = this.seek(time);
+      this.#young = { offset, timestamp: offset < this.#end ? this.timestampAt(offset) : time };
     }
     return this.#young.offset;
   }
 
-  /** The hold that every feed must have reached for one more entry to fit. */
-  #needed(): number {
-    return this.#historyStart(this.end + this.staged) - this.topic.config.capacity + 1;
+  // Room.
+
+  /** The hold that every cursor must have reached for one more entry to fit. */
+  #neededFloor(): number {
+    return this.#historyStart(this.#end + this.staged) - this.topic.config.capacity + 1;
   }
 
-  /** Lets the line in while there is room. Gives whether a `newcomer` fits after it. */
-  #admit(force: boolean, newcomer: boolean): boolean {
-    // Skipping and waking make feeds release, which comes back here.
+  #hasRoom(count: number): boolean {
+    return this.#floor >= this.#neededFloor() + count - 1;
+  }
+
+  get #halfEmpty(): boolean {
+    return this.#hasRoom(this.topic.config.capacity >>> 1);
+  }
+
+  /**
+   * Lets waiting publishes in while there is room, and returns whether a `newcomer` fits after
+   * them. If one is `impatient`, cursors that skip get no turn to catch up first.
+   */
+  #admit(impatient: boolean, newcomer: boolean): boolean {
+    // Skipping and waking make cursors commit, which comes back here.
     if (this.#admitting) return false;
     this.#admitting = true;
     try {
-      while (this.line.size > 0 && this.#makeRoom(force)) {
-        const ticket = this.line.shift();
-        if (ticket) this.write(ticket.entry, ticket.admission, ticket);
+      while (this.queue.size > 0 && this.#makeRoom(impatient)) {
+        const pending = this.queue.shift();
+        if (pending) this.write(pending.entry, pending.options, pending);
       }
-      return newcomer && this.line.size === 0 && this.#makeRoom(force);
+      return newcomer && this.queue.size === 0 && this.#makeRoom(impatient);
     } finally {
       this.#admitting = false;
     }
   }
 
-  #makeRoom(force: boolean): boolean {
-    const needed = this.#needed();
-    if (this.#floor >= needed) return true;
-    // What is staged cannot be skipped before it is stored, which makes it look again.
-    if (this.#skippers === 0 || needed > this.end && !force) return false;
-    const behind: LocalFeed[] = [];
-    for (const feed of this.#feeds) {
-      if (feed.hold >= needed) continue;
-      if (!feed.follower.skips) return false;
-      behind.push(feed);
-    }
-    if (!force && !behind.every((feed) => feed.stuck)) {
-      const { end } = this;
-      this.grace ??= nextTurn().then((cut) => this.#endGrace(cut, end));
-      return false;
-    }
-    for (const feed of behind) feed.skipTo(Math.min(needed, this.end));
-    return force || this.#floor >= needed;
+  // Skipping.
+
+  /** Resolves when the turn that publishers have given cursors that skip is over. */
+  get grace(): Promise<void> | undefined {
+    return this.#grace;
   }
 
-  // By the time the event loop turns, a reader that does no I/O has caught up, unless the
-  // slice was `cut` short. Then it is stuck only if it did not move during a whole slice.
-  #endGrace(cut: boolean, offered: number): void {
-    this.grace = undefined;
-    if (this.line.size === 0) return;
-    const needed = Math.min(this.#needed(), offered);
-    for (const feed of this.#feeds) {
-      if (feed.hold >= needed) continue;
-      feed.stuck ||= !cut || feed.hold === feed.holdAtGrace;
-      feed.holdAtGrace = feed.hold;
+  /** Returns whether one more entry fits, after skipping cursors if only those are in the way. */
+  #makeRoom(impatient: boolean): boolean {
+    const needed = this.#neededFloor();
+    if (this.#floor >= needed) return true;
+    if (this.#skippers === undefined) return false;
+    // A staged entry cannot be skipped. Storing it leads here again.
+    if (needed > this.#end && !impatient) return false;
+    const behind = this.#cursorsBefore(needed);
+    if (!behind.every((cursor) => cursor.subscriber.skips)) return false;
+    if (!impatient && !behind.every((cursor) => this.#isStuck(cursor))) {
+      const end = this.#end;
+      this.#grace ??= this.topic.host.nextTurn().then((paused) => this.#endGrace(paused, end));
+      return false;
+    }
+    for (const cursor of behind) this.#skip(cursor, Math.min(needed, this.#end));
+    return impatient || this.#floor >= needed;
+  }
+
+  #isStuck(cursor: LocalCursor): boolean {
+    const skipper = this.#skippers!.get(cursor)!;
+    return skipper.stuck && skipper.hold === cursor.hold;
+  }
+
+  #skip(cursor: LocalCursor, offset: number): void {
+    const skipper = this.#skippers?.get(cursor);
+    if (skipper === undefined) return; // Skipping another cursor has ended its subscription.
+    const stuck = this.#isStuck(cursor);
+    cursor.skipTo(offset);
+    if (stuck) skipper.hold = cursor.hold; // It has moved, but not by reading.
+  }
+
+  /**
+   * By the time the event loop turns, a reader that does no I/O has caught up with `end`, unless
+   * delivery was `paused` for that turn. Then it is stuck only if it has not moved since the last.
+   */
+  #endGrace(paused: boolean, end: number): void {
+    this.#grace = undefined;
+    if (this.queue.size === 0) return;
+    const needed = Math.min(this.#neededFloor(), end);
+    for (const [{ hold }, skipper] of this.#skippers ?? []) {
+      if (hold >= needed) continue;
+      skipper.stuck = !paused || hold === skipper.hold;
+      skipper.hold = hold;
     }
     this.#admit(false, false);
+  }
+
+  /** An impatient publish may have been given room that staged entries still took. Now it is made. */
+  #skipOverflow(skippers: Map<LocalCursor, Skipper>): void {
+    const least = this.#historyStart(this.#end) - this.topic.config.capacity;
+    if (this.#floor >= least) return;
+    for (const cursor of skippers.keys()) {
+      if (cursor.hold < least) this.#skip(cursor, least);
+    }
   }
 }

@@ -1,20 +1,242 @@
-// The boundary between storage and delivery. An engine keeps ordered entries,
-// decides when there is room, and gives each follower a feed per partition. It knows
-// nothing of handlers, retries or what makes a message a dead letter.
+// The boundary between storage and delivery.
+//
+// An engine keeps the messages of each partition in order, decides when there is room for more,
+// and gives each subscriber a cursor for each partition. It knows nothing of handlers, retries or
+// what makes a message a dead letter.
+//
+//   The engine implements   Store, Topic, Cursor, LetterStore, and perhaps SharedStorage.
+//   The broker implements   Host, Subscriber and CursorListener.
 
+import { sharedSymbol } from "../base/copies.ts";
 import type { Cancel } from "../base/queue.ts";
-import type { Letter } from "./entry.ts";
-import type { GroupSpec } from "./follower.ts";
-import type { Eventually, Host } from "./host.ts";
-import type { Stated, Topic } from "./topic.ts";
+import type { StatedConfig, TopicConfig } from "./config.ts";
+import type { Entry, Letter } from "./entry.ts";
+import type { AppendOptions, PendingPublish } from "./publish_queue.ts";
 
 /** The key under which an {@linkcode Engine} keeps the way to open it. */
-export const OPEN: unique symbol = Symbol("open");
+export const OPEN: unique symbol = sharedSymbol("open") as never;
 
 /** Where a broker keeps its messages. Made by `sqlite()` or `jetstream()`, and opaque. */
 export interface Engine {
   /** @internal */
   readonly [OPEN]: (host: Host) => Store;
+}
+
+/** Local engines answer at once, so that delivery on them never awaits. */
+export type MaybePromise<T> = T | Promise<T>;
+
+// What the engine implements.
+
+/** One broker's open storage. */
+export interface Store {
+  /** Whether what it holds outlives the broker, and is out of reach after `close`. */
+  readonly durable: boolean;
+  readonly letters: LetterStore;
+  /** Present if other brokers may use the same storage. */
+  readonly shared?: SharedStorage;
+  /** Returns a handle on a topic. Nothing is stored until it is used. */
+  topic(name: string, stated: StatedConfig): Topic;
+  /** The stored topics, open or not. It may leave out those that do not start with `prefix`. */
+  topicNames(prefix: string): Iterable<string>;
+  /** The stored groups that this broker has to hold messages for, before anyone joins them. */
+  groups(): Iterable<GroupSpec>;
+  /** Stores a group that has just subscribed to its topics. */
+  saveGroup(spec: GroupSpec): void;
+  deleteGroup(name: string): MaybePromise<void>;
+  /** Never rejects. Once `deadline` aborts, it waits no more than a moment. */
+  close(deadline?: AbortSignal): MaybePromise<void>;
+}
+
+/** A topic's log. `BaseTopic` has the part that all engines share. */
+export interface Topic {
+  readonly name: string;
+  readonly config: TopicConfig;
+  /** Whether `config.partitions` is a guess until the engine has answered. */
+  readonly provisional: boolean;
+  /** How many publishes this broker has had accepted. */
+  readonly published: number;
+  /** How many publishes wait for room. */
+  readonly waiting: number;
+  readonly subscribers: ReadonlySet<Subscriber>;
+  /** Throws if the topic cannot be used as it is configured. */
+  verify(): void;
+  /** Applies the stated options. Fails, changing nothing, on another partition count. */
+  configure(stated: StatedConfig): MaybePromise<void>;
+  describe(): MaybePromise<TopicState>;
+
+  /** Accepts `entry` and stamps it with its place at once, or returns a publish that will. */
+  append(entry: Entry, options: AppendOptions): PendingPublish | undefined;
+  /** If a partition is nearly full, a short wait that may leave room for a run of publishes. */
+  awaitRoom(partition: number): Promise<unknown> | undefined;
+  /** If publishes are under way that wait for no subscriber, resolves when they have moved on. */
+  flushing(): Promise<unknown> | undefined;
+  /** Rejects the publishes that are not accepted yet. */
+  rejectPending(error: () => Error): void;
+
+  /**
+   * Attaches a cursor for each partition in use, now or later. `named` is whether the subscriber
+   * asked for this very topic, rather than for a pattern.
+   */
+  subscribe(subscriber: Subscriber, from: StartPosition, named: boolean): MaybePromise<void>;
+  /** Attaches no more cursors. The subscriber closes those that it has. */
+  unsubscribe(subscriber: Subscriber): void;
+
+  /** The broker lets go of the topic. Stored history stays. */
+  forget(): void;
+  /** Discards all that is stored. */
+  delete(): MaybePromise<void>;
+}
+
+/**
+ * One subscriber's place in one partition.
+ *
+ * An entry is read by `next`. Each attempt at it begins with `delivered`, and is followed by
+ * `failed` or, in the end, by `settled`. Entries may settle in any order, so unsettled ones can lie
+ * far behind `position`. `commit` tells how far all are settled.
+ */
+export interface Cursor {
+  readonly partition: number;
+  /** Where `next` will read. It moves backwards when entries are handed back. */
+  readonly position: number;
+  /** The offset after the newest entry. */
+  readonly end: number;
+  /** What `end` will be once the publishes made so far are accepted. */
+  readonly due: number;
+  /** How many entries lie from `position` on. */
+  readonly unread: number;
+  /** Whether to wait for a fuller batch would be in vain, or would hold publishers up. */
+  readonly urgent: boolean;
+  /** Called once, by `Subscriber.attach`. */
+  listen(listener: CursorListener): void;
+  /** Whether `next` is worth calling. If not, the listener is woken once it is. */
+  pending(): boolean;
+  /** Reads the next entry below `limit`. If there is none yet, the listener is woken for it. */
+  next(limit: number): Entry | undefined;
+  /** Reads an uncommitted entry again. If storage fails, so does the subscriber. */
+  reread(offset: number): Entry | undefined;
+  /** `entry` is about to be handed to a member. */
+  delivered(entry: Entry): void;
+  /** `entry` will be delivered again, having used `entry.spent` attempts. */
+  failed(entry: Entry): void;
+  /** `entry` is acknowledged or dead-lettered. */
+  settled(entry: Entry): void;
+  /** Nothing before `offset` will be read again. For a group, all of that is settled. */
+  commit(offset: number): void;
+  /**
+   * Offers back all that is read and not settled, none of which is in flight. Returns whether the
+   * engine takes it, to be read again after `delay`, by this broker or another.
+   */
+  handBack(delay: number): boolean;
+  close(): void;
+}
+
+/** The dead letters of all topics. */
+export interface LetterStore {
+  count(): MaybePromise<number>;
+  /**
+   * Adds a letter as the newest, replacing any of the same message and subscription. Returns
+   * `false` if there would then be more than `capacity`.
+   */
+  put(letter: Letter, capacity: number): MaybePromise<boolean>;
+  /** Oldest first. */
+  list(filter: DeadLetterFilter, limit: number): MaybePromise<Letter[]>;
+  /** Returns how many of them were there. */
+  delete(letters: readonly Letter[]): MaybePromise<number>;
+}
+
+/** What is needed only where other brokers publish, read and store dead letters too. */
+export interface SharedStorage {
+  /** A subscription is about to be made. Throws if the engine cannot serve it. */
+  admit(spec: GroupSpec, grouped: boolean): void;
+  /** Learns of topics that other brokers have made. */
+  refresh(): Promise<void>;
+  /** Asks where each partition ends. If `due`, after this broker's waiting publishes. */
+  ends(topic: Topic, due: boolean): Promise<readonly number[]>;
+  /**
+   * Learns where every topic ends, and until cancelled has cursors leave what other brokers
+   * publish after that. Otherwise a drain might never end.
+   */
+  freezeEnds(): Cancel & { readonly known: Promise<void> };
+  /** Offers a letter to the other brokers to redrive. Resolves with whether one took it. */
+  forward(letter: Letter): Promise<boolean>;
+}
+
+// What the broker implements.
+
+/** What an engine may ask of its broker. */
+export interface Host {
+  /** Raises a stall if `wait` goes on without progress. */
+  watch(wait: Wait): Cancel;
+  /** Raises an `error` event. */
+  report(error: unknown): void;
+  /** Resolves on the event loop's next turn, with whether delivery was paused to allow it. */
+  nextTurn(): Promise<boolean>;
+  /** Whether a subscription of that name on that topic lives in this broker. */
+  reads(subscription: string, topic: string): boolean;
+  /** Hands a letter to its subscription. Returns `false` unless that lives in this broker. */
+  redrive(letter: Letter): boolean;
+}
+
+/** A group or a lone subscription, as one of its topics sees it. */
+export interface Subscriber extends Blocker {
+  /** Set for a group, whose position outlives its members. */
+  readonly group: GroupSpec | undefined;
+  readonly order: GroupSpec["order"];
+  /** Whether it gives up unread messages rather than hold publishers back. */
+  readonly skips: boolean;
+  /** Whether anyone is waiting for its messages to be settled. */
+  readonly watched: boolean;
+  attach(cursor: Cursor): void;
+  /** Fails its members. A group keeps its position, for members that join later. */
+  fail(error: unknown): void;
+  /** Another broker has deleted the topic or the group. */
+  deleted(what: "topic" | "group"): void;
+}
+
+export interface CursorListener {
+  /** The cursor may have more to read, or its `position`, `due` or `urgent` has changed. */
+  wake(): void;
+  /** `count` unread entries are gone, as is any before `offset` that is read and not delivered. */
+  skip(count: number, offset: number): void;
+}
+
+/** Something that may stall. */
+export interface Wait {
+  /** Who waits, such as "Publishers are". */
+  readonly who: string;
+  /** Any measure that falls when there is progress. */
+  backlog(): number;
+  blockers(): Blocker[];
+}
+
+/** A subscription that a stall may name. */
+export interface Blocker {
+  readonly name: string;
+  /** The topic on which it is behind. */
+  readonly topic: { readonly name: string };
+  /** The likely reason why it is not moving. */
+  diagnose(): string;
+}
+
+// The data that crosses.
+
+/** Where a new subscription starts. */
+export type StartPosition = "latest" | "earliest" | number | Date | { after: string };
+
+/** What all members of a group agree on. */
+export interface GroupSpec {
+  readonly name: string;
+  /** Sorted names, or a pattern. */
+  readonly topics: readonly string[] | { readonly match: string };
+  readonly order: "partition" | "key";
+}
+
+/** A topic's figures for `stats`. */
+export interface TopicState {
+  readonly held: number;
+  readonly partitions: { start: number; end: number }[];
+  /** Groups that only other brokers have members of. */
+  readonly elsewhere?: { name: string; lag: number }[];
 }
 
 /** Which dead letters are meant. Every field that is given has to match exactly. */
@@ -25,39 +247,4 @@ export interface DeadLetterFilter {
   topic?: string | undefined;
   /** The name of the subscription that gave up on it. */
   subscription?: string | undefined;
-}
-
-/** One broker's open storage. */
-export interface Store {
-  /** Whether what it holds outlives the broker, and is out of reach after `close`. */
-  readonly durable: boolean;
-  readonly letters: LetterStore;
-  /** A handle on a topic. Nothing is stored until it is used. */
-  topic(name: string, stated: Stated): Topic;
-  /** The topics that are stored, whether or not the broker has them open. */
-  topicNames?(): Iterable<string>;
-  /** The groups that hold publishers back from the start. */
-  groups?(): Iterable<GroupSpec>;
-  /** Throws if the engine cannot serve such a subscription. */
-  admit?(spec: GroupSpec, grouped: boolean): void;
-  saveGroup?(spec: GroupSpec): void;
-  deleteGroup?(name: string): Eventually<void>;
-  /** Learns of topics that other brokers made. */
-  refresh?(): Promise<void>;
-  /** Learns where each topic ends, and has feeds stop there until cancelled. */
-  aim?(): Cancel & { readonly done: Promise<void> };
-  /** Never rejects. Once `deadline` aborts, it waits no more than a moment. */
-  close?(deadline?: AbortSignal): Eventually<void>;
-}
-
-export interface LetterStore {
-  count(): Eventually<number>;
-  /** Adds a letter as the newest, or replaces its twin. `false` if that would pass `capacity`. */
-  put(letter: Letter, capacity: number): Eventually<boolean>;
-  /** Oldest first. */
-  list(filter: DeadLetterFilter, limit: number): Eventually<Letter[]>;
-  /** Gives the number that were there. */
-  delete(letters: readonly Letter[]): Eventually<number>;
-  /** Offers a letter to the other brokers, if the store is shared. Gives whether one took it. */
-  forward?(letter: Letter): Promise<boolean>;
 }

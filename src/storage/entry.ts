@@ -24,8 +24,8 @@ export interface MessageData<Payload = unknown, Topic extends string = string>
 }
 
 /**
- * A message inside the broker. The publisher drafts it and the engine stamps it with
- * its place. From then on it is shared and never changed: the optional fields appear
+ * A message inside the broker. The publisher makes it, and the engine stamps it with its place.
+ * From then on it is shared and never changed: `spent`, `error`, `skipped` and `letter` appear only
  * on one subscriber's copy.
  */
 export interface Entry extends MessageData {

@@ -22,7 +22,7 @@ export class Ids {
 
   at(offset: number): string {
     if (offset < 1000) return this.#prefix + offset;
-    // Printing a number is the dearest step of a publish, so it is done once in a thousand.
+    // Printing a number is the slowest step of a publish, so it is done once in a thousand.
     const last = offset % 1000;
     if (offset - last !== this.#thousands) {
       this.#thousands = offset - last;

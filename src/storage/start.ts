@@ -2,12 +2,11 @@
 
 import { cannot } from "../base/check.ts";
 import { show } from "../base/show.ts";
+import type { StartPosition, Topic } from "./engine.ts";
 import { OffsetOutOfRangeError } from "./errors.ts";
-import type { StartPosition } from "./follower.ts";
 import type { Ids } from "./ids.ts";
-import type { Topic } from "./topic.ts";
 
-/** `from` as it applies to `topic`. Throws if it cannot. */
+/** `from` as it applies to `topic`. One without history is refused if it was `named`. */
 export function startOn(topic: Topic, from: StartPosition, named: boolean): StartPosition {
   if (from === "latest" || topic.config.retainMessages > 0) return from;
   if (!named) return "latest";
@@ -24,6 +23,7 @@ export function notSingle(topics: string): TypeError {
   );
 }
 
+/** Whether `from` names one place in one partition. */
 export function isExact(from: StartPosition | undefined): from is number | { after: string } {
   return typeof from === "number" || typeof from === "object" && !(from instanceof Date);
 }

@@ -71,11 +71,13 @@ export interface Stored extends Receipt {
   readonly encoded: Encoded;
 }
 
-/** An entry that cannot be decoded has its bytes for a payload, and no attempts left. */
+/** An entry that cannot be decoded, or cloned, has its bytes for a payload, and no attempts left. */
 export function decode(stored: Stored, codec: Codec | undefined, clone: boolean): Entry {
   const { id, topic, partition, offset, timestamp, key, headers, encoded } = stored;
   try {
-    const payload = codec ? codec.decode(bytesOf(encoded)) : fromJson(textOf(encoded));
+    let payload = codec ? codec.decode(bytesOf(encoded)) : fromJson(textOf(encoded));
+    // Each delivery will clone it, and by then a failure would have no one to go to.
+    if (clone) payload = structuredClone(payload);
     return { id, topic, partition, offset, timestamp, key, headers, payload, clone, encoded };
   } catch (cause) {
     const message = `Cannot decode offset ${offset} of ${show(topic)}: ${show(cause)}`;

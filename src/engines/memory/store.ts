@@ -1,6 +1,5 @@
-import type { Store } from "../../storage/engine.ts";
-import type { Host } from "../../storage/host.ts";
-import { changesOf, DEFAULT_CONFIG } from "../../storage/topic.ts";
+import { changesOf, DEFAULT_CONFIG } from "../../storage/config.ts";
+import type { Host, Store } from "../../storage/engine.ts";
 import { MemoryLetters } from "./letters.ts";
 import { MemoryTopic } from "./topic.ts";
 
@@ -11,5 +10,11 @@ export function openMemory(host: Host): Store {
     letters: new MemoryLetters(),
     topic: (name, stated) =>
       new MemoryTopic(name, { ...DEFAULT_CONFIG, ...changesOf(stated) }, host),
+    // Topics and groups exist only while the broker has them open.
+    topicNames: () => [],
+    groups: () => [],
+    saveGroup(): void {},
+    deleteGroup(): void {},
+    close(): void {},
   };
 }

@@ -1,14 +1,14 @@
 import { timestamp } from "../../base/pace.ts";
 import { Ring } from "../../base/ring.ts";
-import type { Entry } from "../../storage/entry.ts";
-import type { Follower } from "../../storage/follower.ts";
-import { randomToken } from "../../storage/ids.ts";
-import type { Admission, Ticket } from "../../storage/line.ts";
-import { LocalFeed } from "../../log/feed.ts";
+import { LocalCursor } from "../../log/cursor.ts";
 import { LocalPartition } from "../../log/partition.ts";
 import { LocalTopic } from "../../log/topic.ts";
+import type { Subscriber } from "../../storage/engine.ts";
+import type { Entry } from "../../storage/entry.ts";
+import { randomToken } from "../../storage/ids.ts";
+import type { AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 
-// Random bits are dear, so topics share some and differ by a count.
+// Random bits are slow to draw, so topics share one token and differ by a count.
 let processToken: string | undefined;
 let topicCount = 0;
 
@@ -28,14 +28,18 @@ class MemoryPartition extends LocalPartition {
   /** The entries from `start` to `end`. */
   readonly #entries = new Ring<Entry>();
 
+  get staged(): number {
+    return 0;
+  }
+
   at(offset: number): Entry {
     return this.#entries.at(offset - this.start);
   }
 
-  protected write(entry: Entry, _admission: Admission, ticket?: Ticket): undefined {
+  protected write(entry: Entry, _options: AppendOptions, pending?: PendingPublish): undefined {
     this.stamp(entry, this.end, timestamp());
     this.#entries.push(entry);
-    ticket?.resolve();
+    pending?.resolve();
     this.grow(1);
   }
 
@@ -44,30 +48,16 @@ class MemoryPartition extends LocalPartition {
   }
 
   protected discard(offset: number): void {
-    for (let n = offset - this.start; n > 0; n--) this.#entries.shift();
+    for (let count = offset - this.start; count > 0; count--) this.#entries.shift();
   }
 
-  protected createFeed(follower: Follower, position: number): LocalFeed {
-    return new MemoryFeed(this, follower, position);
+  protected createCursor(subscriber: Subscriber, position: number): LocalCursor {
+    return new MemoryCursor(this, subscriber, position);
   }
 }
 
-class MemoryFeed extends LocalFeed<MemoryPartition> {
+class MemoryCursor extends LocalCursor<MemoryPartition> {
   protected read(offset: number): Entry {
     return this.log.at(offset);
-  }
-
-  reread(offset: number): Entry {
-    return this.log.at(offset);
-  }
-
-  slide(): Entry | undefined {
-    const { log, position } = this;
-    if (position >= log.end) return undefined;
-    this.position++;
-    this.settled = position;
-    // Until publishers wait, no one can tell how promptly the log lets go.
-    if ((position & 31) === 0 || log.line.size > 0) this.release(position, position);
-    return log.at(position);
   }
 }

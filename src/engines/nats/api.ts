@@ -179,7 +179,7 @@ export class Api {
     }
   }
 
-  /** Calls the JetStream API. Gives nothing if it refuses with a `tolerated` code. */
+  /** Calls the JetStream API. Returns nothing if it refuses with a `tolerated` code. */
   async call<T>(endpoint: string, body?: object, ...tolerated: number[]): Promise<T | undefined> {
     const answer = await this.insist<T>(`$JS.API.${endpoint}`, body ? JSON.stringify(body) : "");
     if (answer.error === undefined) return answer;

@@ -2,9 +2,9 @@
 
 import { cannot } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
-import type { GroupSpec } from "../../storage/follower.ts";
+import type { GroupSpec } from "../../storage/engine.ts";
 import { tokenOf } from "./format.ts";
-import { listHolders } from "./janitor.ts";
+import { listHolders } from "./purger.ts";
 import type { Shared } from "./shared.ts";
 import { TopicStream } from "./stream.ts";
 import { deleteConsumer } from "./streams.ts";

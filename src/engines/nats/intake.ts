@@ -1,77 +1,71 @@
-// Decides whether a publish goes to the outbox or waits in its partition's line.
+// Decides whether a publish goes to the outbox or waits in its partition's queue.
 
-import type { Ticket } from "../../storage/line.ts";
-import type { Topic } from "../../storage/topic.ts";
-import type { Janitor } from "./janitor.ts";
-import { Outbox, type Sender } from "./outbox.ts";
+import type { PendingPublish } from "../../storage/publish_queue.ts";
+import { Outbox } from "./outbox.ts";
 import type { Partition } from "./partition.ts";
-import { type Shared, wakeAll } from "./shared.ts";
+import { wakeAll } from "./shared.ts";
+import type { NatsTopic } from "./topic.ts";
 
-/** What the intake needs of its topic. */
-export interface Destination extends Pick<Topic, "name" | "config" | "published"> {
-  readonly shared: Shared;
-  readonly janitor: Janitor;
-  look(): Promise<unknown>;
-  changed(): void;
-}
-
-export class Intake implements Sender {
+export class Intake {
   readonly outbox: Outbox;
-  readonly #topic: Destination;
+  readonly #topic: NatsTopic;
 
-  constructor(topic: Destination) {
+  constructor(topic: NatsTopic) {
     this.#topic = topic;
     this.outbox = new Outbox(topic.shared.api, topic, this);
   }
 
-  offer(ticket: Ticket, partition: Partition): void {
-    if (partition.line.size > 0 || partition.room <= 0) return this.#wait(ticket, partition, false);
-    this.outbox.add(ticket, partition);
-    const { config: { capacity }, janitor } = this.#topic;
+  offer(publish: PendingPublish, partition: Partition): void {
+    if (partition.queue.size > 0 || partition.room <= 0) {
+      return this.#wait(publish, partition, false);
+    }
+    this.outbox.add(publish, partition);
+    const { config: { capacity }, purger } = this.#topic;
     // Early, so that a steady publisher finds room without a pause.
-    if (partition.room === Math.floor(capacity / 2) && partition.room > 100) janitor.hurry();
+    if (partition.room === Math.floor(capacity / 2) && partition.room > 100) purger.hurry();
   }
 
-  #wait(ticket: Ticket, partition: Partition, first: boolean): void {
-    const { shared, janitor } = this.#topic;
-    const { line } = partition;
-    const patient = line.mayJoin(ticket.admission);
-    if (!patient) partition.impatient.push(ticket);
-    line.join(ticket, first);
-    if (line.size === 1) {
+  #wait(publish: PendingPublish, partition: Partition, first: boolean): void {
+    const { shared, purger } = this.#topic;
+    const { queue } = partition;
+    const patient = queue.mayWait(publish.options);
+    if (!patient) partition.impatient.push(publish);
+    queue.add(publish, first);
+    if (queue.size === 1) {
       partition.full = false;
-      // Batches stop lingering, and a drain stops holding feeds back.
+      // Batches stop lingering, and a drain stops holding cursors back.
       if (shared.aiming > 0) wakeAll(shared);
       else partition.wake();
     }
-    if (line.size === 1 || !patient) janitor.hurry();
+    if (queue.size === 1 || !patient) purger.hurry();
   }
 
   /** Lets in the publishes that there is room for. */
   admit(partition: Partition): void {
-    for (let ticket; partition.room > 0 && (ticket = partition.line.shift());) {
-      this.outbox.add(ticket, partition);
-      this.#topic.janitor.soon();
+    for (let publish; partition.room > 0 && (publish = partition.queue.shift());) {
+      this.outbox.add(publish, partition);
+      this.#topic.purger.soon();
     }
-    if (partition.line.size === 0) partition.impatient = [];
+    if (partition.queue.size === 0) partition.impatient = [];
   }
 
-  stored(ticket: Ticket, partition: Partition, offset: number): void {
-    const { entry } = ticket;
+  stored(publish: PendingPublish, partition: Partition, offset: number): void {
+    const { entry } = publish;
     entry.id = partition.ids.at(offset);
     entry.partition = partition.index;
     entry.offset = offset;
     partition.end = Math.max(partition.end, offset + 1);
-    for (const feed of partition.feeds) feed.expect(offset);
+    for (const cursor of partition.cursors) cursor.expect(offset);
     if (this.#topic.shared.aiming > 0) partition.wake();
-    this.#topic.published++;
-    this.#topic.janitor.tidy();
-    ticket.resolve();
+    this.#topic.countPublished(1);
+    this.#topic.purger.tidy();
+    publish.resolve();
   }
 
-  bounced(tickets: Ticket[], partition: Partition): void {
+  /** The partition is full after all. The publishes are in the order they were made. */
+  bounced(publishes: PendingPublish[], partition: Partition): void {
     partition.room = 0;
-    for (const ticket of tickets.reverse()) this.#wait(ticket, partition, true);
-    this.#topic.janitor.hurry();
+    for (const publish of publishes.reverse()) this.#wait(publish, partition, true);
+    this.#topic.purger.hurry();
   }
 }

@@ -7,7 +7,7 @@ import type { DeadLetterFilter, LetterStore } from "../../storage/engine.ts";
 import { type Entry, type Letter, type Receipt, receiptOf } from "../../storage/entry.ts";
 import { tokenOf } from "./format.ts";
 import type { Shared } from "./shared.ts";
-import { Shelf } from "./shelf.ts";
+import { KeyValue } from "./key_value.ts";
 
 /** How long the knowledge that no broker has some subscription is trusted. */
 const ABSENT_MS = 1000;
@@ -31,22 +31,22 @@ const keyOfLetter = ({ entry, subscription }: Letter) => keyOf(entry.topic, subs
 
 export class NatsLetters implements LetterStore {
   readonly #shared: Shared;
-  readonly #shelf: Shelf;
+  readonly #store: KeyValue;
   readonly #absent = new Map<string, number>();
   #serving = false;
 
   constructor(shared: Shared) {
     this.#shared = shared;
-    this.#shelf = new Shelf(shared.api, shared.prefix, "letters", shared.replicas);
+    this.#store = new KeyValue(shared.api, shared.prefix, "letters", shared.replicas);
   }
 
   /** Calls take turns, so that each sees what those before it did. */
   #inTurn<T>(work: () => Promise<T>): Promise<T> {
-    return this.#shared.chores.inOrder("letters", (earlier) => earlier?.then(work) ?? work());
+    return this.#shared.scheduler.inOrder("letters", (earlier) => earlier?.then(work) ?? work());
   }
 
   count(): Promise<number> {
-    return this.#inTurn(async () => (await this.#shelf.info())?.state.messages ?? 0);
+    return this.#inTurn(async () => (await this.#store.info())?.state.messages ?? 0);
   }
 
   put(letter: Letter, capacity: number): Promise<boolean> {
@@ -66,15 +66,15 @@ export class NatsLetters implements LetterStore {
     const at = keyOfLetter(letter);
     return this.#inTurn(async () => {
       for (let written = false;; written = true) {
-        const { messages, last_seq } = (await this.#shelf.info(true))!.state;
-        if (messages >= capacity && !await this.#shelf.get(at)) {
+        const { messages, last_seq } = (await this.#store.info(true))!.state;
+        if (messages >= capacity && !await this.#store.get(at)) {
           if (written) await records.remove(`payload.${at}`);
           return false;
         }
         if (!written) await records.put(`payload.${at}`, bytesOf(encoded!));
         // Only if no other broker has taken the room meanwhile.
         const unchanged = { "Nats-Expected-Last-Sequence": String(last_seq) };
-        if (await this.#shelf.put(at, JSON.stringify(stored), unchanged)) return true;
+        if (await this.#store.put(at, JSON.stringify(stored), unchanged)) return true;
       }
     });
   }
@@ -82,7 +82,7 @@ export class NatsLetters implements LetterStore {
   list({ topic, subscription, id }: DeadLetterFilter, limit: number): Promise<Letter[]> {
     return this.#inTurn(async () => {
       const letters: Letter[] = [];
-      for await (const stored of this.#shelf.scan<Stored>(keyOf(topic, subscription, id))) {
+      for await (const stored of this.#store.scan<Stored>(keyOf(topic, subscription, id))) {
         if (letters.length >= limit) break;
         const letter = await this.#load(stored);
         if (letter) letters.push(letter);
@@ -109,7 +109,7 @@ export class NatsLetters implements LetterStore {
     return this.#inTurn(async () => {
       let count = 0;
       for (const key of letters.map(keyOfLetter)) {
-        count += await this.#shelf.remove(key);
+        count += await this.#store.remove(key);
         await this.#shared.records.remove(`payload.${key}`);
       }
       return count;
@@ -133,19 +133,19 @@ export class NatsLetters implements LetterStore {
 
   /** Takes the letters that other brokers forward, from now on. */
   serve(): void {
-    const { api, prefix, host, chores } = this.#shared;
+    const { api, prefix, host, scheduler } = this.#shared;
     if (this.#serving || api.fault) return;
     this.#serving = true;
     const inbox = api.newInbox();
     const take = async (key: string) => {
-      const stored = await this.#shelf.getJson<Stored>(key);
+      const stored = await this.#store.getJson<Stored>(key);
       const letter = stored && await this.#load(stored);
       return letter !== undefined && host.redrive(letter);
     };
     // Anyone can publish on these subjects, so a request that makes no sense must not throw.
     const handle = (subject: string, answer: (request: string, reply: string) => unknown) =>
       api.listen(subject, ({ data, reply }) => {
-        if (reply) chores.run((async () => await answer(textOf(data), reply))());
+        if (reply) scheduler.run((async () => await answer(textOf(data), reply))());
       });
     handle(
       inbox,

@@ -24,9 +24,9 @@ import { FUNCTION, integer } from "../../base/rules.ts";
 import { CODEC, type Codec } from "../codec/codec.ts";
 import { type Engine, OPEN } from "../../storage/engine.ts";
 import { Api } from "./api.ts";
-import { Chores } from "./chores.ts";
+import { Scheduler } from "./scheduler.ts";
 import type { NatsConnection, NatsHeaders } from "./client.ts";
-import { Shelf } from "./shelf.ts";
+import { KeyValue } from "./key_value.ts";
 import { NatsStore } from "./store.ts";
 
 export type { Codec };
@@ -71,9 +71,9 @@ export function jetstream(options: JetStreamOptions): Engine {
   return {
     [OPEN](host): NatsStore {
       const api = new Api(connection, headers);
-      const [chores, records] = [
-        new Chores(api, host),
-        new Shelf(api, prefix, "records", replicas),
+      const [scheduler, records] = [
+        new Scheduler(api, host),
+        new KeyValue(api, prefix, "records", replicas),
       ];
       return new NatsStore({
         api,
@@ -81,7 +81,7 @@ export function jetstream(options: JetStreamOptions): Engine {
         replicas,
         codec,
         host,
-        chores,
+        scheduler,
         records,
         topics: new Set(),
         aiming: 0,

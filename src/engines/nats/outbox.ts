@@ -10,17 +10,19 @@ import { cannot } from "../../base/check.ts";
 import { SETTLED } from "../../base/pace.ts";
 import { type Cancel, Place, Queue } from "../../base/queue.ts";
 import { randomToken } from "../../storage/ids.ts";
-import type { Ticket } from "../../storage/line.ts";
+import type { PendingPublish } from "../../storage/publish_queue.ts";
 import { answerOf, type Api, CODES, PATIENCE_MS, Refused, RETRY_MS, unanswered } from "./api.ts";
 import type { NatsMessage } from "./client.ts";
 import { fieldsOf } from "./format.ts";
+import type { Intake } from "./intake.ts";
+import type { NatsTopic } from "./topic.ts";
 import type { Partition } from "./partition.ts";
 
 const ROUND_SIZE = 1024;
 const ROUND_BYTES = 4 * 2 ** 20;
 
 interface Parcel {
-  readonly ticket: Ticket;
+  readonly publish: PendingPublish;
   readonly partition: Partition;
   /** Set from the moment it is sent until it is known not to be stored. */
   id: string | undefined;
@@ -29,25 +31,11 @@ interface Parcel {
   watch: Cancel | undefined;
 }
 
-export interface Sender {
-  stored(ticket: Ticket, partition: Partition, offset: number): void;
-  /** The partition is full after all. The tickets are in the order they were made. */
-  bounced(tickets: Ticket[], partition: Partition): void;
-}
-
-interface Owner {
-  readonly name: string;
-  /** Turns the publishes away if the stream is gone. */
-  look(): Promise<unknown>;
-  /** A round is over. */
-  changed(): void;
-}
-
 export class Outbox {
   busy = false;
   readonly #api: Api;
-  readonly #topic: Owner;
-  readonly #sender: Sender;
+  readonly #topic: NatsTopic;
+  readonly #intake: Intake;
   readonly #queue = new Queue<Parcel>();
   readonly #idPrefix = randomToken();
   #idCount = 0;
@@ -56,23 +44,23 @@ export class Outbox {
   /** What the publishes of the current round get instead of another try. */
   #refusal: (() => unknown) | undefined;
 
-  constructor(api: Api, topic: Owner, sender: Sender) {
+  constructor(api: Api, topic: NatsTopic, intake: Intake) {
     this.#topic = topic;
     this.#api = api;
-    this.#sender = sender;
+    this.#intake = intake;
   }
 
-  add(ticket: Ticket, partition: Partition): void {
+  add(publish: PendingPublish, partition: Partition): void {
     partition.room--;
     partition.admitted++;
-    this.#enqueue({ ticket, partition, id: undefined, unsure: false, watch: undefined }, false);
+    this.#enqueue({ publish, partition, id: undefined, unsure: false, watch: undefined }, false);
     if (this.busy) return;
     this.busy = true;
     SETTLED.then(() => this.#run());
   }
 
   #enqueue(parcel: Parcel, first: boolean): void {
-    const { signal } = parcel.ticket.admission;
+    const { signal } = parcel.publish.options;
     if (signal?.aborted) return this.#fail(parcel, signal.reason);
     const place = new Place(parcel);
     this.#queue[first ? "prepend" : "append"](place);
@@ -86,16 +74,16 @@ export class Outbox {
     return parcel;
   }
 
-  #fail({ ticket, partition, unsure }: Parcel, cause: unknown): void {
+  #fail({ publish, partition, unsure }: Parcel, cause: unknown): void {
     partition.concluded++;
-    if (!unsure) return ticket.reject(cause);
+    if (!unsure) return publish.reject(cause);
     const reason = cause instanceof Error ? cause.message : "it was aborted";
     const message = `${cannot("publish to", this.#topic.name)}: ${reason}`;
-    ticket.reject(new Error(`${message}. It may still have been stored`, { cause }));
+    publish.reject(new Error(`${message}. It may still have been stored`, { cause }));
   }
 
   /** Rejects what is queued. What is in flight is rejected unless it turns out to be stored. */
-  turnAway(error: () => unknown): void {
+  rejectPending(error: () => unknown): void {
     this.#refusal = error;
     for (let parcel; (parcel = this.#dequeue());) this.#fail(parcel, error());
   }
@@ -110,14 +98,14 @@ export class Outbox {
           await this.#api.sleep(RETRY_MS).then(() => this.#topic.look());
         }
       } catch (error) {
-        this.turnAway(() => error);
+        this.rejectPending(() => error);
       }
     }
     this.busy = false;
     this.#topic.changed();
   }
 
-  /** Gives whether the server answered for all of it. */
+  /** Returns whether the server answered for all of it. */
   async #round(): Promise<boolean> {
     const round: Parcel[] = [];
     const replies: Promise<NatsMessage | undefined>[] = [];
@@ -129,7 +117,7 @@ export class Outbox {
       try {
         replies.push(this.#send(parcel, round.at(-1)));
         round.push(parcel);
-        bytes += parcel.ticket.entry.encoded!.length;
+        bytes += parcel.publish.entry.encoded!.length;
       } catch (error) {
         this.#fail(parcel, error);
       }
@@ -148,14 +136,14 @@ export class Outbox {
     }
     if (again.length === 0) this.#size = Math.min(ROUND_SIZE, this.#size * 2);
     for (const parcel of again.reverse()) this.#enqueue(parcel, true);
-    if (this.#refusal) this.turnAway(this.#refusal);
+    if (this.#refusal) this.rejectPending(this.#refusal);
     // What may be stored already has to be settled before anything moves.
     if (answered) { for (const partition of full) this.#bounce(partition); }
     return answered;
   }
 
   #send(parcel: Parcel, before: Parcel | undefined): Promise<NatsMessage | undefined> {
-    const { entry } = parcel.ticket;
+    const { entry } = parcel.publish;
     if (parcel.id === undefined) entry.timestamp = Date.now();
     const fields = fieldsOf(entry);
     fields["Sluice-Time"] = String(entry.timestamp);
@@ -172,7 +160,7 @@ export class Outbox {
     }
     if (error === undefined) {
       parcel.partition.concluded++;
-      this.#sender.stored(parcel.ticket, parcel.partition, seq! - 1);
+      this.#intake.stored(parcel.publish, parcel.partition, seq! - 1);
       return "over";
     }
     // The server looks for a repeat before it checks these, so the message is not stored.
@@ -186,15 +174,15 @@ export class Outbox {
   }
 
   #bounce(partition: Partition): void {
-    const tickets: Ticket[] = [];
+    const publishes: PendingPublish[] = [];
     for (let place = this.#queue.first, next; place; place = next) {
       next = place.next;
       if (place.value.partition !== partition) continue;
       place.cancel();
       place.value.watch?.cancel();
-      tickets.push(place.value.ticket);
+      publishes.push(place.value.publish);
     }
-    partition.concluded += tickets.length;
-    this.#sender.bounced(tickets, partition);
+    partition.concluded += publishes.length;
+    this.#intake.bounced(publishes, partition);
   }
 }

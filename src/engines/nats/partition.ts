@@ -1,32 +1,23 @@
 // What this broker knows of one partition. The server has the last word on room, but waiting for
 // its refusals would waste a pipeline each time, so publishes are let in on an estimate.
 
-import type { Feed } from "../../storage/follower.ts";
-import type { Blocker } from "../../storage/host.ts";
+import type { Blocker } from "../../storage/engine.ts";
 import { Ids } from "../../storage/ids.ts";
-import { type Gate, Line, type Ticket } from "../../storage/line.ts";
-import type { Topic } from "../../storage/topic.ts";
-import type { ConsumerInfo } from "./streams.ts";
+import {
+  type PendingPublish,
+  PublishQueue,
+  type QueuedPartition,
+} from "../../storage/publish_queue.ts";
+import type { BaseTopic } from "../../storage/topic.ts";
+import type { NatsCursor } from "./cursor.ts";
 
-/** A feed that a consumer on the server supplies. */
-export interface RemoteFeed extends Feed {
-  readonly consumer: string;
-  readonly follower: Blocker;
-  /** This broker has had a message accepted at `offset`. */
-  expect(offset: number): void;
-  /** Resolves once the server knows all that is settled. Never rejects. */
-  sync(): Promise<unknown> | undefined;
-  /** Takes in what the server says of the consumer. */
-  observe(info: ConsumerInfo): void;
-}
-
-export class Partition implements Gate {
+export class Partition implements QueuedPartition {
   readonly index: number;
   readonly subject: string;
   readonly epoch: string;
   readonly ids: Ids;
-  readonly line: Line;
-  readonly feeds: Set<RemoteFeed> = new Set();
+  readonly queue: PublishQueue;
+  readonly cursors: Set<NatsCursor> = new Set();
   /** The offset after the newest message that is known of. */
   end = 0;
   /** How many more publishes should fit. */
@@ -43,28 +34,28 @@ export class Partition implements Gate {
   releases = 0;
   /** Everything before this is purged. */
   purged = 0;
-  /** Publishes that may not wait, but are in the line until a look confirms that it is full. */
-  impatient: Ticket[] = [];
+  /** Publishes that may not wait, but are in the queue until a look confirms that it is full. */
+  impatient: PendingPublish[] = [];
   #blockers: Blocker[] = [];
 
-  constructor(topic: Topic, index: number, subject: string, epoch: string) {
+  constructor(topic: BaseTopic, index: number, subject: string, epoch: string) {
     this.index = index;
     this.subject = subject;
     this.epoch = epoch;
     this.ids = new Ids(epoch, index);
-    this.line = new Line(topic, this);
+    this.queue = new PublishQueue(topic, this);
   }
 
   /** Whether publishes wait that may well have room. */
   get undecided(): boolean {
-    return this.line.size > 0 && (!this.full || this.impatient.length > 0);
+    return this.queue.size > 0 && (!this.full || this.impatient.length > 0);
   }
 
-  /** Gives a test of whether the publishes made so far are over, or wait for a subscriber. */
+  /** Returns a test of whether the publishes made so far are over, or wait for a subscriber. */
   checkpoint(): () => boolean {
     const { admitted, looks } = this;
     return () =>
-      this.followed && this.line.size > 0 && this.looks > looks + 1
+      this.followed && this.queue.size > 0 && this.looks > looks + 1
         ? this.concluded >= admitted
         : this.concluded === this.admitted && !this.undecided;
   }
@@ -77,18 +68,12 @@ export class Partition implements Gate {
   block(blockers: Blocker[], current: boolean, asked: number): void {
     this.#blockers = blockers;
     if (current) this.full = true;
-    for (const ticket of this.impatient.splice(0, asked)) {
-      if (ticket.waiting === undefined) continue;
-      ticket.waiting.cancel();
-      ticket.reject(this.line.refusal(ticket.admission));
+    for (const publish of this.impatient.splice(0, asked)) {
+      if (publish.queued) publish.reject(this.queue.refusal(publish.options));
     }
   }
 
-  withdrawn(): void {
-    this.wake();
-  }
-
   wake(): void {
-    for (const feed of this.feeds) feed.reader?.wake();
+    for (const cursor of this.cursors) cursor.wake();
   }
 }

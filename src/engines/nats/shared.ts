@@ -1,17 +1,9 @@
 import type { Codec } from "../codec/codec.ts";
-import type { Host } from "../../storage/host.ts";
-import type { Topic } from "../../storage/topic.ts";
+import type { Host } from "../../storage/engine.ts";
 import type { Api } from "./api.ts";
-import type { Chores } from "./chores.ts";
-import type { Partition } from "./partition.ts";
-import type { Shelf } from "./shelf.ts";
-
-export interface UsedTopic extends Topic {
-  readonly partitions: readonly Partition[];
-  released(partition: Partition): void;
-  ends(patient: boolean): Promise<number[]>;
-  forget(): void;
-}
+import type { Scheduler } from "./scheduler.ts";
+import type { NatsTopic } from "./topic.ts";
+import type { KeyValue } from "./key_value.ts";
 
 /** What the parts of one broker's engine share. */
 export interface Shared {
@@ -20,12 +12,12 @@ export interface Shared {
   readonly replicas: number;
   readonly codec: Codec | undefined;
   readonly host: Host;
-  readonly chores: Chores;
+  readonly scheduler: Scheduler;
   /** What groups agreed on, spent attempts, and the payloads of dead letters. */
-  readonly records: Shelf;
+  readonly records: KeyValue;
   /** The topics that have been used, and not forgotten. */
-  readonly topics: Set<UsedTopic>;
-  /** How many drains are under way, during which feeds stop at the ends that are known. */
+  readonly topics: Set<NatsTopic>;
+  /** How many drains are under way, during which cursors stop at the ends that are known. */
   aiming: number;
 }
 

@@ -1,9 +1,9 @@
-import { unlessAborted } from "../../base/abort.ts";
 import { cannot } from "../../base/check.ts";
 import type { Cancel } from "../../base/queue.ts";
-import type { Store } from "../../storage/engine.ts";
-import type { GroupSpec } from "../../storage/follower.ts";
-import type { Stated } from "../../storage/topic.ts";
+import { select } from "../../channel/select.ts";
+import type { Letter } from "../../storage/entry.ts";
+import type { GroupSpec, SharedStorage, Store } from "../../storage/engine.ts";
+import type { StatedConfig } from "../../storage/config.ts";
 import { settingsOf } from "./format.ts";
 import { deleteGroup } from "./groups.ts";
 import { NatsLetters } from "./letters.ts";
@@ -14,7 +14,8 @@ import { NatsTopic } from "./topic.ts";
 /** How long past its deadline closing may take to hand back what this broker holds. */
 const GRACE_MS = 1000;
 
-export class NatsStore implements Store {
+export class NatsStore implements Store, SharedStorage {
+  readonly shared: SharedStorage = this;
   readonly durable = true;
   readonly letters: NatsLetters;
   readonly #shared: Shared;
@@ -25,7 +26,7 @@ export class NatsStore implements Store {
     this.letters = new NatsLetters(shared);
   }
 
-  topic(name: string, stated: Stated): NatsTopic {
+  topic(name: string, stated: StatedConfig): NatsTopic {
     return new NatsTopic(this.#shared, name, stated);
   }
 
@@ -52,9 +53,24 @@ export class NatsStore implements Store {
     this.letters.serve();
   }
 
+  // The server holds messages for a group, and its cursors register it.
+  groups(): GroupSpec[] {
+    return [];
+  }
+
+  saveGroup(): void {}
+
+  ends(topic: NatsTopic, due: boolean): Promise<number[]> {
+    return topic.ends(due);
+  }
+
+  forward(letter: Letter): Promise<boolean> {
+    return this.letters.forward(letter);
+  }
+
   deleteGroup(name: string): Promise<void> {
-    const { chores, topics } = this.#shared;
-    return chores.inOrder(`group ${name}`, async (earlier) => {
+    const { scheduler, topics } = this.#shared;
+    return scheduler.inOrder(`group ${name}`, async (earlier) => {
       await earlier;
       await deleteGroup(this.#shared, name);
       for (const topic of topics) {
@@ -63,23 +79,23 @@ export class NatsStore implements Store {
     });
   }
 
-  aim(): Cancel & { done: Promise<void> } {
+  freezeEnds(): Cancel & { known: Promise<void> } {
     const shared = this.#shared;
     const wake = () => wakeAll(shared);
-    const followed = [...shared.topics].filter(({ followers }) => followers.size > 0);
+    const followed = [...shared.topics].filter(({ subscribers }) => subscribers.size > 0);
     shared.aiming++;
-    const done = Promise.all(followed.map((topic) => topic.ends(false))).then(wake);
-    done.catch(() => {}); // The drain may have been aborted.
-    return { done, cancel: () => (shared.aiming--, wake()) };
+    const known = Promise.all(followed.map((topic) => topic.ends(false))).then(wake);
+    known.catch(() => {}); // The drain may have been aborted.
+    return { known, cancel: () => (shared.aiming--, wake()) };
   }
 
   async close(deadline?: AbortSignal): Promise<void> {
-    const { api, chores, topics } = this.#shared;
+    const { api, scheduler, topics } = this.#shared;
     for (const topic of [...topics]) topic.forget();
-    const idle = chores.idle();
-    await unlessAborted(idle, deadline).catch(() => {});
+    const idle = scheduler.idle();
+    await select({ idle, deadline }, { priority: true });
     await api.sleep(GRACE_MS, idle);
-    chores.close();
+    scheduler.close();
     api.close();
   }
 }

@@ -1,5 +1,5 @@
 import { randomToken } from "../../storage/ids.ts";
-import { DEFAULT_CONFIG, type TopicConfig } from "../../storage/topic.ts";
+import { DEFAULT_CONFIG, type TopicConfig } from "../../storage/config.ts";
 import { type Api, CODES } from "./api.ts";
 import { consumerName, deliveryOf, describe, settingsOf, tokenOf } from "./format.ts";
 import type { Shared } from "./shared.ts";
@@ -110,7 +110,7 @@ export class TopicStream {
     await this.#api.call(`STREAM.DELETE.${this.name}`, undefined, CODES.noStream);
   }
 
-  /** Removes a partition's messages before `offset`, and gives their number. */
+  /** Removes a partition's messages before `offset`, and returns their number. */
   async purge(partition: number, offset: number): Promise<number> {
     // A wildcard, because servers before 2.9.15 make a consumer forget the message that it has
     // out, and so lose it in a crash, if a purge has the very same filter.

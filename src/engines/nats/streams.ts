@@ -54,7 +54,7 @@ export async function readMessage(
   return (await api.call<Found>(`STREAM.MSG.GET.${stream}`, query, ...tolerated))?.message;
 }
 
-/** Gives the number of messages that it removed. */
+/** Returns the number of messages that it removed. */
 export async function purgeStream(api: Api, stream: string, query: object): Promise<number> {
   const done = await api.call<{ purged: number }>(`STREAM.PURGE.${stream}`, query, CODES.noStream);
   return done?.purged ?? 0;
@@ -68,7 +68,7 @@ export function consumerInfo(
   return api.call(`CONSUMER.INFO.${stream}.${name}`, undefined, CODES.noConsumer, CODES.noStream);
 }
 
-/** If another broker has just made a consumer of that name, gives that one. */
+/** If another broker has just made a consumer of that name, returns that one. */
 export async function createConsumer(
   api: Api,
   stream: string,

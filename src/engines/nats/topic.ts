@@ -1,67 +1,68 @@
 import { cannot } from "../../base/check.ts";
 import type { Entry } from "../../storage/entry.ts";
-import type { Follower, StartPosition } from "../../storage/follower.ts";
-import { type Admission, Ticket } from "../../storage/line.ts";
+import type { StartPosition, Subscriber, Topic, TopicState } from "../../storage/engine.ts";
+import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import {
   changesOf,
   DEFAULT_CONFIG,
-  type Stated,
-  Topic,
-  type TopicShape,
-} from "../../storage/topic.ts";
-import type { Source } from "./feed.ts";
-import { followAlone, followAsGroup } from "./follow.ts";
+  type StatedConfig,
+  type TopicConfig,
+} from "../../storage/config.ts";
+import { BaseTopic } from "../../storage/topic.ts";
+import { subscribeAlone, subscribeAsGroup } from "./subscribe.ts";
 import { bodyOf } from "./format.ts";
 import { dropGroupsOf } from "./groups.ts";
-import { type Destination, Intake } from "./intake.ts";
-import { Janitor, type Premises } from "./janitor.ts";
+import { Intake } from "./intake.ts";
+import { Purger } from "./purger.ts";
 import { Partition } from "./partition.ts";
-import { shapeOf } from "./shape.ts";
+import { shapeOf } from "./stats.ts";
 import type { Shared } from "./shared.ts";
 import { type State, TopicStream } from "./stream.ts";
-import { Turnstile } from "./turnstile.ts";
+import { SerialQueue } from "./serial_queue.ts";
 
 /** A topic that is a stream. Nothing is known of it until the first call has opened that. */
-export class NatsTopic extends Topic implements Destination, Premises, Source {
+export class NatsTopic extends BaseTopic implements Topic {
+  config: TopicConfig;
   readonly shared: Shared;
   readonly stream: TopicStream;
-  readonly janitor: Janitor;
+  readonly purger: Purger;
   /** Empty until the stream is open. */
   partitions: readonly Partition[] = [];
   readonly intake: Intake;
-  readonly #turnstile = new Turnstile();
-  #stated: Stated;
+  readonly #calls = new SerialQueue();
+  #stated: StatedConfig;
   /** Whether those have been applied. Stats read a topic without doing so. */
   #opened = false;
   #epoch: string | undefined;
   #change: PromiseWithResolvers<void> | undefined;
 
-  constructor(shared: Shared, name: string, stated: Stated) {
-    super(name, { ...DEFAULT_CONFIG, ...changesOf(stated) }, shared.host);
+  constructor(shared: Shared, name: string, stated: StatedConfig) {
+    super(name, shared.host);
+    this.config = { ...DEFAULT_CONFIG, ...changesOf(stated) };
     this.shared = shared;
     this.stream = new TopicStream(shared, name);
-    this.janitor = new Janitor(shared, this);
+    this.purger = new Purger(shared, this);
     this.intake = new Intake(this);
     this.#stated = stated;
   }
 
-  override get provisional(): boolean {
+  get provisional(): boolean {
     return this.#epoch === undefined;
   }
 
-  override verify(): void {
+  verify(): void {
     const { fault } = this.shared.api;
     if (fault) throw fault;
   }
 
   /** Runs `work` in the order of calls, counting those on an earlier handle of the topic. */
   #inTurn<T>(work: () => Promise<T>): Promise<T> {
-    if (!this.janitor.stopped) this.shared.topics.add(this);
-    return this.shared.chores.inOrder(
+    if (!this.purger.stopped) this.shared.topics.add(this);
+    return this.shared.scheduler.inOrder(
       `topic ${this.name}`,
       (earlier) =>
         new Promise<T>((resolve, reject) => {
-          this.#turnstile.add(async () => {
+          this.#calls.add(async () => {
             await earlier;
             for (const passed of this.partitions.map((partition) => partition.checkpoint())) {
               while (!passed()) await this.#nextChange();
@@ -87,8 +88,8 @@ export class NatsTopic extends Topic implements Destination, Premises, Source {
     this.#change = undefined;
   }
 
-  settling(): Promise<unknown> | undefined {
-    return this.shared.chores.latest(`topic ${this.name}`) ??
+  flushing(): Promise<unknown> | undefined {
+    return this.shared.scheduler.latest(`topic ${this.name}`) ??
       (this.#sending ? this.#nextChange() : undefined);
   }
 
@@ -126,67 +127,74 @@ export class NatsTopic extends Topic implements Destination, Premises, Source {
 
   /** Another broker has deleted the stream. */
   #lose(): void {
-    this.turnAway(() => new Error(`${cannot("publish to", this.name)}: the topic was deleted`));
+    this.rejectPending(() =>
+      new Error(`${cannot("publish to", this.name)}: the topic was deleted`)
+    );
     this.partitions = [];
     this.#epoch = undefined;
     this.#opened = false;
-    for (const follower of [...this.followers]) follower.lose("topic");
+    for (const subscriber of [...this.subscribers]) subscriber.deleted("topic");
   }
 
-  append(entry: Entry, admission: Admission): Ticket {
+  append(entry: Entry, options: AppendOptions): PendingPublish {
     entry.encoded = bodyOf(entry, this.shared.codec, this.shared.api.maxPayload);
-    const ticket = new Ticket(entry, admission);
-    const offer = () => this.intake.offer(ticket, this.partitions[this.route(entry.key)]!);
-    if (this.#opened && !this.#turnstile.busy) return offer(), ticket;
-    const fail = (error: Error) => this.turnAway(() => error);
+    const publish = new PendingPublish(entry, options);
+    const offer = () => this.intake.offer(publish, this.partitions[this.route(entry.key)]!);
+    if (this.#opened && !this.#calls.busy) return offer(), publish;
+    const fail = (error: Error) => this.rejectPending(() => error);
     const pass = () => {
-      if (ticket.waiting) ticket.waiting.cancel(), offer();
+      if (!publish.queued) return;
+      publish.dequeue();
+      offer();
     };
-    if (!this.#turnstile.busy) this.#inTurn(() => this.#open().catch(fail));
+    if (!this.#calls.busy) this.#inTurn(() => this.#open().catch(fail));
     // What came before it may not have needed the stream, or may have failed to open it.
-    this.#turnstile.hold(ticket, () => this.#opened ? pass() : this.#open().then(pass, fail));
-    return ticket;
+    this.#calls.hold(publish, () => this.#opened ? pass() : this.#open().then(pass, fail));
+    return publish;
   }
+
+  /** Room is made a whole purge at a time, so there is nothing to gain by waiting. */
+  awaitRoom(): undefined {}
 
   released(partition: Partition): void {
     partition.releases++;
     partition.full = false;
-    if (partition.line.size > 0) this.janitor.hurry();
-    else this.janitor.tidy();
+    if (partition.queue.size > 0) this.purger.hurry();
+    else this.purger.tidy();
   }
 
-  turnAway(error: () => Error): void {
-    this.#turnstile.turnAway(error);
-    for (const { line } of this.partitions) line.turnAway(error);
-    this.intake.outbox.turnAway(error);
+  rejectPending(error: () => Error): void {
+    this.#calls.rejectPending(error);
+    for (const { queue } of this.partitions) queue.rejectAll(error);
+    this.intake.outbox.rejectPending(error);
     this.changed();
   }
 
-  protected connect(follower: Follower, from: StartPosition): Promise<void> {
+  protected connect(subscriber: Subscriber, from: StartPosition): Promise<void> {
     const follow = (earlier?: Promise<unknown>) =>
       this.#inTurn(async () => {
         await earlier;
-        if (!this.followers.has(follower)) return;
+        if (!this.subscribers.has(subscriber)) return;
         if (!this.#opened) await this.#open();
-        await (follower.shared ? followAsGroup : followAlone)(this, follower, from);
+        await (subscriber.group ? subscribeAsGroup : subscribeAlone)(this, subscriber, from);
       });
-    return follower.shared
-      ? this.shared.chores.inOrder(`group ${follower.shared.name}`, follow)
+    return subscriber.group
+      ? this.shared.scheduler.inOrder(`group ${subscriber.group.name}`, follow)
       : follow();
   }
 
-  configure(stated: Stated): Promise<void> {
+  configure(stated: StatedConfig): Promise<void> {
     return this.#inTurn(async () => {
       await this.#open(stated);
-      await this.janitor.sweep();
+      await this.purger.sweep();
     });
   }
 
-  override async ends(patient: boolean): Promise<number[]> {
-    const waiting = () => this.partitions.map(({ line }) => line.newest);
+  async ends(patient: boolean): Promise<number[]> {
+    const waiting = () => this.partitions.map(({ queue }) => queue.newest);
     const [ends, newest] = await this.#inTurn(async () => [await this.#ends(), waiting()] as const);
     if (!patient || !newest.some(Boolean)) return ends;
-    await Promise.allSettled(newest.map((ticket) => ticket?.promise));
+    await Promise.allSettled(newest.map((publish) => publish?.promise));
     return await this.#inTurn(() => this.#ends());
   }
 
@@ -198,13 +206,13 @@ export class NatsTopic extends Topic implements Destination, Premises, Source {
     }));
   }
 
-  describe(): Promise<TopicShape> {
+  describe(): Promise<TopicState> {
     return this.#inTurn(async () => {
       if (this.provisional) await this.look();
-      const holders = await this.janitor.sweep();
+      const holders = await this.purger.sweep();
       const state = await this.look();
       return state
-        ? shapeOf(this.stream, state, holders, this.followers)
+        ? shapeOf(this.stream, state, holders, this.subscribers)
         : { held: 0, partitions: [] };
     });
   }
@@ -219,10 +227,10 @@ export class NatsTopic extends Topic implements Destination, Premises, Source {
   }
 
   /** Stops all work on it, once what is in flight is through. */
-  override forget(): void {
-    this.janitor.stop();
+  forget(): void {
+    this.purger.stop();
     this.shared.topics.delete(this);
-    for (const { feeds } of this.partitions) for (const feed of [...feeds]) feed.close();
+    for (const { cursors } of this.partitions) for (const cursor of [...cursors]) cursor.close();
     if (this.intake.outbox.busy) this.#inTurn(async () => {});
   }
 }

@@ -30,7 +30,7 @@ export class Database {
     }
   }
 
-  /** Throws unless the file is ours. Gives whether it is still empty. */
+  /** Throws unless the file is ours. Returns whether it is still empty. */
   #identify(): boolean {
     const { id, version, objects, pages } = this.get<Record<string, number>>(
       `SELECT application_id AS id, user_version AS version, page_count AS pages,
@@ -60,7 +60,7 @@ export class Database {
     return statement;
   }
 
-  /** Gives the number of rows that changed. */
+  /** Returns the number of rows that changed. */
   run(sql: string, ...values: SQLInputValue[]): number {
     return Number(this.prepare(sql).run(...values).changes);
   }

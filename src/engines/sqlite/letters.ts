@@ -3,7 +3,7 @@ import { packThrown, unpackThrown } from "../codec/thrown.ts";
 import type { DeadLetterFilter, LetterStore } from "../../storage/engine.ts";
 import type { Letter } from "../../storage/entry.ts";
 import { contentOf, type ContentRow, type Exact, fromExact, toExact } from "./schema.ts";
-import type { Shared } from "./shared.ts";
+import type { SqliteStore } from "./store.ts";
 
 const TWIN = "FROM letters WHERE message_id = ? AND subscription = ?";
 
@@ -17,22 +17,22 @@ function keyOf({ entry, subscription }: Letter): [string, Exact] {
 }
 
 export class SqliteLetters implements LetterStore {
-  readonly #shared: Shared;
+  readonly #store: SqliteStore;
   #count: number | undefined;
 
-  constructor(shared: Shared) {
-    this.#shared = shared;
+  constructor(store: SqliteStore) {
+    this.#store = store;
   }
 
   count(): number {
-    const { db } = this.#shared;
+    const { db } = this.#store;
     return this.#count ??= db.read(() =>
       db.get<{ n: number }>("SELECT count(*) n FROM letters")!.n
     );
   }
 
   put(letter: Letter, capacity: number): boolean {
-    const { db, writer } = this.#shared;
+    const { db, writer } = this.#store;
     const { entry } = letter;
     const count = this.count() +
       (db.read(() => db.get(`SELECT 1 ${TWIN}`, ...keyOf(letter))) ? 0 : 1);
@@ -53,7 +53,7 @@ export class SqliteLetters implements LetterStore {
   }
 
   list({ id, topic, subscription }: DeadLetterFilter, limit: number): Letter[] {
-    const { db, codec } = this.#shared;
+    const { db, codec } = this.#store;
     const terms = Object.entries({ message_id: id, topic, subscription })
       .filter((term): term is [string, string] => term[1] !== undefined);
     const where = terms.map(([column]) => `AND ${column} = ?`).join(" ");
@@ -75,7 +75,7 @@ export class SqliteLetters implements LetterStore {
 
   delete(letters: readonly Letter[]): number {
     if (letters.length === 0) return 0;
-    const { db, writer } = this.#shared;
+    const { db, writer } = this.#store;
     const before = this.count();
     let deleted = 0;
     writer.commit(() => letters.forEach((l) => deleted += db.run(`DELETE ${TWIN}`, ...keyOf(l))));

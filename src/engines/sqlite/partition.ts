@@ -4,14 +4,14 @@
 
 import { encodeHeaders } from "../codec/codec.ts";
 import type { Entry } from "../../storage/entry.ts";
-import type { Follower } from "../../storage/follower.ts";
-import { type Admission, Ticket } from "../../storage/line.ts";
-import type { LocalFeed } from "../../log/feed.ts";
+import type { Subscriber } from "../../storage/engine.ts";
+import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
+import type { LocalCursor } from "../../log/cursor.ts";
 import { LocalPartition } from "../../log/partition.ts";
-import { SqliteFeed } from "./feed.ts";
-import { MAX_OFFSET, MAX_PARTITIONS, RANGE, ROWID, toExact } from "./schema.ts";
-import type { StoredTopic } from "./shared.ts";
-import type { Appender, Note } from "./writer.ts";
+import { SqliteCursor } from "./cursor.ts";
+import { MAX_OFFSET, RANGE, ROWID, toExact } from "./schema.ts";
+import type { SqliteTopic } from "./topic.ts";
+import type { Change } from "./writer.ts";
 
 /** The most rows that one commit deletes, so that dropping a backlog does not stop timers. */
 const DELETE_STEP = 10_000;
@@ -27,50 +27,60 @@ export interface PartitionRow {
   start: number;
 }
 
-export class SqlitePartition extends LocalPartition implements Note, Appender {
-  declare readonly topic: StoredTopic;
-  /** -1 until it is first saved. */
-  id = -1;
+export class SqlitePartition extends LocalPartition implements Change {
+  declare readonly topic: SqliteTopic;
+  #id = -1;
   #stored = false;
-  readonly #tickets: Ticket[] = [];
-  /** How many of them the commit had. Concluding another partition can stage more. */
+  /** Those that are staged. */
+  readonly #publishes: PendingPublish[] = [];
+  /** How many of them the last commit inserted. Concluding another partition can stage more. */
   #inserted = 0;
   /** The oldest offset that has a row. */
   #kept = 0;
 
+  /** The id of its row, once it has been saved. */
+  get id(): number {
+    return this.#id;
+  }
+
+  get staged(): number {
+    return this.#publishes.length;
+  }
+
   load({ id, start }: PartitionRow): void {
     const edge = (order: string) =>
-      this.topic.shared.db.get<{ offset: number }>(
+      this.topic.store.db.get<{ offset: number }>(
         `SELECT id & ${MAX_OFFSET} AS offset ${RANGE} ORDER BY id ${order} LIMIT 1`,
         ...[id, 0, id, MAX_OFFSET],
       )?.offset;
-    this.id = id;
+    this.#id = id;
     this.#stored = true;
     this.#kept = edge("ASC") ?? start;
     this.resume(start, Math.max(start, (edge("DESC") ?? -1) + 1));
   }
 
-  protected write(entry: Entry, admission: Admission, ticket?: Ticket): Ticket {
-    const { writer } = this.topic.shared;
-    ticket ??= new Ticket(entry, admission);
-    if (!this.#stored) writer.note(this);
-    if (this.#tickets.push(ticket) === 1) writer.append(this);
-    this.staged++;
-    return ticket;
+  protected write(entry: Entry, options: AppendOptions, publish?: PendingPublish): PendingPublish {
+    const { writer } = this.topic.store;
+    publish ??= new PendingPublish(entry, options);
+    if (!this.#stored) writer.add(this);
+    if (this.#publishes.push(publish) === 1) writer.append(this);
+    return publish;
   }
 
+  /** Stamps and inserts the staged publishes, inside a commit. */
   insert(now: number): void {
-    const total = this.#inserted = this.#tickets.length;
+    const total = this.#inserted = this.#publishes.length;
     if (this.end + total > MAX_OFFSET) throw new RangeError("a partition is out of offsets");
     for (let done = 0; done < total;) {
       const rows = total - done >= ROWS_AT_ONCE ? ROWS_AT_ONCE : 1;
       const values = [];
-      for (const stop = done + rows; done < stop; done++) {
-        const { entry } = this.#tickets[done]!;
+      const stop = done + rows;
+      for (; done < stop; done++) {
+        const { entry } = this.#publishes[done]!;
         this.stamp(entry, this.end + done, now);
         const key = entry.key === undefined ? null : toExact(entry.key);
         values.push(
-          this.id,
+          this.#id,
           entry.offset,
           entry.timestamp,
           key,
@@ -78,35 +88,35 @@ export class SqlitePartition extends LocalPartition implements Note, Appender {
           entry.encoded!,
         );
       }
-      this.topic.shared.db.prepare(rows === 1 ? INSERT_ONE : INSERT_MANY).run(...values);
+      this.topic.store.db.prepare(rows === 1 ? INSERT_ONE : INSERT_MANY).run(...values);
     }
   }
 
+  /** The commit is over, and has failed if there is an `error`. */
   conclude(error: Error | undefined): void {
-    if (error) this.unstage(() => error);
-    else {
-      const tickets = this.#tickets.splice(0, this.#inserted);
-      if (this.#tickets.length > 0) this.topic.shared.writer.append(this);
-      this.staged -= tickets.length;
-      for (const ticket of tickets) ticket.resolve();
-      this.grow(tickets.length);
+    if (error) {
+      this.unstage(() => error);
+    } else {
+      const publishes = this.#publishes.splice(0, this.#inserted);
+      if (this.#publishes.length > 0) this.topic.store.writer.append(this);
+      for (const publish of publishes) publish.resolve();
+      this.grow(publishes.length);
     }
-    if (this.line.size > 0) this.review();
+    if (this.queue.size > 0) this.review();
   }
 
   /** Rejects the staged publishes. */
   unstage(error: () => Error): void {
-    const tickets = this.#tickets.splice(0);
-    this.staged = 0;
-    for (const ticket of tickets) ticket.reject(error());
-    if (tickets.length > 0) this.withdrawn();
+    const publishes = this.#publishes.splice(0);
+    for (const publish of publishes) publish.reject(error());
+    if (publishes.length > 0) this.wake();
   }
 
   protected timestampAt(offset: number): number {
-    const { db, host } = this.topic.shared;
+    const { store: { db }, host } = this.topic;
     try {
       const sql = `SELECT timestamp FROM messages WHERE id = ${ROWID}`;
-      return db.get<{ timestamp: number }>(sql, this.id, offset)!.timestamp;
+      return db.get<{ timestamp: number }>(sql, this.#id, offset)!.timestamp;
     } catch (cause) {
       host.report(db.failure("read", cause));
       return Date.now(); // What cannot be dated is young, and so is kept.
@@ -114,22 +124,23 @@ export class SqlitePartition extends LocalPartition implements Note, Appender {
   }
 
   protected discard(): void {
-    this.topic.shared.writer.note(this);
+    this.topic.store.writer.add(this);
   }
 
+  /** What `#kept` will be after the next commit. */
   get #keptNext(): number {
     return Math.min(this.start, this.#kept + DELETE_STEP);
   }
 
   save(): void {
-    const { shared: { db }, exact, deleted } = this.topic;
+    const { store: { db }, exact, deleted } = this.topic;
     if (deleted) return;
     if (this.#stored) {
-      db.run("UPDATE partitions SET start = ? WHERE id = ?", this.start, this.id);
+      db.run("UPDATE partitions SET start = ? WHERE id = ?", this.start, this.#id);
       if (this.start > this.#kept) this.#delete(this.#keptNext - 1);
     } else {
-      this.id = this.#freeId();
-      db.run("INSERT INTO partitions VALUES (?, ?, ?, 0)", this.id, exact, this.index);
+      this.#id = this.topic.store.freePartitionId();
+      db.run("INSERT INTO partitions VALUES (?, ?, ?, 0)", this.#id, exact, this.index);
     }
   }
 
@@ -140,26 +151,16 @@ export class SqlitePartition extends LocalPartition implements Note, Appender {
     if (this.#kept < this.start) this.discard();
   }
 
-  #freeId(): number {
-    const { shared } = this.topic;
-    const highest = () => shared.db.get<{ id: number }>("SELECT max(id) AS id FROM partitions")!.id;
-    shared.nextId ||= highest();
-    for (let tries = 0; tries < MAX_PARTITIONS; tries++) {
-      const id = shared.nextId++ % MAX_PARTITIONS;
-      if (!shared.db.get("SELECT 1 FROM partitions WHERE id = ?", id)) return id;
-    }
-    throw new RangeError(`a file holds at most ${MAX_PARTITIONS} partitions`);
-  }
-
   #delete(last: number): void {
-    this.topic.shared.db.run(`DELETE ${RANGE}`, this.id, 0, this.id, last);
+    this.topic.store.db.run(`DELETE ${RANGE}`, this.#id, 0, this.#id, last);
   }
 
+  /** Deletes all its messages, inside a commit. */
   erase(): void {
     if (this.#stored) this.#delete(MAX_OFFSET);
   }
 
-  protected createFeed(follower: Follower, position: number): LocalFeed {
-    return new SqliteFeed(this, follower, position);
+  protected createCursor(subscriber: Subscriber, position: number): LocalCursor {
+    return new SqliteCursor(this, subscriber, position);
   }
 }

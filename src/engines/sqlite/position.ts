@@ -1,19 +1,18 @@
 // A group's stored place in one partition, and the attempts it has spent there.
 //
-// A message that kills its process never reports a failure, and a commit before every hand-over
-// would be slow. So the file has a `reach` that no hand-over passes, and a clean stop takes it
-// back. If it is still ahead on opening, the messages below it are suspects, and only their
-// attempts are committed before they are handed over.
+// A message that kills its process never reports a failure, and a commit before every delivery
+// would be slow. So the file has a `reach`, an offset some way ahead that no delivery passes, and a
+// clean stop resets it. If it is still ahead on opening, the process crashed, and any message below
+// it may be the cause. Only those have their attempts committed before they are delivered.
 
 import { packThrown, unpackThrown } from "../codec/thrown.ts";
 import type { Entry } from "../../storage/entry.ts";
-import type { Ledger } from "../../storage/follower.ts";
+import type { SqlitePartition } from "./partition.ts";
 import { type Exact, toExact } from "./schema.ts";
-import type { StoredLog } from "./shared.ts";
-import type { Note } from "./writer.ts";
+import type { Change } from "./writer.ts";
 
 /** How far the reach is set ahead. */
-const LEASE = 1000;
+const REACH_AHEAD = 1000;
 const WHERE = "WHERE topic = ? AND number = ? AND group_name = ?";
 const CRASH = JSON.stringify(
   { name: "Error", message: "The process ended while the message was in hand", stack: "" },
@@ -25,17 +24,17 @@ interface Spent {
   error: string;
 }
 
-function load(log: StoredLog, group: string): { settled: number; reach: number } | undefined {
-  const { shared: { db }, exact } = log.topic;
+function load(log: SqlitePartition, group: string): { settled: number; reach: number } | undefined {
+  const { store: { db }, exact } = log.topic;
   return db.get(`SELECT settled, reach FROM positions ${WHERE}`, exact, log.index, toExact(group));
 }
 
-export function storedPosition(log: StoredLog, group: string): number {
+export function storedPosition(log: SqlitePartition, group: string): number {
   return Math.min(Math.max(load(log, group)?.settled ?? 0, log.start), log.end);
 }
 
-export class Position implements Ledger, Note {
-  readonly #log: StoredLog;
+export class Position implements Change {
+  readonly #log: SqlitePartition;
   readonly #group: string;
   readonly #key: [Exact, number, Exact];
   readonly #attempts = new Map<number, Spent>();
@@ -45,22 +44,22 @@ export class Position implements Ledger, Note {
   readonly #suspects: number = 0;
   #settled: number;
   #reach = 0;
-  #noted = false;
+  #unsaved = false;
   #closed = false;
 
-  constructor(log: StoredLog, group: string, settled: number) {
-    const { shared: { db, groups }, exact } = log.topic;
+  constructor(log: SqlitePartition, group: string, settled: number) {
+    const { store, exact } = log.topic;
     this.#log = log;
     this.#group = group;
     this.#key = [exact, log.index, toExact(group)];
     this.#settled = settled;
-    if (!groups.has(group) || log.end === 0) {
-      this.#note();
+    if (!store.hasGroup(group) || log.end === 0) {
+      this.#markUnsaved();
       return;
     }
     this.#reach = this.#suspects = Math.min(load(log, group)?.reach ?? 0, log.end);
     const sql = `SELECT offset, spent, error FROM attempts ${WHERE}`;
-    for (const row of db.all<Spent & { offset: number }>(sql, ...this.#key)) {
+    for (const row of store.db.all<Spent & { offset: number }>(sql, ...this.#key)) {
       if (row.offset >= settled) this.#attempts.set(row.offset, row);
       else this.#changed.add(row.offset);
     }
@@ -72,21 +71,21 @@ export class Position implements Ledger, Note {
     return { ...entry, spent: known.spent, error: unpackThrown(JSON.parse(known.error)) };
   }
 
-  begin({ offset, spent = 0 }: Entry): void {
+  delivered({ offset, spent = 0 }: Entry): void {
     if (offset < this.#suspects) this.#set(offset, { spent: spent + 1, error: CRASH });
     else if (offset < this.#reach) return;
-    const { leases, writer } = this.#log.topic.shared;
-    this.#reach = Math.max(this.#reach, offset + LEASE);
-    leases.add(this);
-    this.#note();
-    writer.flush();
+    const { store } = this.#log.topic;
+    this.#reach = Math.max(this.#reach, offset + REACH_AHEAD);
+    store.setReaching(this, true);
+    this.#markUnsaved();
+    store.writer.flush();
   }
 
-  update({ offset, spent, error }: Entry): void {
+  failed({ offset, spent, error }: Entry): void {
     this.#set(offset, spent ? { spent, error: JSON.stringify(packThrown(error)) } : undefined);
   }
 
-  finish({ offset }: Entry): void {
+  settled({ offset }: Entry): void {
     if (this.#attempts.size > 0) this.#set(offset, undefined);
   }
 
@@ -94,35 +93,36 @@ export class Position implements Ledger, Note {
     if (spent !== undefined) this.#attempts.set(offset, spent);
     else if (!this.#attempts.delete(offset)) return;
     this.#changed.add(offset);
-    this.#note();
+    this.#markUnsaved();
   }
 
   moveTo(settled: number): void {
     if (settled === this.#settled) return;
     this.#settled = settled;
-    this.#note();
+    this.#markUnsaved();
   }
 
-  surrender(): void {
+  dropReach(): void {
     this.#reach = 0;
-    this.#log.topic.shared.leases.delete(this);
-    this.#note();
+    this.#log.topic.store.setReaching(this, false);
+    this.#markUnsaved();
   }
 
   close(): void {
-    this.surrender();
+    this.dropReach();
     this.#closed = true;
   }
 
-  #note(): void {
-    if (this.#noted || this.#closed) return;
-    this.#noted = true;
-    this.#log.topic.shared.writer.note(this);
+  #markUnsaved(): void {
+    if (this.#unsaved || this.#closed) return;
+    this.#unsaved = true;
+    this.#log.topic.store.writer.add(this);
   }
 
   save(): void {
-    const { shared: { db, groups }, deleted } = this.#log.topic;
-    if (deleted || !groups.has(this.#group)) return;
+    const { store, deleted } = this.#log.topic;
+    const { db } = store;
+    if (deleted || !store.hasGroup(this.#group)) return;
     db.run(
       "REPLACE INTO positions VALUES (?, ?, ?, ?, ?)",
       ...this.#key,
@@ -132,8 +132,9 @@ export class Position implements Ledger, Note {
     for (const offset of this.#changed) {
       const known = this.#attempts.get(offset);
       const values = [...this.#key, offset];
-      if (known === undefined) db.run(`DELETE FROM attempts ${WHERE} AND offset = ?`, ...values);
-      else {
+      if (known === undefined) {
+        db.run(`DELETE FROM attempts ${WHERE} AND offset = ?`, ...values);
+      } else {
         const sql = "REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?)";
         db.run(sql, ...values, known.spent, known.error);
       }
@@ -141,9 +142,9 @@ export class Position implements Ledger, Note {
   }
 
   saved(): void {
-    this.#noted = false;
-    // A commit can come between the founding of a group and its own row.
-    if (!this.#log.topic.shared.groups.has(this.#group)) this.#note();
+    this.#unsaved = false;
+    // A commit can come between a new group's subscribing and the saving of its row.
+    if (!this.#log.topic.store.hasGroup(this.#group)) this.#markUnsaved();
     else if (this.#changed.size > 0) this.#changed.clear();
   }
 }

@@ -1,11 +1,11 @@
 import { SETTLED } from "../../base/pace.ts";
-import { decode } from "../codec/codec.ts";
+import { LocalCursor } from "../../log/cursor.ts";
+import type { Subscriber } from "../../storage/engine.ts";
 import type { Entry } from "../../storage/entry.ts";
-import type { Follower } from "../../storage/follower.ts";
-import { LocalFeed } from "../../log/feed.ts";
+import { decode } from "../codec/codec.ts";
+import type { SqlitePartition } from "./partition.ts";
 import { Position } from "./position.ts";
 import { contentOf, type ContentRow, MAX_OFFSET, RANGE } from "./schema.ts";
-import type { StoredLog } from "./shared.ts";
 
 /** A page ends at whichever of these it reaches first. It is all that a backlog costs in heap. */
 const PAGE_ROWS = 256;
@@ -16,55 +16,54 @@ const WEIGH = `SELECT total(length(payload)) + total(length(headers)) + total(le
   ${RANGE}`;
 
 /** Reads a partition from the file, a page at a time. */
-export class SqliteFeed extends LocalFeed<StoredLog> {
-  /** Only a group has one. */
-  readonly ledger: Position | undefined;
+export class SqliteCursor extends LocalCursor<SqlitePartition> {
+  /** Only a group's position is stored. */
+  readonly #stored: Position | undefined;
   /** The rows that are fetched and unread, newest first. */
   #page: ContentRow[] = [];
   /** The size of the last page. */
   #rows = 8;
 
-  constructor(log: StoredLog, follower: Follower, position: number) {
-    super(log, follower, position);
-    this.ledger = follower.shared && new Position(log, follower.shared.name, position);
+  constructor(log: SqlitePartition, subscriber: Subscriber, position: number) {
+    super(log, subscriber, position);
+    this.#stored = subscriber.group && new Position(log, subscriber.group.name, position);
   }
 
   protected read(offset: number): Entry | undefined {
     let row = this.#page.pop();
-    while (row !== undefined && row[0] < offset) row = this.#page.pop(); // Skipped.
+    while (row !== undefined && row[0] < offset) row = this.#page.pop(); // Those were skipped.
     return this.#load(offset, row, true);
   }
 
-  reread(offset: number): Entry | undefined {
+  override reread(offset: number): Entry | undefined {
     return this.#load(offset, undefined, false);
   }
 
+  /** Decodes `row`. Without one, it fetches the row, and if `paged`, the page that it begins. */
   #load(offset: number, row: ContentRow | undefined, paged: boolean): Entry | undefined {
     const { log } = this;
-    const { shared: { db, codec }, name, config } = log.topic;
+    const { store: { db, codec }, name, config } = log.topic;
     try {
       row ??= paged
-        ? this.#fetch(offset)
+        ? this.#fetchPage(offset)
         : db.tuples<ContentRow>(SELECT, log.id, offset, log.id, offset)[0];
       if (row?.[0] !== offset) throw new Error(`offset ${offset} is missing`);
-      const entry = decode(
-        contentOf(row, log.ids.at(offset), name, log.index),
-        codec,
-        config.clone,
-      );
-      return this.ledger?.withAttempts(entry) ?? entry;
+      const content = contentOf(row, log.ids.at(offset), name, log.index);
+      const entry = decode(content, codec, config.clone);
+      return this.#stored?.withAttempts(entry) ?? entry;
     } catch (cause) {
-      this.rest();
+      this.#page = [];
       SETTLED.then(() => {
-        this.follower.fail(db.failure("read", cause));
-        this.reader.wake(); // A member that joins later tries again.
+        this.subscriber.fail(db.failure("read", cause));
+        this.listener.wake(); // A member that joins later tries again.
       });
     }
   }
 
-  #fetch(offset: number): ContentRow | undefined {
+  /** Returns the first row of the new page. */
+  #fetchPage(offset: number): ContentRow | undefined {
     const { id, end, topic } = this.log;
-    const { db } = topic.shared;
+    const { db } = topic.store;
     let rows = Math.min(this.#rows * 2, PAGE_ROWS, end - offset);
     const range = () => [id, offset, id, offset + rows - 1];
     // Weighing first is cheaper than iterating, which costs three times as much as `all`.
@@ -74,18 +73,31 @@ export class SqliteFeed extends LocalFeed<StoredLog> {
     return this.#page.pop();
   }
 
-  override release(settled: number, hold: number): void {
-    this.ledger?.moveTo(settled);
-    super.release(settled, hold);
+  override delivered(entry: Entry): void {
+    this.#stored?.delivered(entry);
   }
 
-  rest(): boolean {
+  override failed(entry: Entry): void {
+    this.#stored?.failed(entry);
+  }
+
+  override settled(entry: Entry): void {
+    this.#stored?.settled(entry);
+  }
+
+  override commit(offset: number): void {
+    this.#stored?.moveTo(offset);
+    super.commit(offset);
+  }
+
+  /** No one is reading, so the page need not take up memory. */
+  override handBack(delay: number): boolean {
     this.#page = [];
-    return false;
+    return super.handBack(delay);
   }
 
   override close(): void {
-    this.ledger?.close();
+    this.#stored?.close();
     super.close();
   }
 }

@@ -19,7 +19,7 @@ interface Attempts {
   error: Thrown;
 }
 
-/** What the loans of one group's partition have in common. */
+/** What the leases of one group's partition have in common. */
 export interface Terms {
   readonly shared: Shared;
   readonly log: Partition;
@@ -29,7 +29,7 @@ export interface Terms {
 }
 
 /** A group's message, while this broker has it. */
-export class Loan {
+export class Lease {
   readonly message: NatsMessage;
   readonly delivery: Delivery;
   state: "counting" | "ready" | "taken";

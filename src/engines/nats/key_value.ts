@@ -5,7 +5,7 @@ import { describe, settingsOf } from "./format.ts";
 import { openStream, purgeStream, readMessage, type StreamInfo } from "./streams.ts";
 
 /** A stream that keeps the last value for each key. It is made by the first `put`. */
-export class Shelf {
+export class KeyValue {
   readonly #api: Api;
   readonly #config: { name: string; num_replicas: number };
   readonly #root: string;
@@ -52,7 +52,7 @@ export class Shelf {
     if (this.#exists || await this.info()) return readMessage(this.#api, this.#config.name, query);
   }
 
-  /** Gives `false` if an expectation among `fields` does not hold. */
+  /** Returns `false` if an expectation among `fields` does not hold. */
   async put(key: string, value: Encoded, fields?: Fields): Promise<boolean> {
     if (!this.#exists) await this.info(true);
     const { error } = await this.#api.insist(this.#root + key, value, fields).catch((error) => {
@@ -66,7 +66,7 @@ export class Shelf {
     throw new Refused(error);
   }
 
-  /** Gives how many keys matched. */
+  /** Returns how many keys matched. */
   async remove(pattern: string): Promise<number> {
     if (!this.#exists && !await this.info()) return 0;
     return await purgeStream(this.#api, this.#config.name, { filter: this.#root + pattern });

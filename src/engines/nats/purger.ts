@@ -7,10 +7,11 @@
 
 import type { Cancel } from "../../base/queue.ts";
 import { REAL_TIMERS, startTimer } from "../../base/timer.ts";
-import type { Blocker } from "../../storage/host.ts";
+import type { Blocker } from "../../storage/engine.ts";
 import type { Partition } from "./partition.ts";
+import type { NatsTopic } from "./topic.ts";
 import type { Shared } from "./shared.ts";
-import type { State, TopicStream } from "./stream.ts";
+import type { State } from "./stream.ts";
 import { type ConsumerInfo, floorOf, lagOf, listConsumers } from "./streams.ts";
 
 /** How soon to look again while publishers wait: sooner at first. */
@@ -27,16 +28,6 @@ export interface Holder {
   readonly info: ConsumerInfo;
 }
 
-export interface Premises {
-  readonly name: string;
-  readonly stream: TopicStream;
-  readonly partitions: readonly Partition[];
-  /** The stream's state, unless it is gone. */
-  look(): Promise<State | undefined>;
-  readonly intake: { admit(partition: Partition): void };
-  changed(): void;
-}
-
 export async function listHolders({ api }: Shared, stream: string): Promise<Holder[]> {
   return (await listConsumers(api, stream)).flatMap((info) => {
     const [, kind, partition] = /^([gsk])_.+_(\d+)$/.exec(info.name) ?? [];
@@ -46,9 +37,9 @@ export async function listHolders({ api }: Shared, stream: string): Promise<Hold
   });
 }
 
-export class Janitor {
+export class Purger {
   readonly #shared: Shared;
-  readonly #topic: Premises;
+  readonly #topic: NatsTopic;
   #current: Promise<unknown> | undefined;
   #next: Promise<Holder[]> | undefined;
   #timer: Cancel | undefined;
@@ -56,12 +47,12 @@ export class Janitor {
   #delay = MIN_DELAY_MS;
   stopped = false;
 
-  constructor(shared: Shared, topic: Premises) {
+  constructor(shared: Shared, topic: NatsTopic) {
     this.#shared = shared;
     this.#topic = topic;
   }
 
-  /** A sweep that begins after this call. Gives the consumers that it found. */
+  /** A sweep that begins after this call. Returns the consumers that it found. */
   sweep(): Promise<Holder[]> {
     return this.#next ??= Promise.resolve(this.#current).then(() => {
       this.#next = undefined;
@@ -76,7 +67,7 @@ export class Janitor {
   /** Room is wanted, or may have been made. */
   hurry(): void {
     this.#delay = MIN_DELAY_MS;
-    if (!this.stopped && !this.#next) this.#shared.chores.run(this.sweep().catch(() => {}));
+    if (!this.stopped && !this.#next) this.#shared.scheduler.run(this.sweep().catch(() => {}));
   }
 
   /** Publishers are getting through, so the next look should not be long in coming. */
@@ -98,12 +89,12 @@ export class Janitor {
     if (this.stopped || this.#next) return;
     this.#timer?.cancel();
     this.#planned = true;
-    const sweep = () => this.#shared.chores.run(this.sweep().catch(() => {}));
+    const sweep = () => this.#shared.scheduler.run(this.sweep().catch(() => {}));
     this.#timer = startTimer(delay, sweep, REAL_TIMERS);
   }
 
   #after(): void {
-    if (this.#topic.partitions.some(({ line }) => line.size > 0)) {
+    if (this.#topic.partitions.some(({ queue }) => queue.size > 0)) {
       this.#plan(this.#delay);
       this.#delay = Math.min(this.#delay * 2, MAX_DELAY_MS);
     }
@@ -112,7 +103,7 @@ export class Janitor {
 
   /** Publishers cannot be left to wait for room that no one is able to look for. */
   #failed(error: Error): void {
-    for (const { line } of this.#topic.partitions) line.turnAway(() => error);
+    for (const { queue } of this.#topic.partitions) queue.rejectAll(() => error);
     this.#topic.changed();
   }
 
@@ -124,8 +115,8 @@ export class Janitor {
       asked: impatient.length,
     }));
     await Promise.all([
-      this.#shared.chores.latest(`leave ${stream.name}`),
-      ...partitions.flatMap(({ feeds }) => [...feeds].map((feed) => feed.sync())),
+      this.#shared.scheduler.latest(`leave ${stream.name}`),
+      ...partitions.flatMap(({ cursors }) => [...cursors].map((cursor) => cursor.sync())),
     ]);
     const state = await this.#topic.look();
     if (state === undefined || partitions !== this.#topic.partitions) return [];
@@ -134,8 +125,8 @@ export class Janitor {
     const limit = state.limits.capacity + state.limits.retainMessages;
     await Promise.all(partitions.map(async (partition, index) => {
       const own = byPartition.get(index) ?? [];
-      const feeds = new Map([...partition.feeds].map((feed) => [feed.consumer, feed]));
-      for (const { info } of own) feeds.get(info.name)?.observe(info);
+      const cursors = new Map([...partition.cursors].map((cursor) => [cursor.consumer, cursor]));
+      for (const { info } of own) cursors.get(info.name)?.observe(info);
       const held = state.held(index) - await this.#purge(state, partition, own);
       const { concluded, releases, asked } = before[index]!;
       partition.room = limit - held - (partition.admitted - concluded);
@@ -143,7 +134,7 @@ export class Janitor {
       partition.followed = own.length > 0;
       partition.looks++;
       const blockers = own.filter(({ kind, info }) => kind !== "k" && lagOf(info) >= limit)
-        .map(({ name, info }) => feeds.get(info.name)?.follower ?? this.#stranger(name));
+        .map(({ name, info }) => cursors.get(info.name)?.subscriber ?? this.#stranger(name));
       if (blockers.length > 0) partition.block(blockers, releases === partition.releases, asked);
       else this.#topic.intake.admit(partition);
     }));

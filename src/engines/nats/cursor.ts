@@ -1,42 +1,65 @@
 import { decode } from "../codec/codec.ts";
 import type { Entry } from "../../storage/entry.ts";
-import type { FeedReader, Follower } from "../../storage/follower.ts";
-import type { TopicConfig } from "../../storage/topic.ts";
-import type { Ticking } from "./chores.ts";
+import type { Cursor, CursorListener, Subscriber } from "../../storage/engine.ts";
+import type { Ticking } from "./scheduler.ts";
 import type { NatsMessage } from "./client.ts";
 import { type Delivery, metadataOf } from "./format.ts";
 import type { Partition } from "./partition.ts";
-import type { Shared } from "./shared.ts";
-import type { State, TopicStream } from "./stream.ts";
+import type { NatsTopic } from "./topic.ts";
+import type { ConsumerInfo } from "./streams.ts";
 
-/** What a feed needs of its topic. */
-export interface Source {
-  readonly name: string;
-  readonly config: TopicConfig;
-  readonly shared: Shared;
-  readonly stream: TopicStream;
-  /** The stream's state. If it is gone, the followers have been told. */
-  look(): Promise<State | undefined>;
-  /** Something was settled, or a consumer has gone. */
-  released(partition: Partition): void;
-}
-
-/** What the feeds of groups and of lone subscriptions have in common. */
-export abstract class ConsumerFeed implements Ticking {
-  readonly follower: Follower;
-  reader!: FeedReader;
-  protected readonly topic: Source;
+/** What the cursors of groups and of lone subscriptions have in common. */
+export abstract class NatsCursor implements Cursor, Ticking {
+  readonly subscriber: Subscriber;
+  protected listener!: CursorListener;
+  protected readonly topic: NatsTopic;
   protected readonly log: Partition;
   protected closed = false;
   #checking = false;
 
-  constructor(topic: Source, log: Partition, follower: Follower) {
+  constructor(topic: NatsTopic, log: Partition, subscriber: Subscriber) {
     this.topic = topic;
     this.log = log;
-    this.follower = follower;
+    this.subscriber = subscriber;
   }
 
+  /** The name of its consumer on the server. */
+  abstract readonly consumer: string;
+  abstract readonly position: number;
+  abstract readonly unread: number;
+  abstract readonly urgent: boolean;
+  abstract pending(): boolean;
+  abstract next(limit: number): Entry | undefined;
+  abstract reread(offset: number): Entry | undefined;
+  abstract failed(entry: Entry): void;
+  abstract settled(entry: Entry): void;
+  abstract commit(offset: number): void;
+  abstract handBack(delay: number): boolean;
+  abstract close(): void;
   abstract tick(now: number): void;
+  /** This broker has had a message accepted at `offset`. */
+  abstract expect(offset: number): void;
+  /** Resolves once the server knows all that is settled. Never rejects. */
+  abstract sync(): Promise<unknown> | undefined;
+  /** Takes in what the server says of the consumer. */
+  abstract observe(info: ConsumerInfo): void;
+
+  /** The server counts deliveries itself. */
+  delivered(): void {}
+
+  listen(listener: CursorListener): void {
+    this.listener = listener;
+  }
+
+  /** Wakes its listener, if it has been attached. */
+  wake(): void {
+    this.listener?.wake();
+  }
+
+  /** It begins after `count` messages that it was asked for, and that are gone. */
+  missed(count: number): void {
+    this.listener.skip(count, this.position);
+  }
 
   get partition(): number {
     return this.log.index;
@@ -106,10 +129,10 @@ export abstract class ConsumerFeed implements Ticking {
   protected check(work: () => Promise<void>): void {
     if (this.#checking) return;
     this.#checking = true;
-    this.topic.shared.chores.run(work()).then(() => this.#checking = false);
+    this.topic.shared.scheduler.run(work()).then(() => this.#checking = false);
   }
 
   disconnect(error: Error): void {
-    this.follower.fail(error);
+    this.subscriber.fail(error);
   }
 }

@@ -1,6 +1,6 @@
 import { onAbort } from "../../base/abort.ts";
 import { type Cancel, Queue } from "../../base/queue.ts";
-import type { Ticket } from "../../storage/line.ts";
+import type { PendingPublish } from "../../storage/publish_queue.ts";
 
 /** Must not throw or reject. */
 type Step = () => Promise<unknown> | void;
@@ -9,10 +9,10 @@ type Step = () => Promise<unknown> | void;
  * Keeps the calls on a topic in the order they were made, though some need round trips. While
  * one of those is under way, everything after it queues.
  */
-export class Turnstile {
+export class SerialQueue {
   busy = false;
   readonly #steps = new Queue<Step>();
-  readonly #tickets = new Set<Ticket>();
+  readonly #publishes = new Set<PendingPublish>();
 
   add(step: Step): Cancel {
     const place = this.#steps.push(step);
@@ -21,28 +21,20 @@ export class Turnstile {
   }
 
   /** Queues a publish behind a call. It is `waiting` until `step` or an abort cancels that. */
-  hold(ticket: Ticket, step: Step): void {
-    const { signal } = ticket.admission;
-    const watch = signal && onAbort(signal, () => this.#reject(ticket, signal.reason));
+  hold(publish: PendingPublish, step: Step): void {
+    const { signal } = publish.options;
+    const watch = signal && onAbort(signal, () => publish.reject(signal.reason));
     const place = this.add(step);
-    this.#tickets.add(ticket);
-    ticket.waiting = {
-      cancel: () => {
-        ticket.waiting = undefined;
-        this.#tickets.delete(ticket);
-        place.cancel();
-        watch?.cancel();
-      },
-    };
+    this.#publishes.add(publish);
+    publish.enqueued(() => {
+      this.#publishes.delete(publish);
+      place.cancel();
+      watch?.cancel();
+    });
   }
 
-  turnAway(error: () => Error): void {
-    for (const ticket of this.#tickets) this.#reject(ticket, error());
-  }
-
-  #reject(ticket: Ticket, error: unknown): void {
-    ticket.waiting!.cancel();
-    ticket.reject(error);
+  rejectPending(error: () => Error): void {
+    for (const publish of this.#publishes) publish.reject(error());
   }
 
   async #run(): Promise<void> {

@@ -1,6 +1,5 @@
-import type { Follower } from "../../storage/follower.ts";
-import type { TopicShape } from "../../storage/topic.ts";
-import type { Holder } from "./janitor.ts";
+import type { Subscriber, TopicState } from "../../storage/engine.ts";
+import type { Holder } from "./purger.ts";
 import type { State, TopicStream } from "./stream.ts";
 import { lagOf } from "./streams.ts";
 
@@ -9,14 +8,14 @@ export async function shapeOf(
   stream: TopicStream,
   state: State,
   holders: readonly Holder[],
-  followers: Iterable<Follower>,
-): Promise<TopicShape> {
+  subscribers: Iterable<Subscriber>,
+): Promise<TopicState> {
   const partitions = Array.from({ length: state.limits.partitions }, async (_, index) => {
     // Offsets run through the whole stream, so an empty partition's next is at least its end.
     const end = await stream.endOf(state, index) ?? state.end;
     return { start: await stream.startOf(state, index) ?? end, end };
   });
-  const here = new Set([...followers].map(({ shared }) => shared?.name));
+  const here = new Set([...subscribers].map(({ group }) => group?.name));
   const lags = new Map<string, number>();
   for (const { kind, name, info } of holders) {
     if (kind === "g" && !here.has(name)) lags.set(name, (lags.get(name) ?? 0) + lagOf(info));

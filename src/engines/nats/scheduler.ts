@@ -1,6 +1,6 @@
 import type { Cancel } from "../../base/queue.ts";
 import { REAL_TIMERS, startTimer } from "../../base/timer.ts";
-import type { Host } from "../../storage/host.ts";
+import type { Host } from "../../storage/engine.ts";
 import { type Api, PATIENCE_MS } from "./api.ts";
 
 const TICK_MS = 100;
@@ -12,7 +12,7 @@ export interface Ticking {
 }
 
 /** The work that no caller waits for: one timer for all that is periodic, and loose requests. */
-export class Chores {
+export class Scheduler {
   readonly #api: Api;
   readonly #host: Host;
   readonly #ticking = new Set<Ticking>();

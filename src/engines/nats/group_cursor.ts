@@ -3,13 +3,11 @@
 // retried here, like on any engine, while the server is told that work is in progress.
 
 import type { Entry } from "../../storage/entry.ts";
-import type { Ledger } from "../../storage/follower.ts";
 import type { NatsMessage } from "./client.ts";
-import { ConsumerFeed } from "./feed.ts";
+import { NatsCursor } from "./cursor.ts";
 import { consumerName, type Delivery, tokenOf } from "./format.ts";
 import { Inbox } from "./inbox.ts";
-import { Loan, type Terms } from "./loan.ts";
-import type { RemoteFeed } from "./partition.ts";
+import { Lease, type Terms } from "./lease.ts";
 import {
   type ConsumerInfo,
   consumerInfo,
@@ -27,16 +25,15 @@ const [QUICK_MS, QUICK_BATCH] = [1, 256];
 /** How long a message may wait for a busy member, before other brokers get their chance. */
 const SURPLUS_MS = 200;
 
-export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
-  readonly #token = tokenOf(this.follower.shared!.name);
-  /** With the epoch, so that a feed never pulls from a later topic of the same name. */
+export class GroupCursor extends NatsCursor {
+  readonly #token = tokenOf(this.subscriber.group!.name);
+  /** With the epoch, so that a cursor never pulls from a later topic of the same name. */
   readonly consumer: string = consumerName(
     "g",
     `${this.#token}_${this.log.epoch.slice(0, 8)}`,
     this.partition,
   );
-  readonly ledger: Ledger = this;
-  readonly pressed = true;
+  readonly urgent = true;
   /** All before this is settled, by whichever member. */
   position = 0;
   unread = 0;
@@ -47,7 +44,7 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   #wanted = 0;
   /** Whether the last message was settled as soon as it came. */
   #quick = false;
-  #loan: Loan | undefined;
+  #lease: Lease | undefined;
   /** The last message that was settled here, and whether the server is known to have the ack. */
   #settled: Delivery | undefined;
   #confirmed = true;
@@ -72,7 +69,7 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   async create(start: number): Promise<void> {
     this.observe(
       await createConsumer(this.topic.shared.api, this.topic.stream.name, this.consumer, {
-        description: JSON.stringify(this.follower.shared!.name),
+        description: JSON.stringify(this.subscriber.group!.name),
         filter_subject: this.log.subject,
         deliver_policy: "by_start_sequence",
         opt_start_seq: start + 1,
@@ -87,43 +84,43 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
     this.#terms.ackWait = info.config.ack_wait / NANOS_PER_MS;
     const floor = floorOf(info);
     if (floor < this.position && lagOf(info) > 0 && !this.#confirmed) return; // Out of date.
-    this.unread = Math.max(0, lagOf(info) - (this.#loan?.state === "taken" ? 1 : 0));
-    if (floor <= this.position || this.#loan) return;
+    this.unread = Math.max(0, lagOf(info) - (this.#lease?.state === "taken" ? 1 : 0));
+    if (floor <= this.position || this.#lease) return;
     this.position = floor;
-    this.reader?.wake();
+    this.wake();
   }
 
   expect(offset: number): void {
-    const next = this.position + (this.#loan?.state === "taken" ? 1 : 0);
+    const next = this.position + (this.#lease?.state === "taken" ? 1 : 0);
     this.unread = this.including(offset, this.unread, next);
   }
 
   pending(): boolean {
-    return this.#loan ? this.#loan.state === "ready" : this.#pull === undefined;
+    return this.#lease ? this.#lease.state === "ready" : this.#pull === undefined;
   }
 
   next(limit: number): Entry | undefined {
-    const loan = this.#loan;
+    const lease = this.#lease;
     if (this.closed || !this.pending() || this.outOfReach(this.position, limit)) {
       return undefined;
     }
-    if (loan === undefined) return void this.#request();
+    if (lease === undefined) return void this.#request();
     // After a freeze, another member may have it by now.
-    if (performance.now() - loan.at > this.#terms.ackWait / 2) {
-      this.rest(0);
+    if (performance.now() - lease.at > this.#terms.ackWait / 2) {
+      this.handBack(0);
       return void this.#request();
     }
-    loan.state = "taken";
+    lease.state = "taken";
     this.unread = Math.max(0, this.unread - 1);
-    const entry = this.entryOf(loan.message, loan.delivery);
-    const { spent, error } = loan;
+    const entry = this.entryOf(lease.message, lease.delivery);
+    const { spent, error } = lease;
     return spent === 0 || entry.spent !== undefined ? entry : { ...entry, spent, error };
   }
 
   #request(): void {
-    const { shared: { api, chores }, stream } = this.topic;
+    const { shared: { api, scheduler }, stream } = this.topic;
     this.#pull = performance.now() + PULL_MS + 1000;
-    chores.start(this);
+    scheduler.start(this);
     try {
       this.#inbox ??= new Inbox(api, (message, inbox) => this.#hear(message, inbox.closed));
     } catch {
@@ -145,44 +142,50 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
     if (code) {
       // Anything but an expiry may mean that the consumer is gone, which the next tick finds out.
       if (wanted) this.#pull = code === 408 ? undefined : 0;
-      return this.reader.wake();
+      return this.wake();
     }
-    const { api, chores } = this.topic.shared;
-    const loan = new Loan(message, this.#terms);
-    const { delivery } = loan;
+    const { api, scheduler } = this.topic.shared;
+    const lease = new Lease(message, this.#terms);
+    const { delivery } = lease;
     if (wanted && --this.#wanted <= 0) this.#pull = undefined;
     const settled = delivery.offset === this.#settled?.offset && this.#settled;
     // The ack was lost, or a 2.9 server has sent a message that was given back a second time.
     if (settled && (delivery.count > 1 || delivery.sequence === settled.sequence + 1)) {
       api.tell(delivery.reply, "+ACK");
-    } else if (closed || this.#loan) {
-      chores.run(Promise.resolve(closed).then(() => loan.giveBack(0)));
+    } else if (closed || this.#lease) {
+      scheduler.run(Promise.resolve(closed).then(() => lease.giveBack(0)));
     } else {
-      this.#loan = loan;
+      this.#lease = lease;
       this.position = delivery.offset;
       this.unread = this.behind(delivery) + 1;
       this.arrived(delivery.offset);
-      if (loan.state === "counting") chores.run(loan.count()).then(() => this.reader.wake());
+      if (lease.state === "counting") scheduler.run(lease.count()).then(() => this.wake());
     }
-    this.reader.wake();
+    this.wake();
   }
 
-  update({ spent = 0, error }: Entry): void {
-    if (this.#loan && spent !== Infinity) Object.assign(this.#loan, { spent, error });
+  failed({ spent = 0, error }: Entry): void {
+    if (this.#lease && spent !== Infinity) Object.assign(this.#lease, { spent, error });
   }
 
-  finish(): void {
-    if (this.#loan === undefined) return;
-    const delivery = this.#settled = this.#loan.delivery;
-    this.#quick = performance.now() - this.#loan.at < QUICK_MS;
-    this.#loan = undefined;
+  settled(): void {
+    if (this.#lease === undefined) return;
+    const delivery = this.#settled = this.#lease.delivery;
+    this.#quick = performance.now() - this.#lease.at < QUICK_MS;
+    this.#lease = undefined;
     this.#confirmed = false;
     this.position = Math.max(this.position, delivery.offset + 1);
     this.topic.shared.api.tell(delivery.reply, "+ACK");
     this.topic.released(this.log);
   }
 
-  release(): void {}
+  /** Each message is acknowledged as it is settled. */
+  commit(): void {}
+
+  /** The only uncommitted message is the one that is leased. */
+  reread(): Entry | undefined {
+    return this.#lease && this.entryOf(this.#lease.message, this.#lease.delivery);
+  }
 
   sync(): Promise<unknown> | undefined {
     if (this.#confirmed) return undefined;
@@ -195,33 +198,29 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
   }
 
   /** Withdraws the pull, and gives back the message, to come again after `delay`. */
-  rest(delay: number): boolean {
-    const { chores } = this.topic.shared;
-    const loan = this.#loan;
+  handBack(delay: number): boolean {
+    const { scheduler } = this.topic.shared;
+    const lease = this.#lease;
     const closed = this.#inbox?.close(
-      loan === undefined && this.#pull !== undefined,
+      lease === undefined && this.#pull !== undefined,
       () => this.#look(),
     );
-    this.#inbox = this.#pull = this.#loan = undefined;
-    if (loan?.state === "taken") this.unread++;
-    chores.run(Promise.resolve(closed).then(() => loan?.giveBack(delay)));
+    this.#inbox = this.#pull = this.#lease = undefined;
+    if (lease?.state === "taken") this.unread++;
+    scheduler.run(Promise.resolve(closed).then(() => lease?.giveBack(delay)));
     return true;
   }
 
-  watch(): void {
-    this.topic.shared.chores.start(this);
-  }
-
   tick(now: number): void {
-    const loan = this.#loan;
-    if (loan?.state === "ready" && now - loan.at > SURPLUS_MS) {
-      this.rest(0);
-      this.reader.wake();
-    } else if (loan?.state === "taken") {
-      loan.renew(now);
-    } else if (loan === undefined) {
+    const lease = this.#lease;
+    if (lease?.state === "ready" && now - lease.at > SURPLUS_MS) {
+      this.handBack(0);
+      this.wake();
+    } else if (lease?.state === "taken") {
+      lease.renew(now);
+    } else if (lease === undefined) {
       const overdue = now > (this.#pull ?? Infinity);
-      if (overdue || this.follower.watched && this.position < this.end) {
+      if (overdue || this.subscriber.watched && this.position < this.end) {
         this.check(() => this.#probe(overdue));
       }
     }
@@ -234,19 +233,21 @@ export class GroupFeed extends ConsumerFeed implements RemoteFeed, Ledger {
     const info = await this.#look() ??
       await this.topic.shared.api.sleep(300).then(() => this.#look());
     if (this.closed) return;
-    if (info === undefined) return void (await this.topic.look() && this.follower.lose("group"));
+    if (info === undefined) {
+      return void (await this.topic.look() && this.subscriber.deleted("group"));
+    }
     this.observe(info);
     if (overdue) this.#pull = undefined;
-    this.reader.wake();
+    this.wake();
   }
 
   close(): void {
-    const { chores } = this.topic.shared;
+    const { scheduler } = this.topic.shared;
     if (this.closed) return;
     this.closed = true;
-    this.rest(0);
-    chores.run(Promise.resolve(this.sync()));
-    chores.stop(this);
-    this.log.feeds.delete(this);
+    this.handBack(0);
+    scheduler.run(Promise.resolve(this.sync()));
+    scheduler.stop(this);
+    this.log.cursors.delete(this);
   }
 }

@@ -2,15 +2,13 @@
 // and one ack covers all before it. The consumer dies with its owner's interest. Nothing is ever
 // redelivered: after a gap in the sequence, a new consumer takes over from the same place.
 
-import { nextTurn } from "../../base/pace.ts";
 import { Ring } from "../../base/ring.ts";
 import { show } from "../../base/show.ts";
 import type { Entry } from "../../storage/entry.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { NatsMessage, NatsSubscription } from "./client.ts";
-import { ConsumerFeed } from "./feed.ts";
+import { NatsCursor } from "./cursor.ts";
 import { consumerName, type Delivery, deliveryOf } from "./format.ts";
-import type { RemoteFeed } from "./partition.ts";
 import type { State } from "./stream.ts";
 import {
   type ConsumerInfo,
@@ -27,7 +25,7 @@ const HEARTBEAT_MS = 1000;
 const ABSENCE_MS = 10_000;
 const NEVER_MS = 10 * 365 * 86_400_000;
 
-export class SoloFeed extends ConsumerFeed implements RemoteFeed {
+export class LoneCursor extends NatsCursor {
   consumer = "";
   #subscription: NatsSubscription | undefined;
   /** From the oldest that is not released. The first `#read` have been read. */
@@ -49,8 +47,8 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
   #beyond = 0;
 
   async open(start: number): Promise<void> {
-    const { shared: { api, chores }, stream } = this.topic;
-    const { skips, name, ordered } = this.follower;
+    const { shared: { api, scheduler }, stream } = this.topic;
+    const { skips, name, order } = this.subscriber;
     const consumer = consumerName(skips ? "k" : "s", randomToken(), this.partition);
     const inbox = api.newInbox();
     this.#subscription?.unsubscribe();
@@ -68,7 +66,7 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
         opt_start_seq: start + 1,
         ack_policy: "all",
         ack_wait: NEVER_MS * NANOS_PER_MS,
-        max_ack_pending: ordered === "key" ? -1 : WINDOW,
+        max_ack_pending: order === "key" ? -1 : WINDOW,
         flow_control: true,
         idle_heartbeat: HEARTBEAT_MS * NANOS_PER_MS,
         inactive_threshold: ABSENCE_MS * NANOS_PER_MS,
@@ -83,8 +81,8 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
     this.consumer = consumer;
     this.#heardAt = performance.now();
     if (this.closed) return this.close();
-    this.log.feeds.add(this);
-    chores.start(this);
+    this.log.cursors.add(this);
+    scheduler.start(this);
   }
 
   get position(): number {
@@ -97,8 +95,8 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
     return this.#held.size - this.#read + this.#beyond;
   }
 
-  get pressed(): boolean {
-    return this.log.line.size > 0 || this.#unacked.size >= WINDOW;
+  get urgent(): boolean {
+    return this.log.queue.size > 0 || this.#unacked.size >= WINDOW;
   }
 
   pending(): boolean {
@@ -111,12 +109,32 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
     return this.entryOf(message, delivery);
   }
 
-  release(_settled: number, hold: number): void {
+  reread(offset: number): Entry {
+    let low = 0;
+    let high = this.#read - 1;
+    while (low < high) {
+      const middle = (low + high) >>> 1;
+      if (this.#held.at(middle).delivery.offset < offset) low = middle + 1;
+      else high = middle;
+    }
+    const { message, delivery } = this.#held.at(low);
+    return this.entryOf(message, delivery);
+  }
+
+  // Its attempts end with the process, and no other broker could take over.
+  failed(): void {}
+  settled(): void {}
+
+  handBack(): boolean {
+    return false;
+  }
+
+  commit(hold: number): void {
     const read = this.#read;
     while (this.#read > 0 && this.#held.at(0).delivery.offset < hold) {
       this.#held.shift(), this.#read--;
     }
-    if (this.#read < read && !this.follower.skips) this.#plan(), this.topic.released(this.log);
+    if (this.#read < read && !this.subscriber.skips) this.#plan(), this.topic.released(this.log);
   }
 
   expect(offset: number): void {
@@ -144,18 +162,18 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
     this.#sequence = delivery.sequence === this.#sequence + 1 ? delivery.sequence : -1;
     if (this.#sequence < 0) return;
     this.#unacked.push(delivery);
-    if (this.follower.skips || delivery.offset < this.#received) this.#plan();
+    if (this.subscriber.skips || delivery.offset < this.#received) this.#plan();
     if (delivery.offset < this.#received) return;
     this.#held.push({ message, delivery });
     this.#received = delivery.offset + 1;
     this.#beyond = this.behind(delivery);
     this.arrived(delivery.offset);
-    this.reader?.wake();
+    this.wake();
   }
 
   /** What the server has to keep. One that skips needs nothing that has come. */
   get #hold(): number {
-    return this.#held.size > 0 && !this.follower.skips
+    return this.#held.size > 0 && !this.subscriber.skips
       ? this.#held.at(0).delivery.offset
       : this.#received;
   }
@@ -164,10 +182,10 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
   #plan(): void {
     if (this.#planned) return;
     this.#planned = true;
-    nextTurn().then((cut) => {
+    this.topic.shared.host.nextTurn().then((cut) => {
       this.#planned = false;
       if (this.closed) return;
-      if (this.follower.skips) this.#shed(cut ? 2 : 1);
+      if (this.subscriber.skips) this.#shed(cut ? 2 : 1);
       this.sync();
     });
   }
@@ -175,10 +193,10 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
   #shed(slack: number): void {
     const { capacity, retainMessages } = this.topic.config;
     const excess = this.#held.size - (capacity + retainMessages) * slack;
-    if (excess <= 0 || this.reader === undefined) return;
+    if (excess <= 0 || this.listener === undefined) return;
     const unread = Math.max(0, excess - this.#read);
     this.#read += unread;
-    this.reader.skip(unread, this.#held.at(excess).delivery.offset);
+    this.listener.skip(unread, this.#held.at(excess).delivery.offset);
   }
 
   sync(): Promise<unknown> | undefined {
@@ -200,7 +218,7 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
 
   tick(now: number): void {
     if (this.#ack !== undefined) this.sync();
-    if (this.follower.skips && this.#held.size > 0) this.#plan();
+    if (this.subscriber.skips && this.#held.size > 0) this.#plan();
     if (this.#sequence < 0 || now - this.#heardAt > 3 * HEARTBEAT_MS) {
       this.check(() => this.#recover());
     }
@@ -214,7 +232,7 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
     const state = await this.topic.look();
     if (state === undefined || this.closed) return;
     if (info || await this.#intact(state)) return await this.open(this.#hold);
-    this.follower.fail(
+    this.subscriber.fail(
       new Error(
         `Cannot go on reading ${show(name)}: the subscription was out of touch with NATS ` +
           `for over ${ABSENCE_MS / 1000} s, and may have missed messages. ` +
@@ -230,20 +248,20 @@ export class SoloFeed extends ConsumerFeed implements RemoteFeed {
   }
 
   #drop(): void {
-    const { shared: { api, chores }, stream } = this.topic;
+    const { shared: { api, scheduler }, stream } = this.topic;
     const { consumer } = this;
     if (consumer === "") return;
     this.consumer = "";
-    chores.run(
-      chores.inOrder(`leave ${stream.name}`, () => deleteConsumer(api, stream.name, consumer)),
+    scheduler.run(
+      scheduler.inOrder(`leave ${stream.name}`, () => deleteConsumer(api, stream.name, consumer)),
     );
   }
 
   close(): void {
     this.closed = true;
     this.#subscription?.unsubscribe();
-    this.log.feeds.delete(this);
-    this.topic.shared.chores.stop(this);
+    this.log.cursors.delete(this);
+    this.topic.shared.scheduler.stop(this);
     this.#drop();
     this.topic.released(this.log);
   }

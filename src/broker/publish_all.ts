@@ -1,0 +1,71 @@
+import type { Rule } from "../base/check.ts";
+import { pace } from "../base/pace.ts";
+import { select } from "../channel/select.ts";
+import type { AppendOptions, PendingPublish } from "../storage/publish_queue.ts";
+
+/** Publishes that have room are not awaited one by one, but at most twice this many are open. */
+const WINDOW = 1000;
+
+export type Payloads = Iterable<unknown> | AsyncIterable<unknown>;
+
+export const PAYLOADS: Rule = {
+  allowed: "an iterable or async iterable other than a string",
+  is: (value) =>
+    typeof value === "object" && value !== null &&
+    (Symbol.iterator in value || Symbol.asyncIterator in value),
+};
+
+/**
+ * Appends all of `payloads`, and returns the count. The first failure aborts `stop`, which
+ * withdraws whatever waits behind it, so that what gets published is always a prefix.
+ *
+ * After a publish has had to wait for room, `awaitRoom` may put off the next. Otherwise a full
+ * topic would stay full, and every message would wait.
+ */
+export async function appendAll(
+  payloads: Payloads,
+  stop: AbortController,
+  append: (payload: unknown, options: AppendOptions) => PendingPublish | undefined,
+  awaitRoom: (partition: number) => Promise<unknown> | undefined,
+): Promise<number> {
+  const { signal } = stop;
+  const options: AppendOptions = { signal, onRejected: (error) => stop.abort(error) };
+  const isAsync = Symbol.asyncIterator in payloads;
+  const iterator = isAsync ? payloads[Symbol.asyncIterator]() : payloads[Symbol.iterator]();
+  let last: Promise<unknown> | undefined;
+
+  const run = async () => {
+    let count = 0;
+    let checkpoint: Promise<unknown> | undefined;
+    while (!signal.aborted) {
+      const next = (isAsync ? await iterator.next() : iterator.next()) as IteratorResult<unknown>;
+      if (next.done || signal.aborted) break;
+      const pending = append(next.value, options);
+      count++;
+      if (pending !== undefined) {
+        last = pending.promise;
+        if (pending.queued) {
+          const { partition } = await pending.promise;
+          await awaitRoom(partition);
+        } else if (count % WINDOW === 0) {
+          await checkpoint;
+          checkpoint = last;
+        }
+      }
+      const turn = pace();
+      if (turn !== undefined) await turn;
+    }
+    await last;
+    return count;
+  };
+
+  const closeSource = async () => await iterator.return?.();
+  try {
+    // An abort does not wait for the source, which may never answer.
+    return (await select({ count: run() }, { priority: true, signal })).value;
+  } catch (error) {
+    closeSource().catch(() => {});
+    await last?.catch(() => {});
+    throw error;
+  }
+}

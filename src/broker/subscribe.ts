@@ -1,0 +1,155 @@
+import { cannot } from "../base/check.ts";
+import { show } from "../base/show.ts";
+import { Barrier } from "../delivery/barrier.ts";
+import { Consumer } from "../delivery/consumer.ts";
+import type { Context } from "../delivery/context.ts";
+import { HandlerMember } from "../delivery/handler_member.ts";
+import type { Member } from "../delivery/member.ts";
+import { policyOf } from "../delivery/policy.ts";
+import { PullMember } from "../delivery/pull_member.ts";
+import { Subscription, SubscriptionHandle } from "../delivery/subscription.ts";
+import type { Handler, HandlerOptions } from "../delivery/types.ts";
+import type { GroupSpec } from "../storage/engine.ts";
+import { randomToken } from "../storage/ids.ts";
+import { isExact, notSingle } from "../storage/start.ts";
+import type { Consumers } from "./consumers.ts";
+import { labelOf, selectorOf } from "./selector.ts";
+import type { TopicHandle, Topics } from "./topics.ts";
+
+/** Turns calls of `subscribe` into members of consumers. */
+export class Subscriptions {
+  readonly #context: Context;
+  readonly #topics: Topics;
+  readonly #consumers: Consumers;
+  readonly #nameTag: string;
+  #generated = 0;
+
+  constructor(context: Context, topics: Topics, consumers: Consumers, durable: boolean) {
+    this.#context = context;
+    this.#topics = topics;
+    this.#consumers = consumers;
+    // Stored dead letters outlive the broker, so a generated name must not come up again.
+    this.#nameTag = durable ? `#${randomToken().slice(0, 8)}-` : "#";
+  }
+
+  subscribe(
+    topics: unknown,
+    handler: Handler | undefined,
+    options: HandlerOptions = {},
+  ): SubscriptionHandle {
+    const context = this.#context;
+    const selector = selectorOf(topics);
+    const label = labelOf(selector);
+    const policy = policyOf(options, handler !== undefined, label);
+    const grouped = options.group !== undefined;
+    const name = options.name ?? options.group ?? this.#generateName(label);
+    const spec: GroupSpec = {
+      name: options.group ?? name,
+      topics: selector,
+      order: options.order ?? "partition",
+    };
+    context.shared?.admit(spec, grouped);
+    const existing = this.#groupToJoin(spec, name, grouped);
+    const names = "match" in selector ? [] : selector;
+    const named = names.map((name) => this.#topics.get(name, "subscribe"));
+    checkPartitions(spec, named, options, existing === undefined);
+
+    // Nothing has changed up to here, and only the limit on topics can still refuse the call.
+    let member: Member;
+    const newMember = (consumer: Consumer) =>
+      new (handler ? HandlerMember : PullMember)(name, consumer, policy, !!options.until);
+    if (options.signal?.aborted) {
+      // It ends at once, as the member of a consumer that reads nothing.
+      member = newMember(new Consumer(context, spec, "lone"));
+    } else {
+      this.#topics.open(named);
+      const kind = grouped ? "group" : options.slow === "skip" ? "lone, skipping" : "lone";
+      member = newMember(existing ?? new Consumer(context, spec, kind));
+      context.claimName(name, member.consumer);
+      this.#register(member, named, options, existing === undefined);
+    }
+    if (options.signal) member.endOn(options.signal);
+    if (member instanceof PullMember) return new Subscription(member);
+    (member as HandlerMember).run(handler!, options.concurrency);
+    return new SubscriptionHandle(member);
+  }
+
+  #generateName(label: string): string {
+    const stem = label.slice(0, 200).toWellFormed() + this.#nameTag;
+    while (true) {
+      const name = stem + ++this.#generated;
+      if (!this.#context.find(name)) return name;
+    }
+  }
+
+  /** The group that a member called `name` would join, if it exists. Throws if it may not. */
+  #groupToJoin(spec: GroupSpec, name: string, grouped: boolean): Consumer | undefined {
+    for (const wanted of [spec.name, name]) {
+      const owner = this.#context.find(wanted);
+      if (owner && !(grouped && owner.grouped && owner.name === spec.name)) {
+        throw new TypeError(refusal(spec, `the name ${show(wanted)} is in use`));
+      }
+    }
+    const group = this.#context.find(spec.name);
+    if (group === undefined) return undefined;
+    const { topics, order } = group;
+    if (order === spec.order && JSON.stringify(topics) === JSON.stringify(spec.topics)) {
+      return group;
+    }
+    throw new TypeError(refusal(
+      spec,
+      `members of a group must agree on topics and order, and ${show(spec.name)} reads ` +
+        `${show(labelOf(topics))} in ${order} order. To change that, delete the group first`,
+    ));
+  }
+
+  /** What only the engine can know fails the subscription, rather than the call. */
+  #register(member: Member, named: TopicHandle[], options: HandlerOptions, isNew: boolean): void {
+    const { consumer } = member;
+    const fail = (error: unknown) => {
+      member.end({ error });
+      // A group that never had a position is not left behind to hold publishers back.
+      if (isNew) consumer.end({ error });
+    };
+    const finish = (barrier: Barrier | undefined) => {
+      member.register();
+      if (barrier) member.endAt(barrier);
+    };
+    try {
+      for (const { topic } of named) topic.verify();
+      if (isNew) this.#consumers.start(consumer, named, options.from ?? "latest");
+      const barrier = options.until && Barrier.now(consumer, false);
+      if (!consumer.registering && !(barrier instanceof Promise)) return finish(barrier);
+      const registered = Promise.all([barrier, consumer.registering]).then(([barrier]) => {
+        checkPartitions(consumer, named, options, isNew);
+        finish(barrier);
+      });
+      member.register(registered.catch(fail));
+    } catch (error) {
+      fail(error);
+    }
+  }
+}
+
+function refusal({ topics }: GroupSpec, reason: string): string {
+  return `${cannot("subscribe to", labelOf(topics))}: ${reason}`;
+}
+
+/** Checks the options that depend on how many partitions there are, as far as that is known. */
+function checkPartitions(
+  spec: GroupSpec,
+  named: TopicHandle[],
+  { from, concurrency = 0 }: HandlerOptions,
+  isNew: boolean,
+): void {
+  const partitions = named.reduce((sum, { topic }) => sum + topic.config.partitions, 0);
+  if (isNew && isExact(from) && partitions !== 1) throw notSingle(labelOf(spec.topics));
+  const known = partitions > 0 && !named.some(({ topic }) => topic.provisional);
+  if (known && spec.order !== "key" && concurrency > partitions) {
+    throw new RangeError(refusal(
+      spec,
+      `concurrency must be at most the number of partitions (${partitions}), got ` +
+        `${concurrency}. To run more handlers at once, use order: "key"`,
+    ));
+  }
+}

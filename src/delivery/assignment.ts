@@ -1,0 +1,174 @@
+import { itemsOf, type SmallSet, withItem } from "../base/small_set.ts";
+import type { Cursor, GroupSpec, Subscriber, Topic } from "../storage/engine.ts";
+import type { Letter } from "../storage/entry.ts";
+import type { Consumer } from "./consumer.ts";
+import { KeySorter } from "./key_source.ts";
+import { type PartitionReader, PartitionSource } from "./partition_source.ts";
+import { RedriveSource } from "./redrive_source.ts";
+import type { SubscriptionStats } from "./types.ts";
+
+/** One consumer's share of one topic: a reader for each partition, and the counters of `stats`. */
+export class Assignment implements Subscriber {
+  readonly consumer: Consumer;
+  readonly topic: Topic;
+  #readers: SmallSet<PartitionReader>;
+  #redrives: RedriveSource | undefined;
+  /** Set when it closes. */
+  #unreadAtClose: number | undefined;
+  /** Entries that are read and not settled. */
+  #unsettled = 0;
+  #inFlight = 0;
+  #acknowledged = 0;
+  /** Made when first needed, since most assignments never count any of these. */
+  #mishaps: { retried: number; deadLettered: number; skipped: number } | undefined;
+
+  constructor(consumer: Consumer, topic: Topic) {
+    this.consumer = consumer;
+    this.topic = topic;
+  }
+
+  get readers(): PartitionReader[] {
+    return itemsOf(this.#readers);
+  }
+
+  get redrives(): RedriveSource | undefined {
+    return this.#redrives;
+  }
+
+  get closed(): boolean {
+    return this.#unreadAtClose !== undefined;
+  }
+
+  redrive(letter: Letter): void {
+    this.#redrives ??= new RedriveSource(this);
+    this.#redrives.add(letter);
+  }
+
+  /** The last member has left. What is not in flight goes back to where it came from, if it can. */
+  rest(): void {
+    this.#redrives?.rest();
+    for (const reader of this.readers) reader.rest();
+  }
+
+  /** Lets go of the topic. What is in flight can still be settled, but nothing comes again. */
+  close(): void {
+    if (this.closed) return;
+    const { context } = this.consumer;
+    this.#unreadAtClose = this.#unread;
+    this.rest();
+    context.deadLetters.assignmentClosed(this);
+    // After the broker has closed, stats go on showing what was left.
+    if (context.closed) return;
+    this.topic.unsubscribe(this);
+    for (const { cursor } of this.readers) cursor.close();
+  }
+
+  // Counters.
+
+  /** How many messages are not settled. */
+  get lag(): number {
+    return this.#unsettled + this.#unread;
+  }
+
+  get #unread(): number {
+    return this.#unreadAtClose ?? this.readers.reduce((sum, { cursor }) => sum + cursor.unread, 0);
+  }
+
+  get stats(): SubscriptionStats {
+    return {
+      name: this.name,
+      members: this.consumer.memberCount,
+      lag: this.lag,
+      inFlight: this.#inFlight,
+      acknowledged: this.#acknowledged,
+      ...this.#mishaps ?? NO_MISHAPS,
+    };
+  }
+
+  /** Negative for entries that are skipped or handed back after they were read. */
+  countRead(change: number): void {
+    this.#unsettled += change;
+  }
+
+  countInFlight(change: number): void {
+    this.#inFlight += change;
+  }
+
+  countAcknowledged(count: number): void {
+    this.#unsettled -= count;
+    this.#acknowledged += count;
+  }
+
+  countRetried(count: number): void {
+    this.#countMishap("retried", count);
+  }
+
+  countDeadLettered(): void {
+    this.#unsettled--;
+    this.#countMishap("deadLettered", 1);
+  }
+
+  countSkipped(count: number): void {
+    this.#countMishap("skipped", count);
+    this.consumer.context.monitor.skipped(this, count);
+  }
+
+  #countMishap(kind: keyof typeof NO_MISHAPS, count: number): void {
+    this.#mishaps ??= { ...NO_MISHAPS };
+    this.#mishaps[kind] += count;
+  }
+
+  // What the engine sees.
+
+  get name(): string {
+    return this.consumer.label;
+  }
+
+  get group(): GroupSpec | undefined {
+    return this.consumer.grouped ? this.consumer : undefined;
+  }
+
+  get order(): GroupSpec["order"] {
+    return this.consumer.order;
+  }
+
+  get skips(): boolean {
+    return this.consumer.skips;
+  }
+
+  get watched(): boolean {
+    return this.consumer.watched;
+  }
+
+  attach(cursor: Cursor): void {
+    const Reader = this.order === "key" ? KeySorter : PartitionSource;
+    const reader = new Reader(this, cursor, this.consumer.bounded ? 0 : Infinity);
+    this.#readers = withItem(this.#readers, reader);
+    if (cursor.pending()) reader.wake();
+  }
+
+  fail(error: unknown): void {
+    for (const member of this.consumer.members) member.end({ error });
+  }
+
+  deleted(what: "topic" | "group"): void {
+    if (what === "group") this.consumer.end();
+    else this.consumer.context.onTopicDeleted(this.topic.name);
+  }
+
+  diagnose(): string {
+    const { members, context, sleeping } = this.consumer;
+    if (context.deadLetters.holdsUp(this)) {
+      return "the dead-letter store is full: redrive or remove letters";
+    }
+    if (members.length === 0) return "the group has no members: join it, or call deleteGroup";
+    const busy = members.find((member) => member.busy);
+    if (busy) return busy.diagnose();
+    if (this.#inFlight > 0) return "a message in hand is not acknowledged";
+    if (sleeping) return "it is retrying a message that fails";
+    if (members.some((member) => member.attended)) return "it is waiting for the engine";
+    return "nobody reads it";
+  }
+}
+
+const NO_MISHAPS = { retried: 0, deadLettered: 0, skipped: 0 };

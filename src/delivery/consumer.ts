@@ -1,0 +1,259 @@
+import type { Cancel } from "../base/queue.ts";
+import { itemsOf, sizeOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
+import { CASE, PENDING, type Selectable } from "../channel/case.ts";
+import { select } from "../channel/select.ts";
+import type { GroupSpec, MaybePromise, StartPosition, Topic } from "../storage/engine.ts";
+import { Assignment } from "./assignment.ts";
+import type { Context } from "./context.ts";
+import type { Lane } from "./lane.ts";
+import type { Failure, Member } from "./member.ts";
+import { ReadyChannel } from "./ready_channel.ts";
+
+/** A `"group"` outlives its members. The others have one member, and end with it. */
+export type ConsumerKind = "group" | "lone" | "lone, skipping";
+
+/** A group or a lone subscription: a position in some topics, and the members that share it. */
+export class Consumer implements GroupSpec {
+  readonly context: Context;
+  readonly name: string;
+  readonly topics: GroupSpec["topics"];
+  readonly order: GroupSpec["order"];
+  readonly ready: ReadyChannel = new ReadyChannel();
+  readonly #kind: ConsumerKind;
+  #members: SmallSet<Member>;
+  /** For a group, how many members go by each name. */
+  readonly #memberNames: Map<string, number> | undefined;
+  /** How many members have no `until`, and so want every message. */
+  #unbounded = 0;
+  #assignments: SmallSet<Assignment>;
+  #partitions = 0;
+  /** The lanes whose backoff or linger has a timer running. */
+  #sleepers: SmallSet<Lane>;
+  #watchers: SmallSet<() => void>;
+  #drains = 0;
+  #registering: Promise<unknown> | undefined;
+  #ended = false;
+
+  constructor(context: Context, { name, topics, order }: GroupSpec, kind: ConsumerKind) {
+    this.context = context;
+    this.name = name;
+    this.topics = topics;
+    this.order = order;
+    this.#kind = kind;
+    this.#memberNames = this.grouped ? new Map() : undefined;
+  }
+
+  get grouped(): boolean {
+    return this.#kind === "group";
+  }
+
+  get skips(): boolean {
+    return this.#kind === "lone, skipping";
+  }
+
+  /** What stats and stalls call it: the name that all its members share, or else its own. */
+  get label(): string {
+    return this.#memberNames?.size === 1 ? [...this.#memberNames.keys()][0]! : this.name;
+  }
+
+  /** Ends the members and discards the position. */
+  end(failure?: Failure): void {
+    if (this.#ended) return;
+    this.#ended = true;
+    for (const assignment of this.assignments) assignment.close();
+    for (const member of this.members) member.end(failure);
+    this.stopSleepers();
+    this.context.releaseName(this.name, this);
+    this.context.onConsumerEnded(this);
+    this.changed();
+  }
+
+  // Topics.
+
+  get assignments(): Assignment[] {
+    return itemsOf(this.#assignments);
+  }
+
+  /** The number of partitions in all its topics. */
+  get partitions(): number {
+    return this.#partitions;
+  }
+
+  get lag(): number {
+    return this.assignments.reduce((sum, assignment) => sum + assignment.lag, 0);
+  }
+
+  /** Resolves once the engine has registered it on its first topics, if that takes time. */
+  get registering(): Promise<unknown> | undefined {
+    return this.#registering;
+  }
+
+  /** Starts to read the topics that it names. */
+  start(topics: readonly Topic[], from: StartPosition): void {
+    const pending = topics.flatMap((topic) => this.assign(topic, from) ?? []);
+    if (pending.length > 0) this.#registering = Promise.all(pending);
+  }
+
+  assign(topic: Topic, from: StartPosition): MaybePromise<void> {
+    const assignment = new Assignment(this, topic);
+    const guess = topic.config.partitions;
+    this.#assignments = withItem(this.#assignments, assignment);
+    this.#countPartitions(guess);
+    return topic.subscribe(assignment, from, Array.isArray(this.topics))
+      ?.then(() => this.#countPartitions(topic.config.partitions - guess));
+  }
+
+  unassign(assignment: Assignment): void {
+    assignment.close();
+    this.#assignments = withoutItem(this.#assignments, assignment);
+    this.#partitions -= assignment.topic.config.partitions;
+    if (assignment.lag > 0) this.stopSleepers(); // Some of them may be its own.
+    this.changed();
+  }
+
+  #countPartitions(change: number): void {
+    this.#partitions += change;
+    for (const member of this.members) member.partitionsChanged();
+  }
+
+  // Members.
+
+  get members(): Member[] {
+    return itemsOf(this.#members);
+  }
+
+  get memberCount(): number {
+    return sizeOf(this.#members);
+  }
+
+  get hasMembers(): boolean {
+    return this.#members !== undefined;
+  }
+
+  /** Whether every member ends at a barrier, so that nothing past those is to be read. */
+  get bounded(): boolean {
+    return this.hasMembers && this.#unbounded === 0;
+  }
+
+  join(member: Member): void {
+    this.#members = withItem(this.#members, member);
+    this.#memberNames?.set(member.name, (this.#memberNames.get(member.name) ?? 0) + 1);
+    if (member.bounded || ++this.#unbounded === 1) this.#setLimits();
+  }
+
+  leave(member: Member): void {
+    this.#members = withoutItem(this.#members, member);
+    if (!member.bounded) this.#unbounded--;
+    if (!this.grouped) return this.end();
+
+    const names = this.#memberNames!;
+    const namesakes = names.get(member.name)! - 1;
+    if (namesakes > 0) names.set(member.name, namesakes);
+    else names.delete(member.name);
+    if (namesakes === 0 && member.name !== this.name) this.context.releaseName(member.name, this);
+
+    if (this.hasMembers) {
+      if (this.bounded) this.#setLimits();
+      this.flush(); // A batch may have been lingering for the member that left.
+    } else {
+      this.stopSleepers();
+      for (const assignment of this.assignments) assignment.rest();
+    }
+  }
+
+  /** A member has learnt where it ends. `first` if until now it had no end at all. */
+  barrierSet(first: boolean): void {
+    if (first) this.#unbounded--;
+    if (this.bounded) this.#setLimits();
+  }
+
+  /** Has each partition read no further than some member wants. */
+  #setLimits(): void {
+    const { bounded } = this;
+    const barriers = bounded ? this.members.map((member) => member.barrier) : [];
+    for (const reader of this.assignments.flatMap(({ readers }) => readers)) {
+      let limit = bounded ? 0 : Infinity;
+      for (const barrier of barriers) limit = Math.max(limit, barrier?.goalOf(reader) ?? 0);
+      reader.limitTo(limit);
+    }
+  }
+
+  // Lanes that wait for a timer.
+
+  get sleeping(): boolean {
+    return this.#sleepers !== undefined;
+  }
+
+  addSleeper(lane: Lane): void {
+    this.#sleepers = withItem(this.#sleepers, lane);
+  }
+
+  removeSleeper(lane: Lane): void {
+    this.#sleepers = withoutItem(this.#sleepers, lane);
+  }
+
+  /** Has the lanes that linger offered again. Those that back off sleep on. */
+  flush(): void {
+    for (const lane of itemsOf(this.#sleepers)) lane.wake();
+  }
+
+  stopSleepers(): void {
+    for (const lane of itemsOf(this.#sleepers)) lane.stopSleeping();
+  }
+
+  // Waiting for progress.
+
+  get watched(): boolean {
+    return this.#watchers !== undefined;
+  }
+
+  /** Whether a drain is under way, during which batches do not linger. */
+  get draining(): boolean {
+    return this.#drains > 0 || this.context.draining;
+  }
+
+  /** Something has happened that a watcher may be waiting for. */
+  changed(): void {
+    if (this.#watchers === undefined) return;
+    for (const watcher of itemsOf(this.#watchers)) watcher();
+  }
+
+  /** Calls `callback` once, at the first change after which `done` holds. */
+  watch(done: () => boolean, callback: () => void): Cancel {
+    let waiting = true;
+    const cancel = () => {
+      waiting = false;
+      this.#watchers = withoutItem(this.#watchers, watcher);
+    };
+    const watcher = () => {
+      if (!waiting || !done()) return;
+      cancel();
+      callback();
+    };
+    this.#watchers = withItem(this.#watchers, watcher);
+    return { cancel };
+  }
+
+  /** Waits until `done` holds, and resolves with `false` if `deadline` comes first. */
+  async drain(
+    done: () => boolean,
+    signal: AbortSignal | undefined,
+    deadline?: Selectable<undefined>,
+  ): Promise<boolean> {
+    const drained: Selectable<undefined> = {
+      [CASE]: {
+        ready: done,
+        poll: () => done() ? undefined : PENDING,
+        wait: (waiter) => this.watch(done, () => waiter.resolve(undefined)),
+      },
+    };
+    this.#drains++;
+    try {
+      this.flush();
+      const { key } = await select({ drained, deadline }, { priority: true, signal });
+      return key === "drained";
+    } finally {
+      this.#drains--;
+    }
+  }
+}

@@ -1,0 +1,227 @@
+// Invariants:
+// - A message is settled only once its letter is stored, so it is always in the log or the store.
+// - A letter that is being redriven stays stored, hidden, and keeps its room. Failing again
+//   therefore never waits for room.
+// - A letter is dropped only if the store refuses it and its assignment has closed.
+
+import { pace, SETTLED } from "../base/pace.ts";
+import { type Cancel, Queue } from "../base/queue.ts";
+import { REAL_TIMERS, startTimer } from "../base/timer.ts";
+import type { DeadLetterFilter, Store } from "../storage/engine.ts";
+import { type Letter, letterKey } from "../storage/entry.ts";
+import type { Assignment } from "./assignment.ts";
+import type { Monitor } from "./monitor.ts";
+
+/** How soon to try again after a failure, or for room that another broker may have made. */
+const RETRY_MS = 250;
+
+export interface DeadLetterLimits {
+  readonly capacity: number;
+  readonly overflow: "wait" | "drop-oldest";
+}
+
+interface Unstored {
+  readonly letter: Letter;
+  readonly assignment: Assignment;
+  readonly onStored: () => void;
+}
+
+/** Stores dead letters, in the order they fail, and keeps track of those being redriven. */
+export class DeadLetterQueue {
+  readonly #store: Store;
+  readonly #limits: DeadLetterLimits;
+  readonly #monitor: Monitor;
+  /** The keys of the letters that are being redriven. */
+  readonly #hidden = new Set<string>();
+  /** Letters that were redriven and have failed again. They go first, as they need no room. */
+  readonly #replacements = new Queue<Unstored>();
+  readonly #additions = new Queue<Unstored>();
+  /** How many of all those each assignment has. */
+  readonly #unstored = new Map<Assignment, number>();
+  #storing = false;
+  /** Whether room may have been made since the last try began. */
+  #tryAgain = false;
+  #failing = false;
+  #storedCount = 0;
+  #stall: Cancel | undefined;
+  #retry: Cancel | undefined;
+  #closed = false;
+  #lastExclusive: Promise<unknown> = SETTLED;
+  readonly #underWay = new Set<Promise<unknown>>();
+
+  constructor(store: Store, limits: DeadLetterLimits, monitor: Monitor) {
+    this.#store = store;
+    this.#limits = limits;
+    this.#monitor = monitor;
+  }
+
+  async count(): Promise<number> {
+    return Math.max(0, await this.#store.letters.count() - this.#hidden.size);
+  }
+
+  async list(filter: DeadLetterFilter, limit = Infinity): Promise<Letter[]> {
+    // A copy, since one that is settled while the store answers is still in the answer.
+    const hidden = new Set(this.#hidden);
+    const letters = await this.#store.letters.list(filter, limit + hidden.size);
+    return letters.filter((letter) => !hidden.has(letterKey(letter))).slice(0, limit);
+  }
+
+  async remove(letters: readonly Letter[]): Promise<number> {
+    const count = await this.#store.letters.delete(letters);
+    this.#startStoring();
+    return count;
+  }
+
+  /** Runs `work` after all earlier work, so that no letter is both removed and redriven. */
+  exclusively<T>(work: () => Promise<T>): Promise<T> {
+    const result = this.#lastExclusive.then(work);
+    this.#lastExclusive = result.catch(() => {});
+    this.#track(this.#lastExclusive);
+    return result;
+  }
+
+  /** If work is under way that waits for no user, resolves when that is done. */
+  flushing(): Promise<unknown> | undefined {
+    return this.#underWay.size > 0 ? Promise.all(this.#underWay) : undefined;
+  }
+
+  /** `work` must not reject. */
+  #track(work: Promise<unknown>): void {
+    this.#underWay.add(work);
+    work.then(() => this.#underWay.delete(work));
+  }
+
+  close(): void {
+    this.#closed = true;
+    this.#stall?.cancel();
+    this.#retry?.cancel();
+  }
+
+  // Redriving.
+
+  /** Hides a letter and sends it to `assignment`. Returns `false` if it is on its way already. */
+  redrive(letter: Letter, assignment: Assignment): boolean {
+    const key = letterKey(letter);
+    if (this.#hidden.has(key)) return false;
+    this.#hidden.add(key);
+    assignment.redrive(letter);
+    return true;
+  }
+
+  /** A redriven letter is a dead letter again, and so can be dropped to make room. */
+  unhide(letter: Letter): void {
+    if (this.#hidden.delete(letterKey(letter)) && this.#additions.size > 0) this.#startStoring();
+  }
+
+  /** A redriven letter is settled. If it failed again, it has been replaced and is not hidden. */
+  redriven(letter: Letter): void {
+    if (!this.#hidden.delete(letterKey(letter))) return;
+    this.#track(this.remove([letter]).catch((error) => this.#monitor.report(error)));
+  }
+
+  // Storing.
+
+  /** On an engine that answers at once and has room, a lone letter is stored before this returns. */
+  add(failed: Letter, assignment: Assignment, onStored: () => void): void {
+    const { spent: _spent, error: _error, skipped: _skipped, letter: was, ...entry } = failed.entry;
+    const letter = { ...failed, entry, subscription: was?.subscription ?? failed.subscription };
+    const queue = was ? this.#replacements : this.#additions;
+    queue.push({ letter, assignment, onStored });
+    this.#countUnstored(assignment, 1);
+    this.#startStoring();
+  }
+
+  /** Whether `assignment` has a letter that is not stored yet. */
+  holdsUp(assignment: Assignment): boolean {
+    return this.#unstored.has(assignment);
+  }
+
+  /** Its letters stop waiting for room. */
+  assignmentClosed(assignment: Assignment): void {
+    if (this.holdsUp(assignment)) this.#startStoring();
+  }
+
+  #countUnstored(assignment: Assignment, change: number): void {
+    const count = (this.#unstored.get(assignment) ?? 0) + change;
+    if (count === 0) this.#unstored.delete(assignment);
+    else this.#unstored.set(assignment, count);
+  }
+
+  #startStoring(): void {
+    this.#tryAgain = true;
+    if (!this.#storing) this.#track(this.#storeAll());
+  }
+
+  async #storeAll(): Promise<void> {
+    const { capacity, overflow } = this.#limits;
+    this.#storing = true;
+    while (this.#replacements.size + this.#additions.size > 0) {
+      const replaces = this.#replacements.size > 0;
+      const queue = replaces ? this.#replacements : this.#additions;
+      const { letter, assignment, onStored } = queue.first!.value;
+      // After the broker has closed, such a message has been reported as abandoned.
+      const abandoned = this.#closed && assignment.closed;
+      this.#tryAgain = false;
+      try {
+        const put = abandoned || this.#store.letters.put(letter, replaces ? Infinity : capacity);
+        const accepted = typeof put === "boolean" ? put : await put;
+        this.#failing = false;
+        if (!accepted) {
+          if (overflow === "drop-oldest") await this.exclusively(() => this.#dropOldest());
+          if (this.#tryAgain) continue;
+          break;
+        }
+      } catch (error) {
+        if (!this.#failing) this.#monitor.report(error, letter.subscription);
+        this.#failing = true;
+        break;
+      }
+      queue.shift();
+      this.#countUnstored(assignment, -1);
+      this.unhide(letter);
+      if (abandoned) continue;
+      this.#storedCount++;
+      this.#monitor.deadLettered(letter);
+      onStored();
+      const turn = this.#additions.size > 0 && pace();
+      if (turn) await turn;
+    }
+    this.#storing = false;
+    this.#waitForRoom();
+  }
+
+  async #dropOldest(): Promise<void> {
+    // Something may have made room while this waited for earlier work.
+    if (this.#tryAgain) return;
+    const oldest = await this.list({}, 1);
+    if (oldest.length > 0) await this.remove(oldest);
+  }
+
+  /** Watches over the letters that the store has refused, if there are any. */
+  #waitForRoom(): void {
+    this.#dropClosed();
+    this.#retry?.cancel();
+    if (this.#closed || this.#unstored.size === 0) {
+      this.#stall?.cancel();
+      this.#stall = undefined;
+      return;
+    }
+    this.#stall ??= this.#monitor.watch({
+      who: "A dead letter is",
+      backlog: () => -this.#storedCount,
+      blockers: () => [...this.#unstored.keys()].filter(({ closed }) => !closed),
+    });
+    if (this.#failing || this.#store.shared) {
+      this.#retry = startTimer(RETRY_MS, () => this.#startStoring(), REAL_TIMERS);
+    }
+  }
+
+  #dropClosed(): void {
+    if (![...this.#unstored.keys()].some(({ closed }) => closed)) return;
+    for (let left = this.#additions.size; left > 0; left--) {
+      const unstored = this.#additions.shift()!;
+      if (unstored.assignment.closed) this.#countUnstored(unstored.assignment, -1);
+      else this.#additions.push(unstored);
+    }
+  }
+}

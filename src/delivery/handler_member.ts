@@ -1,0 +1,125 @@
+import { pace, SETTLED } from "../base/pace.ts";
+import { itemsOf, sizeOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
+import { type Failure, Member } from "./member.ts";
+import { Delivery, type Message } from "./message.ts";
+import type { Handler } from "./types.ts";
+
+const KEY_CONCURRENCY = 16;
+/** The most calls of a handler in a row, before other subscribers and publishers get a step. */
+const BURST = 16;
+
+/** A member that calls a handler. */
+export class HandlerMember extends Member {
+  /** The messages whose handlers have neither returned nor timed out. */
+  #running: SmallSet<Delivery>;
+  /** Ends the wait of `run`. */
+  #resume: (() => void) | undefined;
+  /** Whether `run` waits for a handler to return, rather than for a lane. */
+  #full = false;
+
+  /**
+   * Every call of the handler is made from this one task, which is why it runs in the async
+   * context of `subscribe` and never on a publisher's stack.
+   */
+  async run(handler: Handler, concurrency: number | undefined): Promise<void> {
+    const { consumer } = this;
+    if (consumer.order === "key") concurrency ??= KEY_CONCURRENCY;
+    await SETTLED;
+    while (this.active) {
+      let calls = 0;
+      let turn = pace();
+      if (turn !== undefined) {
+        await turn;
+        // One that skips takes a step in every slice, or publishers would take it for stuck.
+        if (!consumer.skips) continue;
+      }
+      do {
+        this.#full = sizeOf(this.#running) >= (concurrency ?? (consumer.partitions || 1));
+        const message = this.#full ? undefined : this.take(undefined);
+        if (message === undefined) break;
+        this.#call(handler, message as Message);
+      } while (++calls < BURST && !consumer.ready.empty && (turn = pace()) === undefined);
+
+      if (calls > 0) {
+        await SETTLED;
+      } else if (this.active) {
+        if (!this.#full) this.waitForLane();
+        await new Promise<void>((resolve) => this.#resume = resolve);
+      }
+    }
+  }
+
+  #call(handler: Handler, message: Message): void {
+    this.#running = withItem(this.#running, message as Delivery);
+    try {
+      const result = handler(message) as PromiseLike<unknown> | undefined;
+      if (typeof result?.then !== "function") return this.#returned(message);
+      this.#await(result, message);
+    } catch (error) {
+      this.#threw(message, error);
+    }
+  }
+
+  #await(result: PromiseLike<unknown>, message: Message): void {
+    Promise.resolve(result).then(
+      () => this.#returned(message),
+      (error) => this.#threw(message, error),
+    );
+  }
+
+  #returned(message: Message): void {
+    const lane = Delivery.laneOf(message);
+    if (!this.policy.manual) lane.ack(message);
+    else if (!this.active) lane.giveBack(message);
+    this.stopAwaiting(message);
+  }
+
+  #threw(message: Message, error: unknown): void {
+    // The ack stands, and nothing else would ever tell of this error.
+    if (Delivery.wasAcknowledged(message)) this.report(error);
+    Delivery.laneOf(message).nack(message, error);
+    this.stopAwaiting(message);
+  }
+
+  override stopAwaiting(delivery: Delivery): void {
+    this.#running = withoutItem(this.#running, delivery);
+    if (this.#full) this.wake();
+    this.review();
+    this.consumer.changed();
+  }
+
+  /** By default it runs one handler for each partition. */
+  override partitionsChanged(): void {
+    if (this.#full) this.wake();
+  }
+
+  protected wake(): void {
+    this.#resume?.();
+    this.#resume = undefined;
+  }
+
+  override end(failure?: Failure): void {
+    if (failure && this.active) this.report(failure.error);
+    super.end(failure);
+  }
+
+  get attended(): boolean {
+    return true;
+  }
+
+  get busy(): boolean {
+    return this.#running !== undefined;
+  }
+
+  protected get running(): Delivery[] {
+    return itemsOf(this.#running);
+  }
+
+  override get hasFinished(): boolean {
+    return !this.active && !this.busy;
+  }
+
+  diagnose(): string {
+    return "its handler has not returned: it may be awaiting a publish to this topic, or close";
+  }
+}

@@ -1,0 +1,215 @@
+// With `order: "key"`, a partition is sorted into a lane for each key.
+//
+// One lane, the spare, has no key. When a member receives it, it reads on: an entry whose key has a
+// lane goes to wait there, and the first whose key has none makes the spare that key's lane. So each
+// entry is sorted once, and choosing the next message never scans the backlog.
+//
+// Invariants:
+// - A key has a lane exactly while it has entries that are read and not settled.
+// - An entry without a key has a lane to itself.
+
+import { nextTurn, pace } from "../base/pace.ts";
+import { type Place, Queue } from "../base/queue.ts";
+import { Ring } from "../base/ring.ts";
+import type { Entry } from "../storage/entry.ts";
+import { Lane, type Source } from "./lane.ts";
+import { PartitionReader } from "./partition_source.ts";
+
+/** An entry with this many before it in its lane is dropped, and read again when its turn comes. */
+const KEPT_PER_KEY = 16;
+
+/** An entry that is read and not settled. */
+interface Sorted {
+  readonly offset: number;
+  readonly entry: Entry | undefined;
+  /** Where it waits, until the lane takes it. */
+  waitsIn: KeySource | undefined;
+}
+
+/** Sorts one partition's entries by key, and knows how far they are all settled. */
+export class KeySorter extends PartitionReader {
+  readonly #byKey = new Map<string | undefined, KeySource>();
+  /** By offset. */
+  readonly #unsettled = new Queue<Sorted>();
+  /** The first of those that still waits. */
+  #firstWaiting: Place<Sorted> | undefined;
+  #spare = new KeySource(this);
+  /** A lane whose key is done, kept to be the next spare. */
+  #retired: KeySource | undefined;
+
+  get settledUpTo(): number {
+    return this.#unsettled.first?.value.offset ?? this.cursor.position;
+  }
+
+  protected get firstUntaken(): number {
+    return this.#firstWaiting?.value.offset ?? this.cursor.position;
+  }
+
+  protected get lane(): Lane {
+    return this.#spare.lane;
+  }
+
+  /** The next entry for the lane of `source`. */
+  next(source: KeySource): Entry | undefined {
+    if (source !== this.#spare) return this.#take(source);
+    if (!this.#sortUntilNewKey()) return undefined;
+    this.#spare = this.#retired ?? new KeySource(this);
+    this.#retired = undefined;
+    const entry = this.#take(source);
+    if (this.cursor.pending()) this.lane.wake();
+    return entry;
+  }
+
+  /** Returns whether the spare has been given a key. */
+  #sortUntilNewKey(): boolean {
+    while (true) {
+      const entry = this.read();
+      if (entry === undefined) return false;
+      const { key, offset } = entry;
+      const known = this.#byKey.get(key);
+      const source = known ?? this.#spare;
+      const kept = source.waiting < KEPT_PER_KEY ? entry : undefined;
+      const place = this.#unsettled.push({ offset, entry: kept, waitsIn: source });
+      this.#firstWaiting ??= place;
+      source.add(key, place);
+      if (known === undefined) {
+        if (key !== undefined) this.#byKey.set(key, source);
+        return true;
+      }
+      const turn = pace();
+      if (turn !== undefined) {
+        turn.then(() => this.lane.wake());
+        return false;
+      }
+    }
+  }
+
+  #take(source: KeySource): Entry | undefined {
+    const sorted = source.peek();
+    if (sorted === undefined) {
+      this.#retire(source); // All that waited there was skipped.
+      return undefined;
+    }
+    const entry = sorted.entry ?? this.cursor.reread(sorted.offset);
+    if (entry === undefined) {
+      // Storage has failed, which fails the members. One that joins later tries again.
+      nextTurn().then(() => source.lane.wake());
+      return undefined;
+    }
+    source.take();
+    this.#stopWaiting(sorted);
+    return this.assignment.skips ? this.takeSkipping(entry) : entry;
+  }
+
+  #stopWaiting(sorted: Sorted): void {
+    sorted.waitsIn = undefined;
+    while (this.#firstWaiting !== undefined && this.#firstWaiting.value.waitsIn === undefined) {
+      this.#firstWaiting = this.#firstWaiting.next;
+    }
+  }
+
+  /** The entry at `place`, which the lane of `source` had taken, is settled. */
+  settle(source: KeySource, place: Place<Sorted>): void {
+    place.cancel();
+    this.commitCursor();
+    if (source.waiting === 0) this.#retire(source);
+  }
+
+  #retire(source: KeySource): void {
+    this.#byKey.delete(source.key);
+    this.#retired = source;
+  }
+
+  override skip(count: number, offset: number): void {
+    while (this.#firstWaiting !== undefined && this.#firstWaiting.value.offset < offset) {
+      // The oldest entry that waits anywhere is also the first that waits in its own lane.
+      const place = this.#firstWaiting;
+      place.value.waitsIn!.drop();
+      this.#stopWaiting(place.value);
+      place.cancel();
+      this.assignment.countRead(-1);
+      count++;
+    }
+    super.skip(count, offset);
+  }
+
+  /** The lanes of keys keep what they have, so the cursor can rest only if there are none. */
+  rest(): void {
+    if (this.#unsettled.size === 0 && !this.assignment.closed) this.cursor.handBack(0);
+  }
+}
+
+/** Fills one lane with the entries of one key. */
+class KeySource implements Source {
+  readonly lane: Lane;
+  readonly #sorter: KeySorter;
+  readonly #waiting = new Ring<Place<Sorted>>();
+  #key: string | undefined;
+  /** What the lane has taken and not settled. Batches are not read by key, so it is one entry. */
+  #taken: Place<Sorted> | undefined;
+
+  constructor(sorter: KeySorter) {
+    this.#sorter = sorter;
+    this.lane = new Lane(sorter.assignment, this);
+  }
+
+  get key(): string | undefined {
+    return this.#key;
+  }
+
+  get waiting(): number {
+    return this.#waiting.size;
+  }
+
+  get urgent(): boolean {
+    return true;
+  }
+
+  add(key: string | undefined, place: Place<Sorted>): void {
+    this.#key = key;
+    this.#waiting.push(place);
+  }
+
+  peek(): Sorted | undefined {
+    return this.#waiting.size === 0 ? undefined : this.#waiting.at(0).value;
+  }
+
+  take(): void {
+    this.#taken = this.#waiting.shift();
+  }
+
+  drop(): void {
+    this.#waiting.shift();
+  }
+
+  pending(): boolean {
+    return this.#waiting.size > 0;
+  }
+
+  next(): Entry | undefined {
+    return this.#sorter.next(this);
+  }
+
+  delivered(entry: Entry): void {
+    this.#sorter.cursor.delivered(entry);
+  }
+
+  failed(entry: Entry): void {
+    this.#sorter.cursor.failed(entry);
+  }
+
+  settled(entry: Entry): void {
+    this.#sorter.cursor.settled(entry);
+  }
+
+  commit(oldest: Entry | undefined): void {
+    if (oldest !== undefined) return;
+    const taken = this.#taken!;
+    this.#taken = undefined;
+    this.#sorter.settle(this, taken);
+  }
+
+  handBack(): boolean {
+    return false;
+  }
+}

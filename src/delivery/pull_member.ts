@@ -1,0 +1,152 @@
+import { cannot } from "../base/check.ts";
+import { SETTLED } from "../base/pace.ts";
+import type { Cancel } from "../base/queue.ts";
+import { type Case, DONE, PENDING, type Waiter } from "../channel/case.ts";
+import type { Lane } from "./lane.ts";
+import type { Loop } from "./loop.ts";
+import { Member } from "./member.ts";
+import { type BatchDelivery, Delivery } from "./message.ts";
+
+/**
+ * A member that is asked for its messages: by a loop, by `receive`, or as a case of `select`. Each
+ * makes the same calls: `check`, `enter` and `poll`, and then `wait` if that had nothing.
+ */
+export class PullMember extends Member implements Case<unknown>, Cancel {
+  #loop: Loop<unknown> | undefined;
+  /** What was handed out last, until the next is asked for. */
+  #last: Delivery | undefined;
+  #waiter: Waiter<unknown> | undefined;
+  /** Whether the waiter is a `select`, which has to be served the moment that a lane comes. */
+  #selecting = false;
+
+  /** Throws if something other than `loop` is reading. */
+  check(loop?: Loop<unknown>): void {
+    if (this.#waiter === undefined && (this.#loop === undefined || this.#loop === loop)) return;
+    throw new TypeError(
+      `${cannot("read", this.name)}: it already has a loop or a pending read, and a ` +
+        'subscription has one reader. To share its messages, subscribe again with a "group"',
+    );
+  }
+
+  /** Asking for the next message acknowledges the one before. */
+  enter(loop?: Loop<unknown>): void {
+    const last = this.#last;
+    this.#loop = loop;
+    if (last === undefined) return;
+    this.#last = undefined;
+    if (!this.policy.manual && Delivery.laneOf(last).ack(last)) return;
+    if (!this.active) this.giveBack();
+    this.review();
+    this.consumer.changed();
+  }
+
+  ready(): boolean {
+    return !this.active || !this.consumer.ready.empty;
+  }
+
+  /** Returns a message, a batch, `PENDING` or `DONE`. Throws if the member has failed. */
+  poll(): unknown {
+    const batching = this.#loop?.batching;
+    const delivery = this.take(batching);
+    if (delivery !== undefined) {
+      this.#last = delivery;
+      return batching === undefined ? delivery : (delivery as BatchDelivery).batch;
+    }
+    if (this.active) return PENDING;
+    if (this.failure) throw this.failure.error;
+    return DONE;
+  }
+
+  /** Waits as a case of `select`. */
+  wait(waiter: Waiter<unknown>): Cancel {
+    this.#waiter ??= waiter; // One select may list a subscription twice.
+    this.#selecting = true;
+    this.waitForLane();
+    return this;
+  }
+
+  /** Waits for a loop or `receive`. With `start`, it first polls again once that has resolved. */
+  read(waiter: Waiter<unknown>, start: Promise<unknown> | undefined): Cancel {
+    this.#waiter = waiter;
+    this.#selecting = false;
+    if (start === undefined) this.waitForLane();
+    else start.then(() => this.#serve());
+    return this;
+  }
+
+  cancel(): void {
+    this.#waiter = undefined;
+    this.stopWaiting();
+  }
+
+  protected wake(): void {
+    if (this.#selecting) this.#serve();
+    // A microtask later the publisher is a step ahead, so the next read need not wait at all.
+    else if (this.#waiter !== undefined) SETTLED.then(() => this.#serve());
+  }
+
+  #serve(): void {
+    const waiter = this.#waiter;
+    if (waiter === undefined) return;
+    let value: unknown;
+    try {
+      value = this.poll();
+    } catch (error) {
+      this.cancel();
+      return waiter.reject(error);
+    }
+    if (this.#waiter !== waiter) {
+      // Taking made room, and a publish that this let in has won the same select.
+      if (this.#last) Delivery.laneOf(this.#last).withdraw(this.#last);
+    } else if (value === PENDING) {
+      this.waitForLane();
+    } else {
+      this.cancel();
+      if (value === DONE) waiter.end!();
+      else waiter.resolve(value);
+    }
+  }
+
+  override release(lane: Lane): void {
+    super.release(lane);
+    // Only a loop is known to be at work until it asks again. Otherwise, let the payload go.
+    if (this.#loop === undefined && this.#last === lane.current) this.#last = undefined;
+  }
+
+  isReadBy(loop: Loop<unknown>): boolean {
+    return this.#loop === loop;
+  }
+
+  /** `loop` is over, or will never start. That unsubscribes, unless another one is reading. */
+  leave(loop: Loop<unknown>): void {
+    if (this.#loop !== undefined && this.#loop !== loop) return;
+    this.#loop = this.#last = undefined;
+    this.end();
+    this.giveBack();
+    this.review();
+    this.#serve();
+  }
+
+  override abandon(): Delivery[] {
+    const deliveries = super.abandon();
+    this.#last = undefined;
+    this.review();
+    return deliveries;
+  }
+
+  get attended(): boolean {
+    return this.#loop !== undefined;
+  }
+
+  get busy(): boolean {
+    return this.#loop !== undefined && this.#last !== undefined;
+  }
+
+  protected get running(): Delivery[] {
+    return this.busy ? [this.#last!] : [];
+  }
+
+  diagnose(): string {
+    return "its loop has not come round: it may be awaiting a publish to this topic, or close";
+  }
+}

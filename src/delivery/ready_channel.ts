@@ -1,0 +1,67 @@
+// The channel on which lanes that have work meet members that want it, first come, first served.
+//
+// It keeps the rules of `channel/chan.ts`, but lanes and members are linked through fields of their
+// own. So nothing is allocated to send or to wait, and each lane has exactly one slot, which bounds
+// the channel and means that a send never waits.
+//
+// Invariant: members wait only while there is no lane.
+
+import type { Lane } from "./lane.ts";
+import type { Member } from "./member.ts";
+
+export class ReadyChannel {
+  #firstLane: Lane | undefined;
+  #lastLane: Lane | undefined;
+  #firstMember: Member | undefined;
+  #lastMember: Member | undefined;
+
+  get empty(): boolean {
+    return this.#firstLane === undefined;
+  }
+
+  /** Gives `lane` to the member that has waited longest, or queues it. */
+  send(lane: Lane): void {
+    const member = this.#firstMember;
+    if (member !== undefined) {
+      this.cancel(member);
+      member.receive(lane);
+      return;
+    }
+    if (this.#lastLane === undefined) this.#firstLane = lane;
+    else this.#lastLane.nextReady = lane;
+    this.#lastLane = lane;
+  }
+
+  tryReceive(): Lane | undefined {
+    const lane = this.#firstLane;
+    if (lane === undefined) return undefined;
+    this.#firstLane = lane.nextReady;
+    if (lane.nextReady === undefined) this.#lastLane = undefined;
+    else lane.nextReady = undefined;
+    return lane;
+  }
+
+  /** Has `member` receive a later lane, unless it waits already. The channel must be empty. */
+  wait(member: Member): void {
+    if (this.#isWaiting(member)) return;
+    if (this.#lastMember === undefined) this.#firstMember = member;
+    else this.#lastMember.nextWaiting = member;
+    member.previousWaiting = this.#lastMember;
+    this.#lastMember = member;
+  }
+
+  /** Ends the wait of `member`, if it waits. */
+  cancel(member: Member): void {
+    if (!this.#isWaiting(member)) return;
+    const { previousWaiting: previous, nextWaiting: next } = member;
+    if (previous === undefined) this.#firstMember = next;
+    else previous.nextWaiting = next;
+    if (next === undefined) this.#lastMember = previous;
+    else next.previousWaiting = previous;
+    member.previousWaiting = member.nextWaiting = undefined;
+  }
+
+  #isWaiting(member: Member): boolean {
+    return member === this.#firstMember || member.previousWaiting !== undefined;
+  }
+}

@@ -1,0 +1,160 @@
+import { onAbort } from "../base/abort.ts";
+import { type Cancel, Place, Queue } from "../base/queue.ts";
+import type { Blocker, Wait } from "./engine.ts";
+import { type Entry, type Receipt, receiptOf } from "./entry.ts";
+import { topicFull } from "./errors.ts";
+import type { BaseTopic } from "./topic.ts";
+
+/** How a publish behaves if it cannot be accepted at once. */
+export interface AppendOptions {
+  readonly wait?: boolean | undefined;
+  readonly signal?: AbortSignal | undefined;
+  /** Hears of a rejection synchronously, in time to withdraw the publishes behind it. */
+  readonly onRejected?: ((error: unknown) => void) | undefined;
+}
+
+/** A publish that is not yet accepted. */
+export class PendingPublish {
+  readonly entry: Entry;
+  readonly options: AppendOptions;
+  readonly promise: Promise<Receipt>;
+  #resolve!: (receipt: Receipt) => void;
+  #reject!: (error: unknown) => void;
+  #leaveQueue: (() => void) | undefined;
+
+  constructor(entry: Entry, options: AppendOptions) {
+    this.entry = entry;
+    this.options = options;
+    this.promise = new Promise((resolve, reject) => {
+      this.#resolve = resolve;
+      this.#reject = reject;
+    });
+  }
+
+  /** Whether it waits in a queue, rather than just for storage. */
+  get queued(): boolean {
+    return this.#leaveQueue !== undefined;
+  }
+
+  /** It has been put in a queue, which `leave` takes it out of. */
+  enqueued(leave: () => void): void {
+    this.#leaveQueue = leave;
+  }
+
+  /** Takes it out of the queue that it is in, if any. */
+  dequeue(): void {
+    const leave = this.#leaveQueue;
+    this.#leaveQueue = undefined;
+    leave?.();
+  }
+
+  /** The entry must have been stamped. */
+  resolve(): void {
+    this.#resolve(receiptOf(this.entry));
+  }
+
+  reject(error: unknown): void {
+    this.dequeue();
+    this.#reject(error);
+    if (this.options.onRejected === undefined) return;
+    this.promise.catch(() => {});
+    this.options.onRejected(error);
+  }
+}
+
+/** What a {@linkcode PublishQueue} needs of its partition, local or remote. */
+export interface QueuedPartition {
+  readonly index: number;
+  /** The subscriptions that keep it full. */
+  blockers(): Blocker[];
+  /** Wakes its cursors, since a drain may be waiting for a publish that is now withdrawn. */
+  wake(): void;
+}
+
+/** The publishes that wait for room in one partition, in the order they were made. */
+export class PublishQueue implements Wait {
+  readonly who = "Publishers are";
+  readonly #topic: BaseTopic;
+  readonly #partition: QueuedPartition;
+  readonly #publishes = new Queue<PendingPublish>();
+  #admitted = 0;
+  #stall: Cancel | undefined;
+
+  constructor(topic: BaseTopic, partition: QueuedPartition) {
+    this.#topic = topic;
+    this.#partition = partition;
+  }
+
+  get size(): number {
+    return this.#publishes.size;
+  }
+
+  get newest(): PendingPublish | undefined {
+    return this.#publishes.last?.value;
+  }
+
+  mayWait(options: AppendOptions): boolean {
+    return options.wait !== false && this.#topic.waiting < this.#topic.config.maxWaiting;
+  }
+
+  /** The error for a publish that may not wait. */
+  refusal(options: AppendOptions): Error {
+    return topicFull(
+      this.#topic.name,
+      this.#partition.index,
+      this.blockers().map(({ name }) => name),
+      options.wait === false ? undefined : this.#topic.config.maxWaiting,
+    );
+  }
+
+  /** Adds a publish at the back, or at the `front`. Its signal takes it out again. */
+  add(publish: PendingPublish, front = false): void {
+    const { signal } = publish.options;
+    const place = new Place(publish);
+    if (front) this.#publishes.prepend(place);
+    else this.#publishes.append(place);
+    const abortWatch = signal && onAbort(signal, () => {
+      publish.reject(signal.reason);
+      this.#partition.wake();
+    });
+    this.#topic.countWaiting(1);
+    this.#stall ??= this.#topic.host.watch(this);
+    publish.enqueued(() => {
+      place.cancel();
+      abortWatch?.cancel();
+      this.#topic.countWaiting(-1);
+      if (this.size > 0) return;
+      this.#stall!.cancel();
+      this.#stall = undefined;
+    });
+  }
+
+  /** Takes out the oldest publish. */
+  shift(): PendingPublish | undefined {
+    while (this.size > 0) {
+      const publish = this.#publishes.first!.value;
+      const { signal } = publish.options;
+      if (!signal?.aborted) {
+        publish.dequeue();
+        this.#admitted++;
+        return publish;
+      }
+      // The same abort made room, by ending a subscription, before it reached this publish.
+      publish.reject(signal.reason);
+    }
+  }
+
+  rejectAll(error: () => Error): void {
+    if (this.size === 0) return;
+    while (this.size > 0) this.shift()?.reject(error());
+    this.#partition.wake();
+  }
+
+  backlog(): number {
+    return -this.#admitted;
+  }
+
+  blockers(): Blocker[] {
+    return this.#partition.blockers();
+  }
+}
