@@ -1,9 +1,15 @@
-const [LABELS, PANEL, TOP, ROW] = [120, 230, 70, 26];
+import type { Figure } from "./row.ts";
+
+const LABELS = 120;
+const PANEL = 230;
+const TOP = 70;
+const ROW = 26;
 
 /** A panel of bars for each kind of work. It has its own background, so it suits any theme. */
-export function drawChart(panels: [work: string, medians: [string, number][]][]): string {
+export function drawChart(panels: [work: string, medians: Figure[]][]): string {
   const names = panels[0]![1].map(([name]) => name);
-  const [width, height] = [LABELS + PANEL * panels.length + 10, TOP + ROW * names.length + 12];
+  const width = LABELS + PANEL * panels.length + 10;
+  const height = TOP + ROW * names.length + 12;
   const text = (x: number, y: number, content: string, style = ""): string =>
     `<text x="${x}" y="${y}"${style && ` ${style}`}>${content}</text>`;
   const bold = 'font-weight="bold"';
@@ -21,8 +27,10 @@ export function drawChart(panels: [work: string, medians: [string, number][]][])
     const most = Math.max(...panels.flatMap(([, all]) => all.map(([, value]) => value)));
     parts.push(text(x, TOP - 12, work, bold));
     medians.forEach(([name, value], i) => {
-      const [y, length] = [TOP + ROW * i, Math.round(value / most * (PANEL - 55))];
-      const fill = i === 0 ? "#0b72b9" : name[0] === "(" ? "#dfe3e8" : "#9aa5b1";
+      const y = TOP + ROW * i;
+      const length = Math.round(value / most * (PANEL - 55));
+      const grey = name[0] === "(" ? "#dfe3e8" : "#9aa5b1";
+      const fill = i === 0 ? "#0b72b9" : grey;
       parts.push(
         `<rect x="${x}" y="${y}" width="${length}" height="19" fill="${fill}"/>`,
         text(x + length + 6, y + 14, value.toFixed(1), i ? "" : bold),

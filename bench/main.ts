@@ -1,60 +1,129 @@
-// deno task bench [--rounds=5] [--chart] [suite …] [--only=text]
+// deno task bench [suite …] [flags]
+//
+//   --quick          Fewer rounds and fewer messages.
+//   --rounds=5       That many rounds of every row.
+//   --only=text      Only the rows that have this text in their name.
+//   --against=path   Also runs Sluice from another checkout, and compares the two.
+//   --no-peers       Runs Sluice alone.
+//   --chart          Draws docs/throughput.svg from the fan_out suite.
 //
 // Prints a Markdown table per suite. Every trial is a fresh process, and rounds are interleaved,
 // so that a noisy moment hits all contenders alike.
 
+import { join, resolve } from "node:path";
+import { pathToFileURL } from "node:url";
 import { drawChart } from "./chart.ts";
-import { percentile, type Row } from "./row.ts";
+import { flags, positionals } from "./flags.ts";
+import { type Figure, percentile, type Row, temporaryFolder } from "./row.ts";
 
 const SUITES = ["fan_out", "channels", "footprint", "scale", "size", "sqlite", "nats"];
+const HERE = import.meta.dirname!;
+const CONFIG = join(HERE, "deno.json");
 
-const option = (name: string): string | undefined =>
-  Deno.args.find((arg) => arg.startsWith(`--${name}=`))?.slice(name.length + 3);
-const here = (path: string): string => decodeURIComponent(new URL(path, import.meta.url).pathname);
+/** Writes a copy of our config in which Sluice is what another checkout exports. */
+function configFor(checkout: string): string {
+  const config = JSON.parse(Deno.readTextFileSync(CONFIG));
+  const { exports } = JSON.parse(Deno.readTextFileSync(join(checkout, "deno.json")));
+  for (const name of Object.keys(config.imports)) {
+    if (!name.startsWith("@sluice/broker")) continue;
+    const entry = name.replace("@sluice/broker", ".");
+    if (!exports?.[entry]) throw new Error(`${checkout} does not export "${entry}"`);
+    config.imports[name] = pathToFileURL(resolve(checkout, exports[entry])).href;
+  }
+  const path = join(temporaryFolder(), "deno.json");
+  Deno.writeTextFileSync(path, JSON.stringify(config));
+  return path;
+}
 
-async function trial(suite: string, work: string, contender: string): Promise<number> {
-  const flags = ["-A", "--quiet", "--v8-flags=--expose-gc", "--config", here("deno.json")];
+async function trial(suite: string, work: string, name: string, config: string): Promise<number> {
+  const args = ["run", "-A", "--quiet", "--v8-flags=--expose-gc", "--config", config];
+  args.push(join(HERE, "trial.ts"), suite, work, name);
+  if (flags.quick) args.push("--quick");
   const { success, stdout } = await new Deno.Command(Deno.execPath(), {
-    args: ["run", ...flags, here("trial.ts"), suite, work, contender],
+    args,
+    // Processes that the trial starts have to load the same checkout.
+    env: { SLUICE_BENCH_CONFIG: config },
     stderr: "inherit",
   }).output();
-  if (!success) throw new Error(`${contender} failed at "${work}"`);
+  if (!success) throw new Error(`${name} failed at "${work}", with ${config}`);
   return Number(new TextDecoder().decode(stdout));
 }
 
-async function measure(suite: string, row: Row): Promise<[string, number][]> {
-  const samples = new Map(Object.keys(row.contenders).map((name) => [name, [] as number[]]));
-  for (let round = 0; round < Number(option("rounds") ?? row.rounds ?? 5); round++) {
-    for (const [name, values] of samples) values.push(await trial(suite, row.work, name));
+/** Returns the medians of this checkout and the peers, and those of the other checkout. */
+async function measure(suite: string, row: Row): Promise<{ here: Figure[]; other: Figure[] }> {
+  const runs: { name: string; config: string; samples: number[] }[] = [];
+  for (const name of Object.keys(row.ours)) {
+    runs.push({ name, config: CONFIG, samples: [] });
+    if (otherConfig) runs.push({ name, config: otherConfig, samples: [] });
   }
-  return [...samples].map(([name, values]) => [name, percentile(values, 0.5)]);
+  if (!flags["no-peers"]) {
+    for (const name of Object.keys(row.peers ?? {})) {
+      runs.push({ name, config: CONFIG, samples: [] });
+    }
+  }
+  const rounds = Number(flags.rounds ?? row.rounds ?? (flags.quick ? 3 : 5));
+  for (let round = 0; round < rounds; round++) {
+    for (const { name, config, samples } of runs) {
+      samples.push(await trial(suite, row.work, name, config));
+    }
+  }
+  const medians = (config: string | undefined): Figure[] =>
+    runs
+      .filter((run) => run.config === config)
+      .map(({ name, samples }) => [name, percentile(samples, 0.5)]);
+  return { here: medians(CONFIG), other: medians(otherConfig) };
 }
 
-const format = (value: number): string =>
-  value.toLocaleString("en", { maximumSignificantDigits: 3 });
-
-function line({ work, unit, goal }: Row, medians: [string, number][]): string {
-  const figures = medians.map(([name, value]) => `${name} ${format(value)}`).join("; ");
-  if (goal === undefined) return `| ${work} | ${unit} | ${figures} | | |`;
-  const [ours, ...rivals] = medians.filter(([name]) => name[0] !== "(").map(([, value]) => value);
-  const score = goal.score(ours!, rivals);
-  const verdict = `${format(score)}${goal.met(score) ? "" : " **missed**"}`;
-  return `| ${work} | ${unit} | ${figures} | ${goal.text} | ${verdict} |`;
+function format(value: number): string {
+  return value.toLocaleString("en", { maximumSignificantDigits: 3 });
 }
 
-const chosen = Deno.args.filter((arg) => !arg.startsWith("--"));
-const unknown = chosen.find((suite) => !SUITES.includes(suite));
-if (unknown) throw new Error(`No suite "${unknown}": choose from ${SUITES.join(", ")}`);
+function list(figures: Figure[], suffix = ""): string {
+  return figures.map(([name, value]) => `${name} ${format(value)}${suffix}`).join("; ");
+}
 
-for (const suite of chosen.length > 0 ? chosen : SUITES) {
+function verdict({ goal }: Row, figures: Figure[]): string {
+  const [ours, ...rivals] = figures.filter(([name]) => name[0] !== "(").map(([, value]) => value);
+  const score = goal?.score(ours!, rivals);
+  if (goal === undefined || score === undefined) return "";
+  return goal.met(score) ? format(score) : `${format(score)} **missed**`;
+}
+
+function printLine(cells: string[]): void {
+  console.log(`| ${cells.join(" | ")} |`);
+}
+
+async function runSuite(suite: string): Promise<void> {
   const { rows }: { rows: Row[] } = await import(`./suites/${suite}.ts`);
-  const results = new Map<string, [string, number][]>();
-  console.log(`\n${suite}\n\n| Work | Unit | Medians | Goal | Result |\n${"| --- ".repeat(5)}|`);
-  for (const row of rows.filter(({ work }) => work.includes(option("only") ?? ""))) {
-    results.set(row.work, await measure(suite, row));
-    console.log(line(row, results.get(row.work)!));
+  const chosen = rows.filter(({ work }) => work.includes(flags.only));
+  if (chosen.length === 0) return;
+  const headings = ["Work", "Unit", "Medians", "Goal", "Result"];
+  if (otherConfig) headings.push("The other checkout", "This ÷ the other");
+  console.log(`\n${suite}\n`);
+  printLine(headings);
+  printLine(headings.map(() => "---"));
+  const panels: [string, Figure[]][] = [];
+  for (const row of chosen) {
+    const { here, other } = await measure(suite, row);
+    const cells = [row.work, row.unit, list(here), row.goal?.text ?? "", verdict(row, here)];
+    if (otherConfig) {
+      const ratios = other.map(([name, value], i): Figure => [name, here[i]![1] / value]);
+      cells.push(list(other), list(ratios, "×"));
+    }
+    printLine(cells);
+    if (row.charted) panels.push([row.work, here]);
   }
-  if (suite === "fan_out" && Deno.args.includes("--chart")) {
-    Deno.writeTextFileSync(here("../docs/throughput.svg"), drawChart([...results].slice(0, 3)));
+  if (flags.chart && panels.length > 0) {
+    Deno.writeTextFileSync(join(HERE, "../docs/throughput.svg"), drawChart(panels));
   }
 }
+
+const unknown = positionals.find((suite) => !SUITES.includes(suite));
+if (unknown) throw new Error(`No suite "${unknown}": choose from ${SUITES.join(", ")}`);
+if (flags.rounds !== undefined && !/^[1-9]\d*$/.test(flags.rounds)) {
+  throw new Error(`--rounds must be a whole number from 1, got "${flags.rounds}"`);
+}
+if (flags.chart && flags["no-peers"]) throw new Error("--chart needs the peers: drop --no-peers");
+
+const otherConfig = flags.against === undefined ? undefined : configFor(flags.against);
+for (const suite of positionals.length > 0 ? positionals : SUITES) await runSuite(suite);

@@ -1,28 +1,44 @@
 // What a benchmark is made of, and the tools that its trials share.
 
+/** Trials by the name of their contender. Names in brackets are for scale, and are no rivals. */
+export type Trials = Record<string, () => Promise<number>>;
+
+export type Figure = [contender: string, value: number];
+
 /** One line of the results: the same work done by each contender, in a process of its own. */
 export interface Row {
   work: string;
   unit: string;
-  /** The first is the one under test. Names in brackets are for scale, and are no rivals. */
-  contenders: Record<string, () => Promise<number>>;
+  /** The trials that run Sluice. The first is the one under test, and the rest are its rivals. */
+  ours: Trials;
+  /** Rivals that do not run Sluice, and so are the same for every checkout. */
+  peers?: Trials;
   goal?: Goal;
   /** Rounds, for work too long to repeat as often as the rest. */
   rounds?: number;
+  /** Whether it is a panel of the chart. */
+  charted?: boolean;
 }
 
 export interface Goal {
   text: string;
-  /** The figure that is judged, from our median and those of the rivals. */
-  score(ours: number, rivals: number[]): number;
+  /** Returns the figure that is judged, or nothing if that needs rivals and none ran. */
+  score(ours: number, rivals: number[]): number | undefined;
   met(score: number): boolean;
+}
+
+function ratioToBest(ours: number, rivals: number[]): number | undefined {
+  return rivals.length > 0 ? ours / Math.max(...rivals) : undefined;
 }
 
 export const timesTheBest = (ratio: number): Goal => ({
   text: `≥ ${ratio}×`,
-  score: (ours, rivals) => ours / Math.max(...rivals),
+  score: ratioToBest,
   met: (score) => score >= ratio,
 });
+
+/** Shows the ratio to the best rival without judging it. */
+export const RATIO_ONLY: Goal = { text: "", score: ratioToBest, met: () => true };
 
 export const atMostTimes = (ratio: number): Goal => ({
   text: `≤ ${ratio}×`,
@@ -40,7 +56,7 @@ export interface Payload {
   n: number;
 }
 
-/** Sets up work on `count` messages, and gives the part of it that is timed. */
+/** Sets up work on `count` messages, and returns the part of it that is timed. */
 export type Job = (count: number) => Promise<() => Promise<unknown>> | (() => Promise<unknown>);
 
 /** Messages a second, after a run of a quarter the size to warm up. */
@@ -50,6 +66,15 @@ export async function rate(count: number, job: Job): Promise<number> {
   const start = performance.now();
   await run();
   return count / (performance.now() - start) * 1000;
+}
+
+/** Trials that time each job, in millions a second. Each message counts `copies` times. */
+export function millions(count: number, jobs: Record<string, Job>, copies = 1): Trials {
+  const trials: Trials = {};
+  for (const [name, job] of Object.entries(jobs)) {
+    trials[name] = async () => await rate(count, job) * copies / 1e6;
+  }
+  return trials;
 }
 
 export function expect(actual: unknown, expected: unknown): void {
@@ -73,13 +98,36 @@ export async function readAll<T>(
   let next = 0;
   for await (const item of source) {
     expect(numberOf(item), next);
-    if (++next === count) break;
+    next++;
+    if (next === count) break;
   }
   expect(next, count);
 }
 
 export function percentile(values: number[], share: number): number {
   return values.toSorted((a, b) => a - b)[Math.floor(values.length * share)]!;
+}
+
+/** Returns a new folder that is removed when this process ends. */
+export function temporaryFolder(): string {
+  const folder = Deno.makeTempDirSync({ prefix: "sluice-bench-" });
+  addEventListener("unload", () => Deno.removeSync(folder, { recursive: true }));
+  return folder;
+}
+
+/** Returns a function that returns the milliseconds since its last call, or since this one. */
+export function stopwatch(): () => number {
+  let last = performance.now();
+  return () => {
+    const now = performance.now();
+    const elapsed = now - last;
+    last = now;
+    return elapsed;
+  };
+}
+
+export function nextTurn(): Promise<void> {
+  return new Promise((resolve) => setImmediate(resolve));
 }
 
 /** Bytes of heap in use after a collection. */

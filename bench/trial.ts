@@ -1,8 +1,11 @@
 // One contender's run of one row. Prints the figure.
 
+import { positionals } from "./flags.ts";
 import type { Row } from "./row.ts";
 
-const [suite, work, contender] = Deno.args as [string, string, string];
+const [suite, work, contender] = positionals as [string, string, string];
 const { rows }: { rows: Row[] } = await import(`./suites/${suite}.ts`);
-console.log(String(await rows.find((row) => row.work === work)!.contenders[contender]!()));
+const { ours, peers } = rows.find((row) => row.work === work)!;
+const trial = { ...ours, ...peers }[contender]!;
+console.log(String(await trial()));
 Deno.exit(0);

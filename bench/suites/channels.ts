@@ -169,12 +169,12 @@ function row<T>(
   entrants: Record<string, T>,
   trial: (entrant: T) => Promise<number>,
 ): Row {
-  const contenders = Object.fromEntries(
+  const ours = Object.fromEntries(
     Object.entries(entrants).map((
       [name, entrant],
     ) => [name, async () => await trial(entrant) / 1e6]),
   );
-  return { work, unit: "M/s", contenders, goal: timesTheBest(ratio) };
+  return { work, unit: "M/s", ours, goal: timesTheBest(ratio) };
 }
 
 function channels(name: string, ratio: number, count: number, work: Work): Row {

@@ -130,7 +130,7 @@ function objectsAlone(subscribers: number): Job {
 
 function loops(work: string, subscribers: number, ratio: number): Row {
   const count = 5_000_000 / subscribers;
-  const trials: Row["contenders"] = {
+  const trials: Row["ours"] = {
     "Sluice": () => rate(count, sluice(subscribers)),
     "Effect": () => rate(count, effect(subscribers)),
     "node:events": () => {
@@ -167,12 +167,13 @@ function loops(work: string, subscribers: number, ratio: number): Row {
   return {
     work,
     unit: "M/s",
-    contenders: millions(trials, subscribers),
+    ours: millions(trials, subscribers),
     goal: timesTheBest(ratio),
+    charted: true,
   };
 }
 
-function millions(trials: Row["contenders"], subscribers: number): Row["contenders"] {
+function millions(trials: Row["ours"], subscribers: number): Row["ours"] {
   return Object.fromEntries(
     Object.entries(trials).map((
       [name, run],
@@ -243,7 +244,7 @@ export const rows: Row[] = [
   {
     work: "`publishAll` to 10 readers of batches",
     unit: "M/s",
-    contenders: millions({
+    ours: millions({
       Sluice: () => rate(1_000_000, sluiceBatches),
       Effect: () => rate(1_000_000, effectBatches),
     }, 10),
@@ -252,7 +253,7 @@ export const rows: Row[] = [
   {
     work: "1 handler",
     unit: "M/s",
-    contenders: millions({
+    ours: millions({
       "by partition": () => rate(2_000_000, handlers(1, {})),
       "by key, 100 keys": () => rate(1_000_000, handlers(100, { order: "key" })),
     }, 1),

@@ -83,7 +83,7 @@ async function latency(share: number): Promise<number> {
 }
 
 function row(work: string, unit: string, limit: number, trial: () => Promise<number>): Row {
-  return { work, unit, contenders: { Sluice: trial }, goal: atMost(limit), rounds: 3 };
+  return { work, unit, ours: { Sluice: trial }, goal: atMost(limit), rounds: 3 };
 }
 
 export const rows: Row[] = [
@@ -96,7 +96,7 @@ export const rows: Row[] = [
   {
     work: "From publish to delivery",
     unit: "µs",
-    contenders: { p50: () => latency(0.5), p99: () => latency(0.99) },
+    ours: { p50: () => latency(0.5), p99: () => latency(0.99) },
     rounds: 3,
   },
 ];

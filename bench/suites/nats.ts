@@ -89,12 +89,12 @@ async function publishing(
 function versus(
   work: string,
   count: number,
-  ours: (c: NatsConnection) => Job,
+  measured: (c: NatsConnection) => Job,
   theirs: (c: NatsConnection) => Job,
 ): Row {
-  const trial = (job: typeof ours) => async () => rate(count, job(await startServer()));
-  const contenders = { "Sluice": trial(ours), "official client": trial(theirs) };
-  return { work, unit: "/s", contenders, goal: timesTheBest(0.9) };
+  const trial = (job: typeof measured) => async () => rate(count, job(await startServer()));
+  const ours = { "Sluice": trial(measured), "official client": trial(theirs) };
+  return { work, unit: "/s", ours, goal: timesTheBest(0.9) };
 }
 
 function publishes(work: string, total: number, window: number): Row {
@@ -123,7 +123,7 @@ function consumes(work: string, total: number, grouped: boolean): Row {
     return () => readAll(broker.subscribe("t", options), count, ({ payload }) => payload.n);
   }, theirs(false));
   // The client parses headers only when they are asked for, and Sluice always has to ask.
-  row.contenders["(official, reading a header)"] = async () =>
+  row.ours["(official, reading a header)"] = async () =>
     rate(total, theirs(true)(await startServer()));
   return row;
 }
@@ -163,7 +163,7 @@ export const rows: Row[] = [
   {
     work: "A 10 ms handler in worker processes",
     unit: "/s",
-    contenders: { "4:": () => workers(4), "(2)": () => workers(2), "1:": () => workers(1) },
+    ours: { "4:": () => workers(4), "(2)": () => workers(2), "1:": () => workers(1) },
     goal: timesTheBest(3.5),
     rounds: 3,
   },

@@ -54,8 +54,8 @@ async function nanoseconds(shape: Shape): Promise<number> {
 
 function row(work: string, size: number, shape: (size: number) => Shape): Row {
   const trial = (size: number) => [`${size.toLocaleString("en")}:`, () => nanoseconds(shape(size))];
-  const contenders = Object.fromEntries([trial(size * 10), trial(size)]);
-  return { work, unit: "ns", contenders, goal: atMostTimes(2), rounds: 3 };
+  const ours = Object.fromEntries([trial(size * 10), trial(size)]);
+  return { work, unit: "ns", ours, goal: atMostTimes(2), rounds: 3 };
 }
 
 const UNBOUNDED = { capacity: Infinity };

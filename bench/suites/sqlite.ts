@@ -85,12 +85,12 @@ function speeds(sync: Sync): Row[] {
     work: string,
     ratio: number,
     perCommit: number,
-    ours: () => Promise<number>,
+    measured: () => Promise<number>,
   ): Row => ({
     work: `${work}, \`"${sync}"\``,
     unit: "/s",
-    contenders: {
-      "Sluice": ours,
+    ours: {
+      "Sluice": measured,
       "by hand": () => rate(perCommit > 1 ? many : few, byHand(sync, perCommit)),
     },
     goal: timesTheBest(ratio),
@@ -138,11 +138,11 @@ function ofBacklog(
   figure: "heap" | "gap" | "opening",
   limit?: number,
 ): Row {
-  const contenders = { Sluice: async () => (await backlog())[figure] };
+  const ours = { Sluice: async () => (await backlog())[figure] };
   return {
     work: `Backlog of 5 M: ${work}`,
     unit,
-    contenders,
+    ours,
     rounds: 1,
     ...limit ? { goal: atMost(limit) } : {},
   };
