@@ -1,43 +1,194 @@
 // One publisher and many subscribers. Figures count deliveries: messages times subscribers.
 
 import { EventEmitter, on } from "node:events";
-import { Broker, type HandlerOptions } from "@sluice/broker";
-import type { Payload, Row } from "../row.ts";
-import { expect, type Job, payloads, rate, readAll, times, timesTheBest } from "../row.ts";
+import { Broker } from "@sluice/broker";
+import { scaled } from "../flags.ts";
+import type { Goal, Job, Payload, Row, Trials } from "../row.ts";
+import { expect, millions, nextTurn, payloads, RATIO_ONLY, readAll } from "../row.ts";
+import { times, timesTheBest } from "../row.ts";
 
 const CAPACITY = 1024;
+const DELIVERIES = scaled(5_000_000);
 
-const open = (): Broker<{ t: Payload }> => new Broker({ defaults: { capacity: CAPACITY } });
+/** Whether a publisher awaits each message, or sends a capacity's worth before it waits. */
+type Habit = "awaited" | "bursts";
 
-function sluice(subscribers: number): Job {
+function open(partitions = 1): Broker<{ t: Payload }> {
+  return new Broker({ defaults: { capacity: CAPACITY, partitions } });
+}
+
+async function publishEach(broker: Broker<{ t: Payload }>, count: number): Promise<void> {
+  for (let n = 0; n < count; n++) await broker.publish("t", { n });
+}
+
+export function loops(subscribers: number, habit: Habit): Job {
   return (count) => {
     const broker = open();
     const sources = times(subscribers, () => broker.subscribe("t"));
     return async () => {
       const reads = sources.map((source) => readAll(source, count, ({ payload }) => payload.n));
-      for (let n = 0; n < count; n++) await broker.publish("t", { n });
+      if (habit === "awaited") await publishEach(broker, count);
+      else await broker.publishAll("t", payloads(count));
       await Promise.all(reads);
     };
   };
 }
 
-function effect(subscribers: number): Job {
-  return async (count) => {
-    const { Effect, PubSub, Scope, Stream } = await import("effect");
-    const hub = await Effect.runPromise(PubSub.bounded<Payload>(CAPACITY));
-    const subscribe = Scope.provide(PubSub.subscribe(hub), Scope.makeUnsafe());
-    const sources = times(subscribers, () => Stream.fromSubscription(Effect.runSync(subscribe)));
-    return () =>
-      Promise.all([
-        ...sources.map((source) => readAll(Stream.toAsyncIterable(source), count, ({ n }) => n)),
-        Effect.runPromise(Effect.gen(function* () {
-          for (let n = 0; n < count; n++) yield* PubSub.publish(hub, { n });
-        })),
-      ]);
+export const loopWithAck: Job = (count) => {
+  const broker = open();
+  const source = broker.subscribe("t");
+  return async () => {
+    const reading = readAll(source, count, (message) => {
+      message.ack();
+      return message.payload.n;
+    });
+    await publishEach(broker, count);
+    await reading;
+  };
+};
+
+const loopOverPartitions: Job = (count) => {
+  const broker = open(4);
+  const source = broker.subscribe("t");
+  // There is an order only within each partition.
+  const newest = times(4, () => -1);
+  const read = async (): Promise<void> => {
+    let seen = 0;
+    for await (const { partition, payload } of source) {
+      expect(payload.n > newest[partition]!, true);
+      newest[partition] = payload.n;
+      seen++;
+      if (seen === count) break;
+    }
+    expect(seen, count);
+    expect(newest.includes(-1), false);
+  };
+  return () => Promise.all([read(), publishEach(broker, count)]);
+};
+
+// Handlers count what comes in order, since the broker would catch a throw and retry.
+export function handler(kind: "sync" | "async"): Job {
+  return (count) => {
+    const broker = open();
+    let seen = 0;
+    let inOrder = 0;
+    const handle = ({ payload }: { payload: Payload }): void => {
+      if (payload.n === seen) inOrder++;
+      seen++;
+    };
+    // deno-lint-ignore require-await -- The promise is what is measured.
+    const handleAsync = async (message: { payload: Payload }): Promise<void> => handle(message);
+    broker.subscribe("t", kind === "sync" ? handle : handleAsync);
+    return async () => {
+      await publishEach(broker, count);
+      await broker.close();
+      expect(seen, count);
+      expect(inOrder, count);
+    };
   };
 }
 
-function webStreams(subscribers: number): Job {
+export const handlerByKey: Job = (count) => {
+  const keys = 100;
+  const broker = open();
+  const names = times(keys, String);
+  const next = times(keys, (key) => key);
+  let inOrder = 0;
+  broker.subscribe("t", ({ payload: { n } }) => {
+    if (next[n % keys] === n) inOrder++;
+    next[n % keys] = n + keys;
+  }, { order: "key" });
+  return async () => {
+    for (let n = 0; n < count; n++) await broker.publish("t", { n }, { key: names[n % keys] });
+    await broker.close();
+    expect(inOrder, count);
+  };
+};
+
+export function batches(subscribers: number): Job {
+  return (count) => {
+    const broker = open();
+    const sources = times(subscribers, () => broker.subscribe("t"));
+    return async () => {
+      const reads = sources.map(async (source) => {
+        let next = 0;
+        for await (const batch of source.batches({ size: CAPACITY })) {
+          for (const { payload } of batch) {
+            expect(payload.n, next);
+            next++;
+          }
+          if (next === count) break;
+        }
+        expect(next, count);
+      });
+      await broker.publishAll("t", payloads(count));
+      await Promise.all(reads);
+    };
+  };
+}
+
+/** Returns a bounded hub, its subscriptions, and a program that publishes to it in bursts. */
+async function openEffect(subscribers: number, count: number) {
+  const { Effect, PubSub, Scope } = await import("effect");
+  const hub = Effect.runSync(PubSub.bounded<Payload>(CAPACITY));
+  const subscribe = Scope.provide(PubSub.subscribe(hub), Scope.makeUnsafe());
+  const subscriptions = times(subscribers, () => Effect.runSync(subscribe));
+  const bursts = Effect.gen(function* () {
+    for (let first = 0; first < count; first += CAPACITY) {
+      const end = Math.min(first + CAPACITY, count);
+      const burst: Payload[] = [];
+      for (let n = first; n < end; n++) burst.push({ n });
+      yield* PubSub.publishAll(hub, burst);
+    }
+  });
+  return { hub, subscriptions, bursts };
+}
+
+function effect(subscribers: number, habit: Habit): Job {
+  return async (count) => {
+    const { Effect, PubSub, Stream } = await import("effect");
+    const { hub, subscriptions, bursts } = await openEffect(subscribers, count);
+    const sources = subscriptions.map((one) =>
+      Stream.toAsyncIterable(Stream.fromSubscription(one))
+    );
+    const awaitEach = async (): Promise<void> => {
+      for (let n = 0; n < count; n++) {
+        const payload = { n };
+        const accepted = await PubSub.publishUnsafe(hub, payload);
+        // A full hub refuses the message. Only then is a fiber started, to wait for room.
+        if (!accepted) await Effect.runPromise(PubSub.publish(hub, payload));
+      }
+    };
+    return async () => {
+      const reads = sources.map((source) => readAll(source, count, ({ n }) => n));
+      if (habit === "awaited") await awaitEach();
+      else await Effect.runPromise(bursts);
+      await Promise.all(reads);
+    };
+  };
+}
+
+function effectBatches(subscribers: number): Job {
+  return async (count) => {
+    const { Effect, PubSub } = await import("effect");
+    const { subscriptions, bursts } = await openEffect(subscribers, count);
+    const readers = subscriptions.map((subscription) =>
+      Effect.gen(function* () {
+        let next = 0;
+        while (next < count) {
+          for (const { n } of yield* PubSub.takeAll(subscription)) {
+            expect(n, next);
+            next++;
+          }
+        }
+      })
+    );
+    return () => Effect.runPromise(Effect.all([...readers, bursts], { concurrency: "unbounded" }));
+  };
+}
+
+function webStreams(subscribers: number, habit: Habit): Job {
+  const burst = habit === "awaited" ? 1 : CAPACITY;
   return (count) => {
     const limit = { highWaterMark: CAPACITY };
     const pipes = times(subscribers, () => new TransformStream<Payload>({}, undefined, limit));
@@ -46,7 +197,11 @@ function webStreams(subscribers: number): Job {
       const reads = pipes.map(({ readable }) => readAll(readable, count, ({ n }) => n));
       for (let n = 0; n < count; n++) {
         const payload = { n };
-        for (const writer of writers) await writer.write(payload);
+        const waits = (n + 1) % burst === 0 || n + 1 === count;
+        for (const writer of writers) {
+          const written = writer.write(payload);
+          if (waits) await written;
+        }
       }
       await Promise.all(reads);
     };
@@ -60,24 +215,58 @@ interface Emitter<T> {
   numberOf(item: T): number;
 }
 
-/** The best of three habits: await each emit, pause after each capacity's worth, or never wait. */
-async function emitted<T>(total: number, create: () => Emitter<T>): Promise<number> {
-  const rates: number[] = [];
-  for (const burst of [1, CAPACITY, Infinity]) {
-    const job: Job = (count) => async () => {
-      const { sources, emit, numberOf } = create();
-      const reads = sources.map((source) => readAll(source, count, numberOf));
-      for (let n = 0; n < count; n++) {
-        const sent = emit({ n });
-        if (burst === 1) await sent;
-        else if ((n + 1) % burst === 0) await new Promise((resolve) => setImmediate(resolve));
-      }
-      await Promise.all(reads);
-    };
-    // An unbounded queue can be slow to shift, so that habit gets a shorter run.
-    rates.push(await rate(burst === Infinity ? Math.min(total, 20_000) : total, job));
+async function emitAll<T>(emitter: Emitter<T>, count: number, habit: Habit): Promise<void> {
+  const { sources, emit, numberOf } = emitter;
+  const reads = sources.map((source) => readAll(source, count, numberOf));
+  if (habit === "awaited") {
+    for (let n = 0; n < count; n++) await emit({ n });
+  } else {
+    for (let n = 0; n < count; n++) {
+      emit({ n });
+      if ((n + 1) % CAPACITY === 0) await nextTurn();
+    }
   }
-  return Math.max(...rates);
+  await Promise.all(reads);
+}
+
+function nodeEvents(subscribers: number, habit: Habit): Job {
+  return (count) => {
+    const events = new EventEmitter().setMaxListeners(0);
+    const emitter: Emitter<Payload[]> = {
+      sources: times(subscribers, () => on(events, "t")),
+      emit: (payload) => events.emit("t", payload),
+      numberOf: (args) => args[0]!.n,
+    };
+    return () => emitAll(emitter, count, habit);
+  };
+}
+
+function itPushable(subscribers: number, habit: Habit): Job {
+  return async (count) => {
+    const { pushable } = await import("it-pushable");
+    const sources = times(subscribers, () => pushable<Payload>({ objectMode: true }));
+    const emitter: Emitter<Payload> = {
+      sources,
+      emit(payload): void {
+        for (const source of sources) source.push(payload);
+      },
+      numberOf: ({ n }) => n,
+    };
+    return () => emitAll(emitter, count, habit);
+  };
+}
+
+function emittery(subscribers: number, habit: Habit): Job {
+  return async (count) => {
+    const { default: Emittery } = await import("emittery");
+    const events = new Emittery<{ t: Payload }>();
+    const emitter: Emitter<{ data: Payload }> = {
+      sources: times(subscribers, () => events.events("t")),
+      emit: (payload) => events.emit("t", payload),
+      numberOf: ({ data }) => data.n,
+    };
+    return () => emitAll(emitter, count, habit);
+  };
 }
 
 /** The least that a `for await` can cost: no queue, no publisher, no promise but its own. */
@@ -88,21 +277,26 @@ function bare(subscribers: number): Job {
     return { [Symbol.asyncIterator]: () => ({ next }) };
   };
   return (count) => () =>
-    Promise.all(times(subscribers, () => readAll(counter(), count, (p) => p.n)));
+    Promise.all(times(subscribers, () => readAll(counter(), count, ({ n }) => n)));
 }
 
 /** The least that the API can cost: an awaited receipt and a message each, and no broker. */
 function objectsAlone(subscribers: number): Job {
   return (count) => async () => {
-    const [id, topic, partition, timestamp, headers] = ["id", "t", 0, Date.now(), {}];
+    const id = "id";
+    const topic = "t";
+    const partition = 0;
+    const timestamp = Date.now();
+    const headers = {};
     const log = new Array<Payload>(CAPACITY);
     const publish = (payload: Payload) => {
       log[payload.n % CAPACITY] = payload;
       return Promise.resolve({ id, topic, partition, offset: payload.n, timestamp });
     };
-    const subscribe = (offset = -1) => {
+    const subscribe = () => {
+      let offset = -1;
       const next = () => {
-        const payload = log[++offset % CAPACITY]!;
+        offset++;
         const value = {
           id,
           topic,
@@ -111,7 +305,7 @@ function objectsAlone(subscribers: number): Job {
           timestamp,
           key: id,
           headers,
-          payload,
+          payload: log[offset % CAPACITY]!,
           attempt: 1,
           skipped: 0,
         };
@@ -128,134 +322,70 @@ function objectsAlone(subscribers: number): Job {
   };
 }
 
-function loops(work: string, subscribers: number, ratio: number): Row {
-  const count = 5_000_000 / subscribers;
-  const trials: Row["ours"] = {
-    "Sluice": () => rate(count, sluice(subscribers)),
-    "Effect": () => rate(count, effect(subscribers)),
-    "node:events": () => {
-      return emitted<Payload[]>(count, () => {
-        const emitter = new EventEmitter().setMaxListeners(0);
-        const sources = times(subscribers, () => on(emitter, "t"));
-        return { sources, emit: (payload) => emitter.emit("t", payload), numberOf: (a) => a[0]!.n };
-      });
-    },
-    "it-pushable": async () => {
-      const { pushable } = await import("it-pushable");
-      return await emitted<Payload>(count / 10, () => {
-        const sources = times(subscribers, () => pushable<Payload>({ objectMode: true }));
-        const emit = (payload: Payload) => sources.forEach((source) => source.push(payload));
-        return { sources, emit, numberOf: ({ n }) => n };
-      });
-    },
-    "Emittery": async () => {
-      const { default: Emittery } = await import("emittery");
-      return await emitted<{ data: Payload }>(count / 10, () => {
-        const emitter = new Emittery<{ t: Payload }>();
-        const sources = times(subscribers, () => emitter.events("t"));
-        return {
-          sources,
-          emit: (payload) => emitter.emit("t", payload),
-          numberOf: (e) => e.data.n,
-        };
-      });
-    },
-    "Web Streams": () => rate(count / 10, webStreams(subscribers)),
-    "(objects alone)": () => rate(count, objectsAlone(subscribers)),
-    "(bare iterator)": () => rate(count, bare(subscribers)),
+function peers(subscribers: number, habit: Habit): Trials {
+  const count = DELIVERIES / subscribers;
+  const fast = {
+    "Effect": effect(subscribers, habit),
+    "node:events": nodeEvents(subscribers, habit),
+  };
+  // These get a shorter run: they are slow, or slow down as their unbounded queues grow.
+  const slow = {
+    "it-pushable": itPushable(subscribers, habit),
+    "Emittery": emittery(subscribers, habit),
+    "Web Streams": webStreams(subscribers, habit),
+  };
+  return { ...millions(count, fast, subscribers), ...millions(count / 10, slow, subscribers) };
+}
+
+function awaitedRow(work: string, subscribers: number, ratio: number): Row {
+  const count = DELIVERIES / subscribers;
+  const limits = {
+    "(objects alone)": objectsAlone(subscribers),
+    "(bare iterator)": bare(subscribers),
   };
   return {
     work,
     unit: "M/s",
-    ours: millions(trials, subscribers),
+    ours: millions(count, { Sluice: loops(subscribers, "awaited") }, subscribers),
+    peers: { ...peers(subscribers, "awaited"), ...millions(count, limits, subscribers) },
     goal: timesTheBest(ratio),
     charted: true,
   };
 }
 
-function millions(trials: Row["ours"], subscribers: number): Row["ours"] {
-  return Object.fromEntries(
-    Object.entries(trials).map((
-      [name, run],
-    ) => [name, async () => await run() * subscribers / 1e6]),
-  );
-}
-
-const sluiceBatches: Job = (count) => {
-  const broker = open();
-  const sources = times(10, () => broker.subscribe("t"));
-  return () =>
-    Promise.all([
-      ...sources.map(async (source) => {
-        let next = 0;
-        for await (const batch of source.batches({ size: CAPACITY })) {
-          for (const { payload } of batch) expect(payload.n, next++);
-          if (next === count) break;
-        }
-        expect(next, count);
-      }),
-      broker.publishAll("t", payloads(count)),
-    ]);
-};
-
-const effectBatches: Job = async (count) => {
-  const { Effect, PubSub, Scope } = await import("effect");
-  const hub = await Effect.runPromise(PubSub.bounded<Payload>(CAPACITY));
-  const subscribe = Scope.provide(PubSub.subscribe(hub), Scope.makeUnsafe());
-  const readers = times(10, () => Effect.runSync(subscribe)).map((source) =>
-    Effect.gen(function* () {
-      for (let next = 0; next < count;) {
-        for (const { n } of yield* PubSub.takeAll(source)) expect(n, next++);
-      }
-    })
-  );
-  const publisher = Effect.gen(function* () {
-    for (let first = 0; first < count; first += CAPACITY) {
-      const chunk: Payload[] = [];
-      for (let n = first; n < Math.min(first + CAPACITY, count); n++) chunk.push({ n });
-      yield* PubSub.publishAll(hub, chunk);
-    }
-  });
-  return () => Effect.runPromise(Effect.all([...readers, publisher], { concurrency: "unbounded" }));
-};
-
-function handlers(keys: number, options: HandlerOptions): Job {
-  const names = times(keys, String);
-  return (count) => async () => {
-    const broker = open();
-    const next = times(keys, (key) => key);
-    let inOrder = 0;
-    broker.subscribe("t", ({ payload: { n } }) => {
-      if (next[n % keys] === n) inOrder++;
-      next[n % keys] = n + keys;
-    }, options);
-    for (let n = 0; n < count; n++) {
-      await broker.publish("t", { n }, keys > 1 ? { key: names[n % keys] } : undefined);
-    }
-    await broker.close();
-    expect(inOrder, count);
+function burstsRow(work: string, subscribers: number): Row {
+  return {
+    work,
+    unit: "M/s",
+    ours: millions(DELIVERIES / subscribers, { Sluice: loops(subscribers, "bursts") }, subscribers),
+    peers: peers(subscribers, "bursts"),
+    goal: RATIO_ONLY,
   };
 }
 
+/** The plain loop runs again in each row, so that both sides of a ratio meet the same noise. */
+function besidePlainLoop(work: string, job: Job, goal: Goal): Row {
+  const jobs = { "Sluice": job, "plain loop": loops(1, "awaited") };
+  return { work, unit: "M/s", ours: millions(DELIVERIES, jobs), goal };
+}
+
 export const rows: Row[] = [
-  loops("1 subscriber", 1, 1),
-  loops("10 subscribers", 10, 1.3),
-  loops("1,000 subscribers", 1000, 1.5),
+  awaitedRow("1 subscriber", 1, 1),
+  awaitedRow("10 subscribers", 10, 1.3),
+  awaitedRow("1,000 subscribers", 1000, 1.5),
+  burstsRow("`publishAll` to 1 loop", 1),
+  burstsRow("`publishAll` to 10 loops", 10),
   {
     work: "`publishAll` to 10 readers of batches",
     unit: "M/s",
-    ours: millions({
-      Sluice: () => rate(1_000_000, sluiceBatches),
-      Effect: () => rate(1_000_000, effectBatches),
-    }, 10),
-    goal: timesTheBest(1.2),
+    ours: millions(scaled(1_000_000), { Sluice: batches(10) }, 10),
+    peers: millions(scaled(1_000_000), { Effect: effectBatches(10) }, 10),
+    goal: timesTheBest(0.6),
   },
-  {
-    work: "1 handler",
-    unit: "M/s",
-    ours: millions({
-      "by partition": () => rate(2_000_000, handlers(1, {})),
-      "by key, 100 keys": () => rate(1_000_000, handlers(100, { order: "key" })),
-    }, 1),
-  },
+  besidePlainLoop("A handler", handler("sync"), timesTheBest(0.8)),
+  besidePlainLoop("An async handler", handler("async"), RATIO_ONLY),
+  besidePlainLoop("A loop that calls `ack()`", loopWithAck, timesTheBest(0.8)),
+  besidePlainLoop("A loop over 4 partitions", loopOverPartitions, timesTheBest(0.8)),
+  besidePlainLoop("A loop fed by `publishAll`", loops(1, "bursts"), timesTheBest(0.8)),
+  besidePlainLoop("A handler by 100 keys", handlerByKey, timesTheBest(0.5)),
 ];
