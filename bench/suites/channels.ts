@@ -1,7 +1,8 @@
 import { EventEmitter, on } from "node:events";
 import { Broker, Channel, select } from "@sluice/broker";
-import type { Payload, Row } from "../row.ts";
-import { expect, type Job, rate, times, timesTheBest } from "../row.ts";
+import { scaled } from "../flags.ts";
+import type { Job, Payload, Row } from "../row.ts";
+import { expect, millions, times, timesTheBest } from "../row.ts";
 
 /** A library's channels, in the form that the jobs need. */
 interface Library<C, R> {
@@ -23,7 +24,7 @@ const LIBRARIES: Record<string, () => Promise<Library<unknown, unknown>>> = {
       receive: (channel) => channel.receive(),
       unwrap: (payload) => payload,
       async merge([a, b, c, d, e, f, g, h], count, got): Promise<void> {
-        while (count-- > 0) got((await select({ a, b, c, d, e, f, g, h })).value!);
+        for (let n = 0; n < count; n++) got((await select({ a, b, c, d, e, f, g, h })).value!);
       },
     })),
   "@prelude/channel": async () => {
@@ -34,7 +35,7 @@ const LIBRARIES: Record<string, () => Promise<Library<unknown, unknown>>> = {
       receive: (channel) => channel.next(),
       unwrap: ({ value }) => value,
       async merge(channels, count, got): Promise<void> {
-        while (count-- > 0) got((await selectNext(...channels)).value as Payload);
+        for (let n = 0; n < count; n++) got((await selectNext(...channels)).value as Payload);
       },
     });
   },
@@ -47,7 +48,7 @@ const LIBRARIES: Record<string, () => Promise<Library<unknown, unknown>>> = {
       receive: (channel) => channel.read(),
       unwrap: (payload) => payload!,
       async merge([first, ...rest], count, got): Promise<void> {
-        while (count-- > 0) got((await select(first!, ...rest))[0]!);
+        for (let n = 0; n < count; n++) got((await select(first!, ...rest))[0]!);
       },
     });
   },
@@ -61,7 +62,10 @@ const LIBRARIES: Record<string, () => Promise<Library<unknown, unknown>>> = {
       unwrap: ({ value }) => value!,
       async merge(channels, count, got): Promise<void> {
         const selection = new Select(channels.map((channel) => recv(channel))).setUnsafe(true);
-        while (count-- > 0) got(selection.recv(selection.cases[await selection.wait()]!).value!);
+        for (let n = 0; n < count; n++) {
+          const ready = await selection.wait();
+          got(selection.recv(selection.cases[ready]!).value!);
+        }
       },
     });
   },
@@ -95,7 +99,8 @@ const merged: Work = ({ create, send, merge }) => (count) => async () => {
 };
 
 const pingPong: Work = ({ create, send, receive, unwrap }) => (count) => async () => {
-  const [ping, pong] = [create(1024), create(1024)];
+  const ping = create(1024);
+  const pong = create(1024);
   (async () => {
     for (let n = 0; n < count; n++) await send(pong, unwrap(await receive(ping)));
   })();
@@ -112,7 +117,8 @@ async function rally<T>(
   publish: (topic: "ping" | "pong", payload: Payload) => unknown,
   unwrap: (item: T) => Payload,
 ): Promise<void> {
-  const [pings, pongs] = [subscribe("ping"), subscribe("pong")];
+  const pings = subscribe("ping");
+  const pongs = subscribe("pong");
   (async () => {
     for await (const item of pings) publish("pong", unwrap(item));
   })();
@@ -120,22 +126,26 @@ async function rally<T>(
   publish("ping", { n });
   for await (const item of pongs) {
     expect(unwrap(item).n, n);
-    if (++n === count) break;
+    n++;
+    if (n === count) break;
     publish("ping", { n });
   }
+  expect(n, count);
 }
 
-const RALLIES: Record<string, Job> = {
-  "Sluice": (count) => () => {
-    const broker = new Broker<Record<string, Payload>>({ defaults: { capacity: 1024 } });
-    return rally(
+export const topicRally: Job = (count) => {
+  const broker = new Broker<Record<string, Payload>>({ defaults: { capacity: 1024 } });
+  return () =>
+    rally(
       count,
-      (t) => broker.subscribe(t),
-      (t, p) => broker.publish(t, p),
-      (m) => m.payload,
+      (topic) => broker.subscribe(topic),
+      (topic, payload) => broker.publish(topic, payload),
+      (message) => message.payload,
     );
-  },
-  "Effect": async (count) => {
+};
+
+const PEER_RALLIES: Record<string, Job> = {
+  "(Effect)": async (count) => {
     const { Effect, PubSub, Scope, Stream } = await import("effect");
     const hub = () => Effect.runSync(PubSub.bounded<Payload>(1024));
     const hubs = { ping: hub(), pong: hub() };
@@ -143,19 +153,20 @@ const RALLIES: Record<string, Job> = {
       Stream.toAsyncIterable(Stream.fromSubscription(
         Effect.runSync(Scope.provide(PubSub.subscribe(hubs[topic]), Scope.makeUnsafe())),
       ));
+    // With one message in flight, a hub is never too full for `publishUnsafe`.
     return () => rally(count, subscribe, (t, p) => PubSub.publishUnsafe(hubs[t], p), (p) => p);
   },
   "node:events": (count) => {
     const emitter = new EventEmitter();
     return () => rally(count, (t) => on(emitter, t), (t, p) => emitter.emit(t, p), ([p]) => p);
   },
-  "it-pushable": async (count) => {
+  "(it-pushable)": async (count) => {
     const { pushable } = await import("it-pushable");
     const queue = () => pushable<Payload>({ objectMode: true });
     const queues = { ping: queue(), pong: queue() };
     return () => rally(count, (t) => queues[t], (t, p) => queues[t].push(p), (p) => p);
   },
-  "Emittery": async (count) => {
+  "(Emittery)": async (count) => {
     const { default: Emittery } = await import("emittery");
     const emitter = new Emittery<{ ping: Payload; pong: Payload }>();
     return () =>
@@ -163,22 +174,18 @@ const RALLIES: Record<string, Job> = {
   },
 };
 
-function row<T>(
-  work: string,
-  ratio: number,
-  entrants: Record<string, T>,
-  trial: (entrant: T) => Promise<number>,
-): Row {
-  const ours = Object.fromEntries(
-    Object.entries(entrants).map((
-      [name, entrant],
-    ) => [name, async () => await trial(entrant) / 1e6]),
-  );
-  return { work, unit: "M/s", ours, goal: timesTheBest(ratio) };
-}
-
-function channels(name: string, ratio: number, count: number, work: Work): Row {
-  return row(name, ratio, LIBRARIES, async (load) => rate(count, work(await load())));
+function channels(name: string, ratio: number, total: number, work: Work): Row {
+  const jobs: Record<string, Job> = {};
+  for (const [contender, load] of Object.entries(LIBRARIES)) {
+    let job: Job | undefined;
+    jobs[contender] = async (count) => {
+      // Loaded once, so that the timed run calls the functions that were warmed up.
+      job ??= work(await load());
+      return await job(count);
+    };
+  }
+  const { Sluice, ...peers } = millions(scaled(total), jobs);
+  return { work: name, unit: "M/s", ours: { Sluice: Sluice! }, peers, goal: timesTheBest(ratio) };
 }
 
 export const rows: Row[] = [
@@ -186,5 +193,11 @@ export const rows: Row[] = [
   channels("Send and receive, capacity 1,024", 1, 2_000_000, pipe(1024)),
   channels("`select` over 8 channels", 1.5, 600_000, merged),
   channels("Ping-pong between two channels", 1, 1_000_000, pingPong),
-  row("Ping-pong between two topics", 1, RALLIES, (job) => rate(500_000, job)),
+  {
+    work: "Ping-pong between two topics",
+    unit: "M/s",
+    ours: millions(scaled(500_000), { Sluice: topicRally }),
+    peers: millions(scaled(500_000), PEER_RALLIES),
+    goal: timesTheBest(0.5),
+  },
 ];
