@@ -16,7 +16,16 @@ import { drawChart } from "./chart.ts";
 import { flags, positionals } from "./flags.ts";
 import { type Figure, percentile, type Row, temporaryFolder } from "./row.ts";
 
-const SUITES = ["fan_out", "channels", "footprint", "scale", "size", "sqlite", "nats"];
+const SUITES = [
+  "fan_out",
+  "channels",
+  "allocation",
+  "footprint",
+  "scale",
+  "size",
+  "sqlite",
+  "nats",
+];
 const HERE = import.meta.dirname!;
 const CONFIG = join(HERE, "deno.json");
 

@@ -61,7 +61,8 @@ export type Job = (count: number) => Promise<() => Promise<unknown>> | (() => Pr
 
 /** Messages a second, after a run of a quarter the size to warm up. */
 export async function rate(count: number, job: Job): Promise<number> {
-  await (await job(Math.ceil(count / 4)))();
+  const warmUp = await job(Math.ceil(count / 4));
+  await warmUp();
   const run = await job(count);
   const start = performance.now();
   await run();

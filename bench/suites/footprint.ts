@@ -1,10 +1,14 @@
 // What Sluice costs the rest of the process: heap, late timers, and latency.
 
 import { Broker } from "@sluice/broker";
+import { flags, scaled } from "../flags.ts";
 import type { Payload, Row } from "../row.ts";
-import { atMost, expect, heap, percentile, readAll, times } from "../row.ts";
+import { atMost, expect, heap, nextTurn, percentile, readAll, stopwatch, times } from "../row.ts";
 
 const IDLE = 50_000;
+const LONG_RUN = scaled(50_000_000);
+const STALLED_RUN = scaled(5_000_000);
+const ROUNDS = flags.quick ? 1 : 3;
 
 const open = (): Broker<Record<string, Payload>> =>
   new Broker({ defaults: { capacity: 1024 }, onEvent(): void {} });
@@ -52,11 +56,11 @@ async function growth(count: number, stalled: boolean): Promise<number> {
 
 async function timerGap(subscribers: number): Promise<number> {
   const broker = open();
-  const count = 10_000_000 / subscribers;
+  const count = scaled(10_000_000) / subscribers;
   const reads = times(subscribers, () => readAll(broker.subscribe("t"), count, (m) => m.payload.n));
   const gaps: number[] = [];
-  let last = performance.now();
-  const tick = (): number => gaps.push(-last + (last = performance.now()));
+  const lap = stopwatch();
+  const tick = (): number => gaps.push(lap());
   setInterval(tick, 1);
   for (let n = 0; n < count; n++) await broker.publish("t", { n });
   await Promise.all(reads);
@@ -67,14 +71,16 @@ async function timerGap(subscribers: number): Promise<number> {
 /** Microseconds from the call of `publish` to the body of a waiting loop. */
 async function latency(share: number): Promise<number> {
   const broker = open();
-  const [count, delays] = [100_000, [] as number[]];
+  const count = scaled(100_000);
+  const delays: number[] = [];
   let sentAt = 0;
   const reading = readAll(broker.subscribe("t"), count, ({ payload }) => {
     delays.push((performance.now() - sentAt) * 1000);
     return payload.n;
   });
   for (let n = 0; n < count; n++) {
-    do await new Promise((resolve) => setImmediate(resolve)); while (delays.length < n);
+    await nextTurn();
+    while (delays.length < n) await nextTurn();
     sentAt = performance.now();
     await broker.publish("t", { n });
   }
@@ -83,20 +89,25 @@ async function latency(share: number): Promise<number> {
 }
 
 function row(work: string, unit: string, limit: number, trial: () => Promise<number>): Row {
-  return { work, unit, ours: { Sluice: trial }, goal: atMost(limit), rounds: 3 };
+  return { work, unit, ours: { Sluice: trial }, goal: atMost(limit), rounds: ROUNDS };
 }
 
 export const rows: Row[] = [
-  row("Heap per idle subscriber, with its loop", "bytes", 2000, idleSubscriber),
+  row("Heap per idle subscriber, with its loop", "bytes", 1500, idleSubscriber),
   row("Heap per idle topic", "bytes", 1500, idleTopic),
-  row("Heap growth over 50 M messages", "kB", 1000, () => growth(50_000_000, false)),
-  row("Heap growth over 5 M, one subscriber stalled", "kB", 1000, () => growth(5_000_000, true)),
+  row(`Heap growth over ${LONG_RUN / 1e6} M messages`, "kB", 1000, () => growth(LONG_RUN, false)),
+  row(
+    `Heap growth over ${STALLED_RUN / 1e6} M, one subscriber stalled`,
+    "kB",
+    1000,
+    () => growth(STALLED_RUN, true),
+  ),
   row("Gap of a 1 ms timer under flood, p95", "ms", 10, () => timerGap(1)),
   row("The same with 1,000 subscribers", "ms", 10, () => timerGap(1000)),
   {
     work: "From publish to delivery",
     unit: "µs",
     ours: { p50: () => latency(0.5), p99: () => latency(0.99) },
-    rounds: 3,
+    rounds: ROUNDS,
   },
 ];
