@@ -1,10 +1,11 @@
-// The cost of a delivery when there is ten times as much of something.
+// What it costs to have ten times as much of something: for each delivery, or in total.
 
 import { Broker, type HandlerOptions, type TopicOptions } from "@sluice/broker";
+import { scaled } from "../flags.ts";
 import type { Payload, Row } from "../row.ts";
 import { atMostTimes, expect, type Job, rate, times } from "../row.ts";
 
-const DELIVERIES = 1_000_000;
+const DELIVERIES = scaled(1_000_000);
 
 interface Shape {
   subscribers?: number;
@@ -21,8 +22,9 @@ interface Shape {
 async function nanoseconds(shape: Shape): Promise<number> {
   const { subscribers = 1, topics = 1, keys = 1, burst = 1, options = {} } = shape;
   const copies = options.group ? 1 : subscribers;
-  const [topicNames, keyNames] = [times(topics, (n) => `t${n}`), times(keys, String)];
-  const keyOf = (n: number): number => shape.hot ? n % 2 && n % keys : n % keys;
+  const topicNames = times(topics, (n) => `t${n}`);
+  const keyNames = times(keys, String);
+  const keyOf = (n: number): number => shape.hot && n % 2 === 0 ? 0 : n % keys;
   const job: Job = (count) => {
     const broker = new Broker<Record<string, Payload>>({
       defaults: { capacity: 1024, ...shape.topic },
@@ -52,10 +54,87 @@ async function nanoseconds(shape: Shape): Promise<number> {
   return 1e9 / copies / await rate(DELIVERIES / copies, job);
 }
 
-function row(work: string, size: number, shape: (size: number) => Shape): Row {
-  const trial = (size: number) => [`${size.toLocaleString("en")}:`, () => nanoseconds(shape(size))];
-  const ours = Object.fromEntries([trial(size * 10), trial(size)]);
+/** Work whose size is that of the broker, from its creation to its close. */
+type Task = (size: number) => Promise<void>;
+
+function patterns(first: "patterns" | "topics"): Task {
+  return async (size) => {
+    const broker = new Broker<Record<string, Payload>>();
+    const received = times(size, (): number[] => []);
+    const createTopics = async (): Promise<void> => {
+      for (let n = 0; n < size; n++) await broker.createTopic(`user.${n}.inbox`, {});
+    };
+    if (first === "topics") await createTopics();
+    for (let n = 0; n < size; n++) {
+      broker.subscribe({ match: `user.${n}.*` }, ({ payload }) => {
+        received[n]!.push(payload.n);
+      });
+    }
+    if (first === "patterns") await createTopics();
+    for (let n = 0; n < size; n++) await broker.publish(`user.${n}.inbox`, { n });
+    await broker.close();
+    received.forEach((numbers, n) => expect(numbers.join(), String(n)));
+  };
+}
+
+const namedMembers: Task = async (size) => {
+  const broker = new Broker<{ t: Payload }>();
+  let seen = 0;
+  let inOrder = 0;
+  const handle = ({ payload }: { payload: Payload }): void => {
+    if (payload.n === seen) inOrder++;
+    seen++;
+  };
+  const members = times(size, (n) => broker.subscribe("t", handle, { group: "g", name: `m${n}` }));
+  for (let n = 0; n < size; n++) await broker.publish("t", { n });
+  await broker.drain();
+  for (const member of members) member.unsubscribe();
+  await Promise.all(members.map((member) => member.finished));
+  await broker.close();
+  expect(seen, size);
+  expect(inOrder, size);
+};
+
+const eviction: Task = async (maxTopics) => {
+  const broker = new Broker<Record<string, Payload>>({ maxTopics });
+  const count = 3 * maxTopics;
+  // Each topic has one message, and there is no order between topics.
+  const deliveries = new Uint8Array(count);
+  broker.subscribe({ match: "user.*" }, ({ payload }) => {
+    deliveries[payload.n]!++;
+  });
+  for (let n = 0; n < count; n++) await broker.publish(`user.${n}`, { n });
+  await broker.close();
+  expect(deliveries.every((delivered) => delivered === 1), true);
+};
+
+/**
+ * Returns the mean time of a task. The small size runs ten times, so that both sizes are timed
+ * over as many items, and each pays its share of the collections.
+ */
+async function milliseconds(task: Task, size: number, small: number): Promise<number> {
+  for (let n = 0; n < 5; n++) await task(small);
+  const repeats = 10 * small / size;
+  const start = performance.now();
+  for (let n = 0; n < repeats; n++) await task(size);
+  return (performance.now() - start) / repeats;
+}
+
+function bothSizes(small: number, trial: (size: number) => Promise<number>): Row["ours"] {
+  const sizes = [small * 10, small];
+  return Object.fromEntries(
+    sizes.map((size) => [`${size.toLocaleString("en")}:`, () => trial(size)]),
+  );
+}
+
+function row(work: string, small: number, shape: (size: number) => Shape): Row {
+  const ours = bothSizes(small, (size) => nanoseconds(shape(size)));
   return { work, unit: "ns", ours, goal: atMostTimes(2), rounds: 3 };
+}
+
+function inTotal(work: string, small: number, task: Task): Row {
+  const ours = bothSizes(small, (size) => milliseconds(task, size, small));
+  return { work, unit: "ms in total", ours, goal: atMostTimes(20) };
 }
 
 const UNBOUNDED = { capacity: Infinity };
@@ -80,4 +159,8 @@ export const rows: Row[] = [
     options: BY_KEY,
   })),
   row("Waiting publishers", 10_000, (burst) => ({ burst })),
+  inTotal("Patterns, then a topic for each", 300, patterns("patterns")),
+  inTotal("Topics, then a pattern for each", 300, patterns("topics")),
+  inTotal("Named members join and leave", 2000, namedMembers),
+  inTotal("Eviction at `maxTopics` under a pattern", 2000, eviction),
 ];
