@@ -7,5 +7,6 @@ import { jetstream } from "@sluice/broker/nats";
 const [servers, prefix] = Deno.args as [string, string];
 const engine = jetstream({ connection: await connect({ servers }), headers, prefix });
 const work = (): Promise<void> => new Promise((resolve) => setTimeout(resolve, 10));
-await new Broker({ engine }).subscribe("t", work, { group: "g", concurrency: 1 }).ready;
+const broker = new Broker({ engine });
+await broker.subscribe("t", work, { group: "g", concurrency: 1 }).ready;
 console.log("ready");

@@ -4,22 +4,23 @@ import { AckPolicy, jetstream as official, jetstreamManager } from "@nats-io/jet
 import { connect, headers, type NatsConnection } from "@nats-io/transport-node";
 import { Broker } from "@sluice/broker";
 import { jetstream } from "@sluice/broker/nats";
+import { flags, scaled } from "../flags.ts";
 import type { Payload, Row } from "../row.ts";
 import { expect, type Job, payloads, rate, readAll, times, timesTheBest } from "../row.ts";
 
 type Jobs = Broker<{ t: Payload }>;
 
-/** Gives a connection to a server that lives as long as this process. */
+/** Returns a connection to a server that lives as long as this process. */
 async function startServer(): Promise<NatsConnection> {
   const store = Deno.makeTempDirSync({ prefix: "sluice-bench-" });
   const child = new Deno.Command(Deno.env.get("SLUICE_NATS_SERVER") ?? "nats-server", {
     args: ["-js", "-a", "127.0.0.1", "-p", "-1", "-sd", store],
     stderr: "piped",
   }).spawn();
-  addEventListener(
-    "unload",
-    () => (child.kill("SIGKILL"), Deno.removeSync(store, { recursive: true })),
-  );
+  addEventListener("unload", () => {
+    child.kill("SIGKILL");
+    Deno.removeSync(store, { recursive: true });
+  });
   const log = await readUntil(child.stderr, "Server is ready");
   return await connect({ servers: log.match(/client connections on (\S+)/)![1]! });
 }
@@ -27,7 +28,8 @@ async function startServer(): Promise<NatsConnection> {
 async function readUntil(stream: ReadableStream<Uint8Array>, wanted: string): Promise<string> {
   let text = "";
   for await (const bytes of stream.values({ preventCancel: true })) {
-    if ((text += new TextDecoder().decode(bytes)).includes(wanted)) return text;
+    text += new TextDecoder().decode(bytes);
+    if (text.includes(wanted)) return text;
   }
   throw new Error(`It ended before it said "${wanted}": ${text}`);
 }
@@ -51,11 +53,9 @@ async function openOfficial(connection: NatsConnection): Promise<{
   publish(payload: Payload): Promise<unknown>;
   read(count: number, grouped: boolean, withHeaders: boolean): Promise<void>;
 }> {
-  const [name, client, manager] = [
-    `o${streams++}`,
-    official(connection),
-    await jetstreamManager(connection),
-  ];
+  const name = `o${streams++}`;
+  const client = official(connection);
+  const manager = await jetstreamManager(connection);
   await manager.streams.add({ name, subjects: [name] });
   await manager.consumers.add(name, {
     durable_name: "g",
@@ -65,8 +65,8 @@ async function openOfficial(connection: NatsConnection): Promise<{
   return {
     publish: (payload) => client.publish(name, JSON.stringify(payload), { msgID: `${payload.n}` }),
     async read(count, grouped, withHeaders): Promise<void> {
-      const messages = await (await client.consumers.get(name, grouped ? "g" : undefined))
-        .consume();
+      const consumer = await client.consumers.get(name, grouped ? "g" : undefined);
+      const messages = await consumer.consume();
       await readAll(messages, count, (message) => {
         if (grouped) message.ack();
         if (withHeaders) expect(message.headers!.get("Sluice-Key"), "");
@@ -89,12 +89,17 @@ async function publishing(
 function versus(
   work: string,
   count: number,
-  measured: (c: NatsConnection) => Job,
-  theirs: (c: NatsConnection) => Job,
+  ours: (connection: NatsConnection) => Job,
+  theirs: (connection: NatsConnection) => Job,
 ): Row {
-  const trial = (job: typeof measured) => async () => rate(count, job(await startServer()));
-  const ours = { "Sluice": trial(measured), "official client": trial(theirs) };
-  return { work, unit: "/s", ours, goal: timesTheBest(0.9) };
+  const trial = (job: typeof ours) => async () => rate(count, job(await startServer()));
+  return {
+    work,
+    unit: "/s",
+    ours: { Sluice: trial(ours) },
+    peers: { "official client": trial(theirs) },
+    goal: timesTheBest(0.9),
+  };
 }
 
 function publishes(work: string, total: number, window: number): Row {
@@ -123,7 +128,7 @@ function consumes(work: string, total: number, grouped: boolean): Row {
     return () => readAll(broker.subscribe("t", options), count, ({ payload }) => payload.n);
   }, theirs(false));
   // The client parses headers only when they are asked for, and Sluice always has to ask.
-  row.ours["(official, reading a header)"] = async () =>
+  row.peers!["(official, reading a header)"] = async () =>
     rate(total, theirs(true)(await startServer()));
   return row;
 }
@@ -139,7 +144,7 @@ async function workers(processes: number): Promise<number> {
         "run",
         "-A",
         "--config",
-        `${import.meta.dirname}/../deno.json`,
+        Deno.env.get("SLUICE_BENCH_CONFIG")!,
         script,
         connection.getServer(),
         "b0",
@@ -149,22 +154,24 @@ async function workers(processes: number): Promise<number> {
   addEventListener("unload", () => children.forEach((child) => child.kill("SIGKILL")));
   for (const child of children) await readUntil(child.stdout, "ready");
   const watcher = broker.subscribe("t", { group: "g" });
-  const [count, start] = [400 * processes, performance.now()];
+  // With fewer messages, the partitions that finish last would decide the figure.
+  const count = (flags.quick ? 160 : 400) * processes;
+  const start = performance.now();
   await broker.publishAll("t", payloads(count));
   await watcher.drain();
   return count / (performance.now() - start) * 1000;
 }
 
 export const rows: Row[] = [
-  publishes("One awaited publish at a time", 10_000, 1),
-  publishes("1,000 publishes at a time", 100_000, 1000),
-  consumes("A group consumes one partition", 10_000, true),
-  consumes("A lone subscription consumes", 100_000, false),
+  publishes("One awaited publish at a time", scaled(10_000), 1),
+  publishes("1,000 publishes at a time", scaled(100_000), 1000),
+  consumes("A group consumes one partition", scaled(10_000), true),
+  consumes("A lone subscription consumes", scaled(100_000), false),
   {
     work: "A 10 ms handler in worker processes",
     unit: "/s",
     ours: { "4:": () => workers(4), "(2)": () => workers(2), "1:": () => workers(1) },
     goal: timesTheBest(3.5),
-    rounds: 3,
+    rounds: flags.quick ? 1 : 3,
   },
 ];
