@@ -1,4 +1,4 @@
-// Takes a text file of any size through two topics to a report, in flat memory.
+// Takes a UTF-8 file of any size through two topics to a report, in flat memory.
 //
 //   deno run --allow-read examples/log_pipeline.ts app.log
 //   journalctl | deno run examples/log_pipeline.ts
@@ -19,14 +19,11 @@ const LEVELS = {
 };
 type Level = keyof typeof LEVELS;
 
-/** Reads UTF-8, or UTF-16 with a byte order mark, and leaves out blank lines. */
-async function* linesOf(bytes: ReadableStream<Uint8Array>): AsyncGenerator<string> {
-  let decoder: TextDecoder | undefined;
+/** Reads UTF-8, and leaves out blank lines. */
+async function* linesOf(bytes: ReadableStream<BufferSource>): AsyncGenerator<string> {
   let rest = "";
-  for await (const chunk of bytes) {
-    const mark = chunk[0]! << 8 | chunk[1]!;
-    decoder ??= new TextDecoder({ 0xfffe: "utf-16le", 0xfeff: "utf-16be" }[mark] ?? "utf-8");
-    const lines = (rest + decoder.decode(chunk, { stream: true })).split(/[\r\n]/);
+  for await (const text of bytes.pipeThrough(new TextDecoderStream())) {
+    const lines = (rest + text).split(/[\r\n]/);
     rest = lines.pop()!.slice(0, MAX_LINE);
     for (const line of lines) if (line.trim()) yield line.slice(0, MAX_LINE).trim();
   }

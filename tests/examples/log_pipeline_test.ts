@@ -13,15 +13,13 @@ Most frequent problems
         1 WARN slow
 `;
 
-Deno.test("log pipeline: how a file is saved changes nothing", async () => {
+Deno.test("log pipeline: line ends, blank lines and a byte order mark change nothing", async () => {
   using dir = tempDir();
-  const utf16 = (text) => new Uint8Array(Uint16Array.from(text, (c) => c.charCodeAt(0)).buffer);
   const utf8 = (text) => new TextEncoder().encode(text);
   for (
     const bytes of [
       utf8(`${LINES.join("\n")}\n`),
       utf8(`\ufeff${LINES.join("\r\n\r\n \n")}`),
-      utf16(`\ufeff${LINES.join("\r\n")}\r\n`),
     ]
   ) {
     Deno.writeFileSync(`${dir.path}/app.log`, bytes);
