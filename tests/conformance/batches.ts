@@ -1,7 +1,7 @@
 import { assertEquals, assertThrows } from "@std/assert";
 import { range } from "../support/data.ts";
 import { track, until } from "../support/waiting.ts";
-import { AT_ONCE, payloads, test } from "./harness.ts";
+import { AT_ONCE, payloads, record, test } from "./harness.ts";
 
 function collect(subscription, options) {
   const got = [];
@@ -85,4 +85,60 @@ test("batches refuse bad options and key order", (t) => {
   assertThrows(() => broker.subscribe("t").batches({ size: 0 }), RangeError, "size must be");
   const byKey = broker.subscribe("t", { order: "key" });
   assertThrows(() => byKey.batches({ size: 2 }), TypeError, 'order: "partition"');
+});
+
+const DEPARTURES = {
+  "unsubscribes": ({ subscription }) => subscription.unsubscribe(),
+  "is aborted": ({ stop }) => stop.abort(),
+  "ends its loop": ({ batches }) => batches.return(),
+};
+
+/** Returns a member that has gathered one message, and would linger over it for `linger` ms. */
+async function lingering(t, broker, linger) {
+  const stop = new AbortController();
+  const subscription = broker.subscribe("t", { group: "g", signal: stop.signal });
+  const batches = subscription.batches({ size: 10, linger });
+  track(batches.next());
+  await broker.publish("t", "gathered");
+  await t.quiet();
+  return { subscription, stop, batches };
+}
+
+for (const [departs, depart] of Object.entries(DEPARTURES)) {
+  test(`a handler gets at once what a member gathered before it ${departs}`, "owner", async (t) => {
+    const broker = t.open();
+    const leaver = await lingering(t, broker, Infinity);
+    const got = [];
+    record(broker, "t", { group: "g" }, ({ payload, attempt }) => got.push([payload, attempt]));
+    await t.quiet();
+    depart(leaver);
+    await t.quiet();
+    assertEquals(got, [["gathered", 1]]);
+  });
+
+  test(`a shorter linger takes over from a member that ${departs}`, "owner", async (t) => {
+    const broker = t.open();
+    const leaver = await lingering(t, broker, Infinity);
+    const { got } = collect(broker.subscribe("t", { group: "g" }), { size: 10, linger: 50 });
+    await t.quiet();
+    depart(leaver);
+    await t.quiet();
+    t.time.tick(49);
+    await t.quiet();
+    assertEquals(got, []);
+    t.time.tick(1);
+    await t.quiet();
+    assertEquals(got, [["gathered"]]);
+  });
+}
+
+test("a new member does not inherit the linger of one that has left", "owner", async (t) => {
+  const broker = t.open();
+  const leaver = await lingering(t, broker, 60_000);
+  leaver.subscription.unsubscribe();
+  const { got } = collect(broker.subscribe("t", { group: "g" }), { size: 10, linger: 50 });
+  await t.quiet();
+  t.time.tick(50);
+  await t.quiet();
+  assertEquals(got, [["gathered"]]);
 });

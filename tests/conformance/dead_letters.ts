@@ -161,3 +161,30 @@ test("a letter reaches a pattern whose topic has been forgotten", "owner", async
   await broker.drain();
   assertEquals(seen, [1, 1]);
 });
+
+test("letters given just before an unsubscribe are all stored", async (t) => {
+  const broker = t.open({ defaults: { partitions: 4 } });
+  const subscription = broker.subscribe("t", { ack: "manual" });
+  await broker.publishAll("t", range(4));
+  const messages = [];
+  while (messages.length < 4) messages.push(await subscription.receive());
+  for (const message of messages) assertEquals(message.deadLetter(), true);
+  subscription.unsubscribe();
+  await broker.drain();
+  assertEquals((await listed(broker)).sort(), range(4));
+});
+
+test("letters that handlers give after an unsubscribe are all stored", async (t) => {
+  const broker = t.open({ defaults: { partitions: 4 } });
+  const gate = Promise.withResolvers();
+  const { seen, subscription } = record(broker, "t", {}, async ({ deadLetter }) => {
+    await gate.promise;
+    deadLetter();
+  });
+  await broker.publishAll("t", range(4));
+  await until(() => seen.length === 4);
+  subscription.unsubscribe();
+  gate.resolve();
+  await broker.drain();
+  assertEquals((await listed(broker)).sort(), range(4));
+});

@@ -145,3 +145,35 @@ test("what a codec cannot decode becomes a dead letter with its bytes", "durable
   assertEquals([seen, message.payload, attempts], [[12, 14], Uint8Array.of(13), 0]);
   assertEquals(/unlucky/.test(error.message), true);
 });
+
+/** Each passes every payload that it reads to `note`. */
+const READERS = {
+  "a handler": (broker, note) => broker.subscribe("t", ({ payload }) => note(payload)),
+  "a loop": async (broker, note) => {
+    for await (const { payload } of broker.subscribe("t")) note(payload);
+  },
+  "a loop of batches": async (broker, note) => {
+    for await (const batch of broker.subscribe("t").batches({ size: 4 })) {
+      for (const { payload } of batch) note(payload);
+    }
+  },
+};
+
+for (const [reader, read] of Object.entries(READERS)) {
+  test(`what cannot be cloned for ${reader} becomes a dead letter`, "durable", async (t) => {
+    const codec = {
+      encode: (n) => Uint8Array.of(n),
+      decode: ([n]) => n === 13 ? { method() {} } : n,
+    };
+    const broker = t.open({ defaults: { clone: true } }, { codec });
+    const seen = [];
+    read(broker, (payload) => seen.push(payload));
+    await broker.publishAll("t", range(6, 10));
+    await broker.drain();
+    assertEquals(await broker.deadLetters.redrive(), 1);
+    await broker.drain();
+    const letters = await broker.deadLetters.list();
+    assertEquals(seen, [10, 11, 12, 14, 15]);
+    assertEquals(letters.map(({ message }) => message.payload), [Uint8Array.of(13)]);
+  });
+}

@@ -1,3 +1,4 @@
+import { TopicFullError } from "@sluice/broker";
 import { assert, assertEquals, assertRejects, assertThrows } from "@std/assert";
 import { range } from "../support/data.ts";
 import { track, until } from "../support/waiting.ts";
@@ -127,4 +128,31 @@ test("a member that leaves just as it is woken passes the message on", async (t)
   broker.publish("t", 1);
   leaver.unsubscribe();
   assertEquals((await Promise.all(reads)).map((message) => message?.payload), [undefined, 1]);
+});
+
+test("a group without members goes by its own name in stats", async (t) => {
+  const broker = t.open();
+  const names = async () => {
+    const { topics } = await broker.stats();
+    return topics[0].subscriptions.map(({ name }) => name).sort();
+  };
+  for (const group of ["audit", "billing"]) {
+    const member = broker.subscribe("t", { group, name: "worker" });
+    await member.ready;
+    assert((await names()).includes("worker"));
+    member.unsubscribe();
+  }
+  assertEquals(await names(), ["audit", "billing"]);
+});
+
+test("a full topic names a group without members, not who left it", async (t) => {
+  const broker = t.open({ defaults: { capacity: 1 } });
+  for (const group of ["audit", "billing"]) {
+    const member = broker.subscribe("t", { group, name: "worker" });
+    await member.ready;
+    member.unsubscribe();
+  }
+  await broker.publish("t", 0);
+  const error = await assertRejects(() => broker.publish("t", 1, { wait: false }), TopicFullError);
+  assertEquals(error.subscriptions.toSorted(), ["audit", "billing"]);
 });

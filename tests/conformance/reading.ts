@@ -212,3 +212,14 @@ test("a loop with a backlog on one topic does not starve another", async (t) => 
   }
   assertEquals(topics.slice(3).sort(), ["a", "a", "b"]);
 });
+
+test("a spread copies the data of a message, and not its verdicts or signal", async (t) => {
+  const broker = t.open();
+  const subscription = broker.subscribe("t");
+  const data = { key: "k", headers: { a: "b" } };
+  const receipt = await broker.publish("t", "old", data);
+  const message = await subscription.receive();
+  const copy = { ...message, payload: "new" };
+  assertEquals(copy, { ...receipt, ...data, payload: "new", attempt: 1, skipped: 0 });
+  assertEquals(message.ack(), true);
+});

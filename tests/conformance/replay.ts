@@ -99,3 +99,12 @@ test('until: "end" counts un-awaited publishes, and leaves the rest to the group
   const next = await broker.subscribe("t", { group: "g" }).receive();
   assertEquals([first.seen, next.payload, next.attempt], [[1, 2], 3, 1]);
 });
+
+test('a date in the future means "latest"', async (t) => {
+  const broker = t.open({ defaults: { retention: {} } });
+  await broker.publish("t", "before");
+  const subscription = broker.subscribe("t", { from: new Date(t.time.now + 3_600_000) });
+  await subscription.ready;
+  await broker.publish("t", "next");
+  assertEquals((await subscription.receive()).payload, "next");
+});

@@ -107,3 +107,31 @@ test("a message that backs off holds no concurrency slot", async (t) => {
   await until(() => seen.length === 3);
   assertEquals(seen, [0, 1, 3]);
 });
+
+test("the default maxTimeout rises to a longer minTimeout", async (t) => {
+  const broker = t.open();
+  const hour = 3_600_000;
+  record(broker, "t", { retry: { minTimeout: hour, jitter: 0 } }, () => fail());
+  await broker.publish("t", 1);
+  await until(() => delays(t).length === 1);
+  t.time.tick(hour);
+  await until(() => delays(t).length === 2);
+  assertEquals(delays(t), [hour, hour]);
+});
+
+test("a new member waits for what is left of a backoff", "owner", async (t) => {
+  const broker = t.open();
+  const first = broker.subscribe("t", { group: "g" });
+  await broker.publish("t", 1);
+  (await first.receive()).nack("why", { delay: 10_000 });
+  first.unsubscribe();
+  t.time.tick(6000);
+  const { seen } = record(broker, "t", { group: "g" });
+  await t.quiet();
+  t.time.tick(3999);
+  await t.quiet();
+  assertEquals(seen, []);
+  t.time.tick(1);
+  await t.quiet();
+  assertEquals(seen, [1]);
+});

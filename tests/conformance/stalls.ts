@@ -71,3 +71,16 @@ test("a stall blames a publisher that keeps going during close", "memory", async
   broker.close();
   assertMatch((await until(() => t.events("stall")[0])).description, /a publisher keeps going/);
 });
+
+test("a stall names a group without members, not who left it", async (t) => {
+  const broker = t.open({ ...OPTIONS, stallTimeout: t.is("owner") ? 20 : 300 });
+  for (const group of ["audit", "billing"]) {
+    const member = broker.subscribe("t", { group, name: "worker" });
+    await member.ready;
+    member.unsubscribe();
+  }
+  track(broker.publishAll("t", range(2)));
+  const { subscriptions, description } = await until(() => t.events("stall")[0]);
+  assertEquals(subscriptions.toSorted(), ["audit", "billing"]);
+  assertMatch(description, /"billing" \(the group has no members/);
+});

@@ -150,3 +150,87 @@ test("await using gives up at closeTimeout", async (t) => {
     assertEquals(t.events("abandoned")[n].count, 2);
   }
 });
+
+const LOOPS = {
+  "a loop": (subscription) => subscription,
+  "a loop of batches": (subscription) => subscription.batches({ size: 1 }),
+};
+
+for (const [loop, iterate] of Object.entries(LOOPS)) {
+  for (const ending of ["aborted", "unsubscribed"]) {
+    for (const wait of ["close", "drain"]) {
+      test(`${wait} waits for the body of ${loop} that was ${ending}`, async (t) => {
+        const broker = t.open();
+        const stop = new AbortController();
+        const entered = Promise.withResolvers();
+        const gate = Promise.withResolvers();
+        const { seen } = record(broker, "out");
+        const subscription = broker.subscribe("t", { name: "s", signal: stop.signal });
+        const looping = track(loopOver(iterate(subscription), async (item) => {
+          entered.resolve();
+          await gate.promise;
+          await broker.publish("out", "last words");
+          assertEquals(item.deadLetter("no"), true);
+        }));
+        await broker.publishAll("t", ["held", "discarded"]);
+        await entered.promise;
+        if (ending === "aborted") stop.abort();
+        else subscription.unsubscribe();
+        const waiting = track(broker[wait]());
+        await t.quiet();
+        assertEquals(waiting.state, "pending");
+        gate.resolve();
+        await waiting.promise;
+        assertEquals(seen, ["last words"]);
+        await looping.promise;
+        assertEquals(await broker.close(), { abandoned: 0, deadLetters: 1 });
+        const [{ letter }] = t.events("dead-letter");
+        assertEquals([letter.subscription, letter.message.payload], ["s", "held"]);
+      });
+    }
+  }
+}
+
+test("close gives up on the body of an unsubscribed loop at its timeout", async (t) => {
+  const broker = t.open();
+  const subscription = broker.subscribe("t", { name: "s" });
+  await broker.publish("t", 1);
+  const { value: message } = await subscription[Symbol.asyncIterator]().next();
+  subscription.unsubscribe();
+  const closed = track(broker.close({ timeout: 1000 }));
+  await t.quiet();
+  assertEquals(closed.state, "pending");
+  t.time.tick(1000);
+  assertEquals(await closed.promise, { abandoned: 1, deadLetters: 0 });
+  assertEquals(message.signal.reason.name, "BrokerClosedError");
+});
+
+test("close reports each group without members under its own name", "memory", async (t) => {
+  const broker = t.open();
+  for (const [group, backlog] of Object.entries({ billing: 3, audit: 2 })) {
+    broker.subscribe(group, { group, name: "worker" }).unsubscribe();
+    await broker.publishAll(group, range(backlog));
+  }
+  assertEquals((await broker.close()).abandoned, 5);
+  await t.quiet();
+  const [{ count, subscriptions }] = t.events("abandoned");
+  assertEquals([count, subscriptions.toSorted()], [5, ["audit", "billing"]]);
+});
+
+test("what is abandoned under one name adds up", async (t) => {
+  const broker = t.open();
+  for (const topic of ["a", "b"]) {
+    const { seen, subscription } = record(broker, topic, { name: "worker" }, never);
+    await broker.publish(topic, 0);
+    await until(() => seen.length === 1);
+    subscription.unsubscribe();
+  }
+  const { seen } = record(broker, "c", { name: "worker" }, never);
+  await broker.publishAll("c", range(3));
+  await until(() => seen.length === 1);
+  await t.quiet();
+  assertEquals((await broker.close({ timeout: 0 })).abandoned, 5);
+  await t.quiet();
+  const [{ count, subscriptions }] = t.events("abandoned");
+  assertEquals([count, subscriptions], [5, ["worker"]]);
+});
