@@ -4,6 +4,7 @@ import "./dead_letters.ts";
 import "./durability.ts";
 import "./groups.ts";
 import "./ordering.ts";
+import "./patterns.ts";
 import "./publishing.ts";
 import "./reading.ts";
 import "./replay.ts";
