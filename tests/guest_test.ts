@@ -3,7 +3,7 @@
 import { after, Broker, Channel, select } from "@sluice/broker";
 import { assert, assertEquals, assertMatch } from "@std/assert";
 import { range, watchedSignal } from "./support/data.ts";
-import { runScript } from "./support/process.ts";
+import { runScript, WATCHDOG } from "./support/process.ts";
 import { never, turn, until } from "./support/waiting.ts";
 
 const quiet = { onEvent() {} };
@@ -45,16 +45,54 @@ const FLOODS = {
   },
 };
 
+/** How long a flood may go on past a timer that is due. */
+const MAX_BUSY_MS = 50;
+
 for (const [name, flood] of Object.entries(FLOODS)) {
   Deno.test(`a timer gets through ${name}`, async () => {
     const broker = new Broker({ ...quiet, defaults: { capacity: 8 } });
-    const giveUp = performance.now() + 5000;
     let fired = false;
     const timer = new Promise((resolve) => setTimeout(() => resolve(fired = true), 10));
-    await flood(broker, () => !fired && performance.now() < giveUp);
+    const due = performance.now() + 10;
+    // Only the milliseconds in which the flood ran count, so a loaded machine adds none.
+    const busy = new Set();
+    await flood(broker, () => {
+      const now = performance.now();
+      if (!fired && now > due) busy.add(Math.floor(now));
+      return !fired && busy.size < MAX_BUSY_MS;
+    });
     await broker.close();
     await timer;
-    assert(performance.now() < giveUp, "The flood had to stop before the timer could fire");
+    assert(busy.size < MAX_BUSY_MS, "The flood had to stop before the timer could fire");
+  });
+}
+
+const READERS = {
+  "a handler": (broker, work) => broker.subscribe("t", work),
+  "a loop": async (broker, work) => {
+    for await (const message of broker.subscribe("t")) work(message);
+  },
+};
+
+for (const [name, read] of Object.entries(READERS)) {
+  Deno.test(`a timer waits for at most eight slow messages of ${name}`, async () => {
+    await using broker = new Broker({ defaults: { capacity: Infinity } });
+    let sinceTimer = 0;
+    let most = 0;
+    read(broker, ({ payload: slow }) => {
+      if (!slow) return;
+      most = Math.max(most, ++sinceTimer);
+      const end = performance.now() + 6;
+      while (performance.now() < end);
+    });
+    const timer = setInterval(() => sinceTimer = 0, 1);
+    // The slow ones follow runs of cheap ones, of several lengths.
+    for (const cheap of range(6, 4000)) {
+      await broker.publishAll("t", range(cheap + 12).map((n) => n >= cheap));
+    }
+    await broker.drain();
+    clearInterval(timer);
+    assert(most > 0 && most <= 8, `The timer waited for ${most} slow messages`);
   });
 }
 
@@ -151,3 +189,23 @@ Deno.test("a script that never closes its broker exits once it is idle", async (
   assertEquals([code, stdout], [0, "1\n2\n"]);
   assertMatch(stderr, /^\[sluice\] "%s#3" dead-lettered offset 0 of "%s" .*: "%c\\n"\n$/);
 });
+
+const SECOND_STALLS = {
+  "on another topic": `broker.publishAll("b", [1, 2]);`,
+  "of a drain": `subscription.drain();`,
+};
+
+for (const [name, stall] of Object.entries(SECOND_STALLS)) {
+  Deno.test(`a script exits although a second stall ${name} goes unreported`, async () => {
+    const { code, stderr } = await runScript(
+      `import { Broker } from "@sluice/broker";
+      ${WATCHDOG}
+      const broker = new Broker({ stallTimeout: 20, defaults: { capacity: 1 } });
+      const subscription = broker.subscribe(["a", "b"], { name: "s" });
+      broker.publishAll("a", [1, 2]);
+      ${stall}`,
+    );
+    assertMatch(stderr, /^\[sluice\] .* stuck for 20 ms .* behind "s" .*\n$/);
+    assertEquals(code, 0);
+  });
+}

@@ -47,6 +47,31 @@ export function runScript(source, ...flags) {
   return runDeno(["run", "--no-prompt", ...flags, "-"], source);
 }
 
+/** For a script: fails it if it lives on for long, without keeping it alive. */
+export const WATCHDOG = `Deno.unrefTimer(setTimeout(() => {
+  console.error("Something keeps the process alive");
+  Deno.exit(1);
+}, 15_000));`;
+
+const { imports } = JSON.parse(Deno.readTextFileSync(`${ROOT}tests/offline/import_map.json`));
+
+/**
+ * Runs a program under a `clock` that fakes all it can, as Jest's does. The program imports the
+ * package with `import()`, so that the package never sees the real timers.
+ */
+export function runUnderFakeTimers(source) {
+  return runScript(
+    `import FakeTimers from "${imports["@sinonjs/fake-timers"]}";
+    ${WATCHDOG}
+    const realSetTimeout = setTimeout;
+    const realDelay = (ms) => new Promise((resolve) => realSetTimeout(resolve, ms));
+    const clock = FakeTimers.install({ now: Date.now(), toFake: Object.keys(FakeTimers.timers) });
+    ${source}`,
+    "--quiet",
+    "-A",
+  );
+}
+
 export function tempDir() {
   const path = Deno.makeTempDirSync({ prefix: "sluice-" });
   return { path, [Symbol.dispose]: () => Deno.removeSync(path, { recursive: true }) };
