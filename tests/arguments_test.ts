@@ -1,7 +1,8 @@
 // A bad argument gets an error that names the option, the value and what is allowed.
 
-import { Broker } from "@sluice/broker";
+import { Broker, Channel, select } from "@sluice/broker";
 import { assertEquals, assertRejects, assertThrows } from "@std/assert";
+import { never, track, turn } from "./support/waiting.ts";
 
 Deno.test("a broker refuses bad options", () => {
   for (
@@ -77,3 +78,29 @@ Deno.test("calls that return a promise reject, and change nothing", async () => 
   ) await assertRejects(call, Kind, text);
   assertEquals([broker.closing, await broker.stats()], [false, { deadLetters: 0, topics: [] }]);
 });
+
+/** Calls that would wait for ever, on a broker whose topic "full" is held up by `stuck`. */
+const WAITS = {
+  "select": (_, options) => select({ channel: new Channel() }, options),
+  "a channel's send": (_, options) => new Channel().send(1, options),
+  "a channel's receive": (_, options) => new Channel().receive(options),
+  "publish": ({ broker }, options) => broker.publish("full", 1, options),
+  "publishAll": ({ broker }, options) => broker.publishAll("full", [1], options),
+  "a subscription's receive": ({ broker }, options) => broker.subscribe("idle").receive(options),
+  "a subscription's drain": ({ stuck }, options) => stuck.drain(options),
+  "the broker's drain": ({ broker }, options) => broker.drain(options),
+};
+
+for (const [name, wait] of Object.entries(WAITS)) {
+  Deno.test(`${name} takes an AbortController as its options, but no bare signal`, async () => {
+    await using broker = new Broker({ defaults: { capacity: 1 }, closeTimeout: 1, onEvent() {} });
+    const stuck = broker.subscribe("full", never);
+    await broker.publish("full", 0);
+    const stop = new AbortController();
+    await assertRejects(() => wait({ broker, stuck }, stop.signal), TypeError, "options must be");
+    const waiting = track(wait({ broker, stuck }, stop));
+    await turn();
+    stop.abort(new RangeError("stopped"));
+    await assertRejects(() => waiting.promise, RangeError, "stopped");
+  });
+}

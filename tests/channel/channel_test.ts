@@ -159,3 +159,22 @@ Deno.test("channel: bad arguments are refused by name", async () => {
   await assertRejects(() => new Channel().receive(signal), TypeError, "options must be");
   await assertRejects(() => new Channel().send(1, { signal: 1 }), TypeError, "signal must be");
 });
+
+const CARRIERS = {
+  "an AbortController": (controller) => controller,
+  "an object with other fields": ({ signal }) => ({ signal, retries: 3 }),
+  "an object that inherits one": ({ signal }) => Object.create({ signal, log() {} }),
+};
+
+for (const [name, carry] of Object.entries(CARRIERS)) {
+  Deno.test(`channel: send and receive take their signal from ${name}`, async () => {
+    const controller = new AbortController();
+    const options = carry(controller);
+    const channel = new Channel({ capacity: 1 });
+    await channel.send(1, options);
+    assertEquals(await channel.receive(options), 1);
+    const waits = [channel.receive(options), new Channel().send(2, options)].map(track);
+    controller.abort(new RangeError());
+    for (const { promise } of waits) await assertRejects(() => promise, RangeError);
+  });
+}

@@ -1,6 +1,8 @@
 // Never run, only type-checked. Each expected error fails the check if it goes away.
 
 import { after, Broker, Channel, select, trySelect } from "@sluice/broker";
+import type { ChannelReceiveOptions, ChannelSendOptions, Message } from "@sluice/broker";
+import type * as channels from "@sluice/broker/channel";
 
 type Same<A, B> = (<T>() => T extends A ? 1 : 2) extends (<T>() => T extends B ? 1 : 2) ? true
   : false;
@@ -73,3 +75,21 @@ select({ text: "text" });
 trySelect({ date: Promise.resolve(new Date()) });
 // @ts-expect-error: not this channel's type
 numbers.sendCase("1");
+
+const stop = new AbortController();
+const sendOptions: ChannelSendOptions & channels.ChannelSendOptions = { signal: stop.signal };
+const receiveOptions: ChannelReceiveOptions & channels.ChannelReceiveOptions = {};
+numbers.send(1, sendOptions);
+numbers.receive(receiveOptions);
+numbers.send(1, stop);
+numbers.receive(stop);
+select({ numbers }, stop);
+broker.publish("logs", "text", stop);
+broker.subscribe("logs").receive(stop);
+broker.drain(stop);
+// @ts-expect-error: a signal goes inside the options
+numbers.receive(stop.signal);
+
+// The compiler cannot see that a spread leaves the verdicts behind.
+declare const received: Message<string>;
+({ ...received, payload: 1 }) satisfies Message<number>;
