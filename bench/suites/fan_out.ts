@@ -327,10 +327,10 @@ function peers(subscribers: number, habit: Habit): Trials {
   const fast = {
     "Effect": effect(subscribers, habit),
     "node:events": nodeEvents(subscribers, habit),
-  };
-  // These get a shorter run: they are slow, or slow down as their unbounded queues grow.
-  const slow = {
     "it-pushable": itPushable(subscribers, habit),
+  };
+  // These take several times as long for each message, so they get a shorter run.
+  const slow = {
     "Emittery": emittery(subscribers, habit),
     "Web Streams": webStreams(subscribers, habit),
   };
