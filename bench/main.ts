@@ -14,7 +14,7 @@ import { join, resolve } from "node:path";
 import { pathToFileURL } from "node:url";
 import { drawChart } from "./chart.ts";
 import { flags, positionals } from "./flags.ts";
-import { type Figure, percentile, type Row, temporaryFolder } from "./row.ts";
+import { exitOnError, type Figure, percentile, type Row, temporaryFolder } from "./row.ts";
 
 const SUITES = [
   "fan_out",
@@ -127,6 +127,7 @@ async function runSuite(suite: string): Promise<void> {
   }
 }
 
+exitOnError();
 const unknown = positionals.find((suite) => !SUITES.includes(suite));
 if (unknown) throw new Error(`No suite "${unknown}": choose from ${SUITES.join(", ")}`);
 if (flags.rounds !== undefined && !/^[1-9]\d*$/.test(flags.rounds)) {

@@ -137,3 +137,13 @@ export async function heap(): Promise<number> {
   (globalThis as unknown as { gc(): void }).gc();
   return Deno.memoryUsage().heapUsed;
 }
+
+/** An uncaught error skips "unload", which would leave servers and temporary folders behind. */
+export function exitOnError(): void {
+  const exit = (error: unknown): never => {
+    console.error(error);
+    Deno.exit(1);
+  };
+  addEventListener("error", (event) => exit(event.error));
+  addEventListener("unhandledrejection", (event) => exit(event.reason));
+}
