@@ -1,5 +1,9 @@
 // A simulated subscriber. It takes messages in one of the ways a user can, and holds each
-// until the scenario tells it what to do.
+// until the scenario tells it what to do, or deals with it on the spot.
+//
+// Most users never read `message.signal`, and the broker may take a shorter path for them. So a
+// member that is not `watchful` reads it only late, once a timeout, a departure or a close may
+// have ended the attempt.
 
 import { select } from "@sluice/broker";
 import { assert, assertEquals } from "@std/assert";
@@ -12,7 +16,14 @@ export class Member {
 
   constructor(world, consumer, style, options) {
     Object.assign(this, { world, consumer, style, options });
-    const { broker } = world;
+    const { broker, random } = world;
+    this.watchful = random.chance(0.4);
+    /** How often it deals with a message on the spot. */
+    this.haste = random.pick([world.haste, world.haste, 1]);
+    /** Whether it then goes on with no promise in between. */
+    this.synchronous = random.chance(0.6);
+    /** How often it just returns, whatever faults the scenario would pick. */
+    this.steadiness = world.roomy ? 0.95 : random.pick([0, 0, 0.8]);
     const topics = consumer.match ? { match: "t.*" } : consumer.topics;
     this.subscription = style === "handler"
       ? broker.subscribe(topics, (message) => this.#handle(message), options)
@@ -32,14 +43,21 @@ export class Member {
     this.consumer.members.delete(this);
   }
 
-  async #handle(message) {
+  #handle(message) {
     let running = true;
-    const stopped = () => running && (running = false, this.#running--);
-    message.signal.addEventListener("abort", stopped);
+    const stopped = () => {
+      if (running) this.#running--;
+      running = false;
+    };
+    const finish = (step) => {
+      stopped();
+      if (step === "throw") throw new Error("simulated");
+    };
+    this.world.catchUp();
     const limit = this.options.concurrency ?? Infinity;
     this.world.check(() => assert(++this.#running <= limit, "Too many handlers"));
-    const step = await this.#hold(message, [message]).finally(stopped);
-    if (step === "throw") throw new Error("simulated");
+    const step = this.#hold(message, [message], stopped);
+    return step instanceof Promise ? step.then(finish) : finish(step);
   }
 
   async #read() {
@@ -47,7 +65,8 @@ export class Member {
     if (style === "loop" || style === "batches") {
       const batching = { size: 1 + random.below(4), linger: random.pick([0, 20]) };
       for await (const item of style === "loop" ? subscription : subscription.batches(batching)) {
-        if (await this.#hold(item, style === "loop" ? [item] : [...item]) === "break") break;
+        const step = this.#hold(item, style === "loop" ? [item] : [...item]);
+        if ((step instanceof Promise ? await step : step) === "break") break;
       }
       return;
     }
@@ -56,33 +75,48 @@ export class Member {
         ? await subscription.receive()
         : (await select({ subscription, stop: this.world.signal })).value;
       if (message === undefined) return;
-      await this.#hold(message, [message]);
+      const step = this.#hold(message, [message]);
+      if (step instanceof Promise) await step;
     }
   }
 
-  /** Resolves with how the code that holds `item` carries on. */
-  #hold(item, messages) {
+  /** Returns how the code that holds `item` carries on, or a promise of that. */
+  #hold(item, messages, onAbort = () => {}) {
     const { world, consumer, style, options } = this;
-    const { signal } = messages[0];
-    const { promise, resolve } = Promise.withResolvers();
+    const [first] = messages;
+    const later = Promise.withResolvers();
+    let step;
+    const resolve = (how) => later.resolve(step ??= how);
     let [open, implied] = [true, false];
     const conclude = (how, delay?) => {
       if (open) messages.forEach((message) => consumer.concluded(message, how, delay));
       open = false;
     };
+    world.catchUp();
     world.check(() => consumer.delivered(messages, world.closed));
     // Returning takes a few microtasks to reach the broker, and a close can come between.
     const imply = (how) => (implied = open, conclude(how));
     const aborted = () => {
-      const closed = signal.reason.name === "BrokerClosedError";
+      onAbort();
+      const closed = first.signal.reason.name === "BrokerClosedError";
       open ||= closed && implied;
       conclude(closed ? "withdrawn" : "fail");
     };
-    if (signal.aborted) aborted();
-    else signal.addEventListener("abort", aborted);
+    const watch = () => {
+      world.unwatched.delete(watch);
+      if (first.signal.aborted) aborted();
+      else first.signal.addEventListener("abort", aborted);
+    };
+    // It was handed over no earlier than when the world was last at rest.
+    const timeout = world.restedAt + (options.ackTimeout ?? Infinity);
+    const inDoubt = () => !this.active || world.closed || Date.now() >= timeout;
+    if (this.watchful || inDoubt()) watch();
+    else world.unwatched.set(watch, inDoubt);
 
     const act = (move) => {
+      world.catchUp();
       world.hands.delete(act);
+      const unwatched = world.unwatched.delete(watch);
       const verdict = (how, give, delay?) => {
         const expected = open;
         conclude(how, delay);
@@ -101,6 +135,8 @@ export class Member {
       } else if (
         move === "throw" && options.ack === "auto" && ["loop", "batches"].includes(style)
       ) {
+        // Leaving the loop gives the message back, before the member counts as gone.
+        if (unwatched) world.unwatched.set(watch, () => true);
         return resolve("break");
       } else if (
         move === "ack" || options.ack === "manual" || style !== "handler" && !this.active
@@ -112,7 +148,9 @@ export class Member {
     world.hands.add(Object.assign(act, { orphans: () => this.active ? 0 : messages.length }));
     // A manual reader goes on to its next message while it still holds this one.
     if (options.ack === "manual" && style !== "handler") resolve("next");
-    if (world.random.chance(world.haste)) world.check(() => act(world.move()));
-    return promise;
+    if (world.random.chance(this.haste)) {
+      world.check(() => act(world.random.chance(this.steadiness) ? "return" : world.move()));
+    }
+    return this.synchronous && step ? step : later.promise;
   }
 }

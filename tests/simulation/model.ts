@@ -4,7 +4,7 @@ import { assert, assertEquals } from "@std/assert";
 
 /** The model of one group, or of a subscription outside any. */
 export class Consumer {
-  /** By payload: `{ attempts, inHand, notBefore, fate, filed }`. */
+  /** By payload: `{ attempts, inHand, notBefore, fate, filed, place }`. */
   messages = new Map();
   /** By partition or key: the newest payload seen, and whether it is unsettled. */
   lanes = new Map();
@@ -29,7 +29,7 @@ export class Consumer {
   delivered(messages, closed) {
     const lane = this.#lane(messages[0]);
     const inBatch = new Set(messages.map(({ payload }) => payload));
-    for (const { topic, payload, attempt } of messages) {
+    for (const { topic, partition, offset, payload, attempt } of messages) {
       const about = `${this.name} got ${payload}, attempt ${attempt}`;
       if (!this.messages.has(payload)) this.messages.set(payload, { attempts: 0, notBefore: 0 });
       const state = this.messages.get(payload);
@@ -53,6 +53,7 @@ export class Consumer {
         lane.last = Math.max(lane.last, payload);
       }
       Object.assign(state, { attempts: attempt, inHand: true, fate: undefined });
+      state.place = `${topic}/${partition}/${offset}`;
     }
   }
 
@@ -106,6 +107,33 @@ export class Consumer {
   }
 }
 
+/**
+ * `publishAll` returns no receipts, so this works them out from the order of the calls. Only the
+ * `ends` of the partitions tell whether the item that a close interrupted was accepted.
+ */
+export function inferReceipts(publishes, ends = new Map()) {
+  const partitionOf = ({ topic, partition }) => `${topic}/${partition}`;
+  const unexplained = new Map(ends);
+  for (const { receipt } of publishes.filter(({ receipt }) => receipt)) {
+    unexplained.set(partitionOf(receipt), unexplained.get(partitionOf(receipt)) - 1);
+  }
+  const next = new Map();
+  for (const publish of publishes) {
+    if (publish.interrupted && !publish.receipt && !publish.refused) {
+      const left = unexplained.get(partitionOf(publish.target));
+      unexplained.set(partitionOf(publish.target), left - 1);
+      if (left > 0) publish.receipt = publish.target;
+      else publish.refused = true;
+    }
+    if (!publish.receipt) continue;
+    const partition = partitionOf(publish.receipt);
+    const offset = next.get(partition) ?? 0;
+    if (publish.target) publish.receipt.offset = offset;
+    next.set(partition, offset + 1);
+  }
+  for (const [partition, end] of ends) assertEquals(end, next.get(partition) ?? 0, partition);
+}
+
 /** Offsets follow the order of the calls, with no gap, and what was refused went nowhere. */
 export function checkPublishes(publishes, consumers) {
   const ends = new Map();
@@ -118,6 +146,9 @@ export function checkPublishes(publishes, consumers) {
     const partition = `${receipt.topic}/${receipt.partition}`;
     assertEquals(receipt.offset, ends.get(partition) ?? 0, `The offset of ${payload}`);
     ends.set(partition, receipt.offset + 1);
+    for (const { messages } of consumers.filter(({ messages }) => messages.has(payload))) {
+      assertEquals(messages.get(payload).place, `${partition}/${receipt.offset}`);
+    }
   }
 }
 

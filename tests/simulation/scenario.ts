@@ -9,10 +9,22 @@ import { range, seeded, seedMathRandom, watchedSignal } from "../support/data.ts
 import { tempDir } from "../support/process.ts";
 import { track, turns } from "../support/waiting.ts";
 import { Member, STYLES } from "./member.ts";
-import { checkBounds, checkPublishes, Consumer } from "./model.ts";
+import { checkBounds, checkPublishes, Consumer, inferReceipts } from "./model.ts";
 
 const STEPS = 120;
 const TOPICS = ["t.a", "t.b"];
+const KEYS = ["hot", "hot", "a", "b"];
+/** How many long bursts a run with large capacities has. */
+const BURSTS = 3;
+
+/** By partition count and key, where a message goes. `publishAll` does not tell. */
+const PARTITION_OF = new Map();
+for (const partitions of range(3, 1)) {
+  await using broker = new Broker({ defaults: { partitions } });
+  for (const key of KEYS) {
+    PARTITION_OF.set(`${partitions}/${key}`, (await broker.publish("t", 0, { key })).partition);
+  }
+}
 
 /** `engine` makes the engine of each broker, if it is a durable one. Gives the deliveries seen. */
 export async function simulate(seed, engine?) {
@@ -38,8 +50,15 @@ class World {
   consumers = [];
   /** How to go on with each message that a member holds. */
   hands = new Set();
+  /** From how to read each signal that is still unread, to whether it may have been aborted. */
+  unwatched = new Map();
+  restedAt = Date.now();
   calm = false;
   closed = false;
+  /** The `publishAll` calls under way, by their controllers. */
+  #streams = new Set();
+  #bursts = 0;
+  #moves = 0;
   #pending = [];
   #failures = [];
   #watched = watchedSignal();
@@ -47,11 +66,14 @@ class World {
 
   constructor(random, time, engine) {
     Object.assign(this, { random, time, engine, haste: random.pick([0, 0.5, 0.9]) });
+    // A log may free its memory in steps, which only long partitions and bursts get to.
+    this.roomy = random.chance(0.15);
+    if (this.roomy) this.haste = random.pick([0.8, 0.95]);
     const topic = () => ({
-      capacity: 1 + random.below(6),
+      capacity: this.roomy ? 30 + random.below(70) : 1 + random.below(6),
       partitions: 1 + random.below(3),
       maxWaiting: random.pick([0, 3, 1000]),
-      retention: random.pick([undefined, { messages: 1 + random.below(4) }]),
+      retention: random.pick([undefined, { messages: 1 + random.below(this.roomy ? 50 : 4) }]),
     });
     this.options = {
       topics: Object.fromEntries(TOPICS.map((name) => [name, topic()])),
@@ -80,6 +102,12 @@ class World {
     this.#pending.push(track(promise.catch(excused)));
   }
 
+  /** Tells the model of the attempts that have ended unwatched, before it is consulted. */
+  catchUp() {
+    this.#moves++;
+    for (const [watch, inDoubt] of this.unwatched) if (inDoubt()) watch();
+  }
+
   move() {
     if (this.calm) return "return";
     return this.random.pick(["return", "return", "ack", "ack", "nack", "throw", "dead", "pluck"]);
@@ -87,6 +115,7 @@ class World {
 
   #hear(event) {
     if (event.type === "error") throw event.error;
+    this.catchUp();
     const name = event.subscription ?? event.letter?.subscription;
     const consumer = this.consumers.find((consumer) => consumer.name === name);
     if (event.type === "skip") consumer.skipped += event.count;
@@ -95,12 +124,16 @@ class World {
 
   async #settle() {
     // On a file each commit can let the next publish in, so it goes on while any gets through.
+    // So it does for a `publishAll`, which may also pause for a turn after each wait.
     const open = () => this.publishes.filter(({ receipt, refused }) => !receipt && !refused).length;
     for (let moving = true; moving;) {
-      const before = open();
-      await turns(this.engine ? 3 : 2);
-      moving = this.engine && open() !== before;
+      const streaming = this.#streams.size > 0;
+      const progress = () => `${open()} ${this.publishes.length} ${streaming && this.#moves}`;
+      const before = progress();
+      await turns((this.engine ? 3 : 2) + (streaming ? 1 : 0));
+      moving = (this.engine || streaming) && progress() !== before;
     }
+    this.restedAt = Date.now();
     if (this.#failures.length > 0) throw this.#failures[0];
   }
 
@@ -108,19 +141,68 @@ class World {
     return this.consumers.filter((c) => !c.deleted && (c.options.group || c.members.size > 0));
   }
 
-  #publish() {
+  #burst() {
+    const { random } = this;
+    const topic = random.pick(TOPICS);
+    const long = this.roomy && this.#live().length > 0 && this.#bursts++ < BURSTS;
+    const count = long ? 40 + random.below(120) : 1 + random.below(8);
+    const keys = random.pick([["hot"], KEYS, undefined]);
+    if (random.chance(0.7)) this.#publishAll(topic, count, keys);
+    else for (const _ of range(count)) this.#publish(topic, keys);
+  }
+
+  /** An item gets its payload when it is pulled, and was accepted if another is asked for. */
+  #publishAll(topic, count, keys) {
+    const { random, publishes } = this;
+    const { partitions } = this.options.topics[topic];
+    if (partitions > 1) keys ??= KEYS;
+    const stop = new AbortController();
+    let last;
+    function* payloads() {
+      for (const _ of range(count)) {
+        const key = keys && random.pick(keys);
+        const target = { topic, partition: PARTITION_OF.get(`${partitions}/${key}`) ?? 0 };
+        last = { payload: publishes.length, stop, key, target };
+        publishes.push(last);
+        yield last.payload;
+        last.receipt = target;
+      }
+    }
+    const options = { key: keys && ((payload) => publishes[payload].key), signal: stop.signal };
+    this.#streams.add(stop);
+    this.broker.publishAll(topic, payloads(), options).then((published) => {
+      this.check(() => assertEquals(published, count, "The count of a publishAll"));
+    }, (error) => {
+      this.#checkRefusal(error, stop);
+      if (!last || last.receipt) return;
+      if (this.closed && error instanceof BrokerClosedError) last.interrupted = true;
+      else last.refused = true;
+    }).finally(() => this.#streams.delete(stop));
+  }
+
+  #checkRefusal(error, stop) {
+    const known = error instanceof TopicFullError || error instanceof BrokerClosedError;
+    if (!known && error !== stop.signal.reason) this.#failures.push(error);
+  }
+
+  /** A `publishAll` is aborted only at rest, when its last item is sure to be waiting. */
+  async #withdraw(stop) {
+    if (this.#streams.has(stop)) await this.#settle();
+    stop?.abort();
+  }
+
+  #publish(topic = this.random.pick(TOPICS), keys = [undefined, ...KEYS]) {
     const { random } = this;
     const stop = new AbortController();
     const publish = { payload: this.publishes.length, stop };
     this.publishes.push(publish);
-    this.broker.publish(random.pick(TOPICS), publish.payload, {
-      key: random.pick([undefined, "hot", "hot", "a", "b"]),
+    this.broker.publish(topic, publish.payload, {
+      key: random.pick(keys),
       wait: !random.chance(0.1),
       signal: random.pick([stop.signal, this.signal]),
     }).then((receipt) => publish.receipt = receipt, (error) => {
       publish.refused = true;
-      const known = error instanceof TopicFullError || error instanceof BrokerClosedError;
-      if (!known && error !== stop.signal.reason) this.#failures.push(error);
+      this.#checkRefusal(error, stop);
     });
   }
 
@@ -166,6 +248,7 @@ class World {
   async #reopen() {
     await this.#settle();
     await this.broker.close({ timeout: 0 });
+    for (const watch of this.unwatched.keys()) watch();
     for (const act of [...this.hands]) act("return");
     await this.#settle();
     for (const consumer of this.consumers) consumer.members.clear(), consumer.reopened();
@@ -176,9 +259,10 @@ class World {
     const { random, broker } = this;
     const consumer = random.pick(this.#live());
     const roll = random.below(100);
-    if (roll < 30) range(1 + random.below(3)).forEach(() => this.#publish());
+    if (roll < 25) range(1 + random.below(3)).forEach(() => this.#publish());
+    else if (roll < 30) this.#burst();
     else if (roll < 65) random.pick([...this.hands])?.(this.move());
-    else if (roll < 69) random.pick(this.publishes.slice(-5))?.stop.abort();
+    else if (roll < 69) await this.#withdraw(random.pick(this.publishes.slice(-5))?.stop);
     else if (roll < 78) await this.#settle(), this.time.tick(random.pick([5, 30, 60]));
     else if (roll < 84 || !consumer) this.#live().length < 4 && await this.#found();
     else if (roll < 89) consumer.options.group && this.#join(consumer);
@@ -210,9 +294,19 @@ class World {
     }
   }
 
+  async #inferReceipts() {
+    if (this.engine && this.closed) return inferReceipts(this.publishes);
+    const { topics } = await this.broker.stats();
+    const ends = topics.flatMap(({ name, partitions }) =>
+      partitions.map(({ end }, partition) => [`${name}/${partition}`, end])
+    );
+    inferReceipts(this.publishes, new Map(ends));
+  }
+
   async #finishCalmly() {
     for (const consumer of this.#live()) if (consumer.members.size === 0) this.#join(consumer);
     await this.#runOut();
+    await this.#inferReceipts();
     checkPublishes(this.publishes, this.consumers);
     for (const consumer of this.#live()) {
       assertEquals(consumer.unsettled(this.publishes), 0, `What ${consumer.name} never settled`);
@@ -227,6 +321,12 @@ class World {
     const { random } = this;
     const owed = this.#live().filter(({ options }) => !this.engine || !options.group);
     await this.#settle();
+    // A closed file has no stats to tell how far a `publishAll` got.
+    while (this.engine && this.#streams.size > 0) {
+      const [stop] = this.#streams;
+      stop.abort();
+      await this.#settle();
+    }
     // Members that have left may still hold messages, which the model no longer counts.
     const orphans = [...this.hands].reduce((sum, act) => sum + act.orphans(), 0);
     this.closed = true;
@@ -236,6 +336,7 @@ class World {
     this.time.tick(random.pick([0, 40]));
     await this.#runOut();
     assertEquals(closing.state, "resolved");
+    await this.#inferReceipts();
     const lost = owed.reduce((sum, consumer) => sum + consumer.unsettled(this.publishes), 0);
     const { abandoned } = closing.value;
     assert(abandoned >= lost, `${lost} were lost, and ${abandoned} reported`);
