@@ -22,3 +22,15 @@ export function refuseOtherVersion(value: unknown, key: symbol, action: string):
     }
   }
 }
+
+/** Has `instanceof` accept such errors from every copy of this version. */
+export function shareAcrossCopies(Class: { prototype: Error }, name: string): void {
+  const brand = sharedSymbol(name);
+  Object.defineProperty(Class.prototype, brand, {});
+  Object.defineProperty(Class, Symbol.hasInstance, {
+    value(this: typeof Class, value: object): boolean {
+      if (this === Class) return brand in Object(value);
+      return Object.prototype.isPrototypeOf.call(this.prototype, value); // A user's subclass.
+    },
+  });
+}

@@ -31,6 +31,7 @@ export function assemble(options: BrokerOptions): Parts {
     nextTurn,
     watch: (wait) => monitor.watch(wait),
     report: (error) => monitor.report(error),
+    clones: (topic) => topics.clones(topic),
     reads: (subscription, topic) => consumers.reads(subscription, topic),
     redrive(letter): boolean {
       const assignment = consumers.findAssignment(letter.subscription, letter.entry.topic);

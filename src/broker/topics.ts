@@ -2,6 +2,7 @@ import { cannot, check } from "../base/check.ts";
 import { Place, Queue } from "../base/queue.ts";
 import { NAME } from "../base/rules.ts";
 import type { Assignment } from "../delivery/assignment.ts";
+import { changesOf } from "../storage/config.ts";
 import type { Store, Topic } from "../storage/engine.ts";
 import { NameIndex } from "./name_index.ts";
 import { defaultsOf, type Settings, settingsOf } from "./options.ts";
@@ -58,6 +59,11 @@ export class Topics {
 
   find(name: string): TopicHandle | undefined {
     return this.#open.get(name);
+  }
+
+  clones(name: string): boolean {
+    const settings = this.#open.get(name)?.settings ?? this.#configured.get(name) ?? this.#defaults;
+    return changesOf(settings).clone === true;
   }
 
   /** The names of the topics, open or stored, that a pattern matches. */

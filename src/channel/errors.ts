@@ -1,3 +1,5 @@
+import { shareAcrossCopies } from "../base/copies.ts";
+
 /** A send found its channel closed, or a receive found it closed and drained. */
 export class ChannelClosedError extends Error {
   /** The value that was not sent. Absent when a receive failed. */
@@ -10,6 +12,8 @@ export class ChannelClosedError extends Error {
     if (unsent.length > 0) this.value = unsent[0];
   }
 }
+
+shareAcrossCopies(ChannelClosedError, "ChannelClosedError");
 
 export function closedToSender(value: unknown): ChannelClosedError {
   return new ChannelClosedError("Cannot send to a closed channel", value);

@@ -171,6 +171,8 @@ export interface Host {
   report(error: unknown): void;
   /** Resolves on the event loop's next turn, with whether delivery was paused to allow it. */
   nextTurn(): Promise<boolean>;
+  /** Whether the topic has `clone: true`, which is never stored. */
+  clones(topic: string): boolean;
   /** Whether a subscription of that name on that topic lives in this broker. */
   reads(subscription: string, topic: string): boolean;
   /** Hands a letter to its subscription. Returns `false` unless that lives in this broker. */

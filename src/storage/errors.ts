@@ -1,5 +1,5 @@
 import { cannot } from "../base/check.ts";
-import { sharedSymbol } from "../base/copies.ts";
+import { shareAcrossCopies } from "../base/copies.ts";
 import { show } from "../base/show.ts";
 
 /** The broker is closed, or closed before the work was done. */
@@ -89,22 +89,10 @@ export class OffsetOutOfRangeError extends Error {
   }
 }
 
-/** Has `instanceof` accept the errors of an engine that came from another copy of this version. */
-function shareAcrossCopies(Class: { prototype: Error }, name: string): void {
-  const brand = sharedSymbol(name);
-  Object.defineProperty(Class.prototype, brand, {});
-  Object.defineProperty(Class, Symbol.hasInstance, {
-    value(this: typeof Class, value: object): boolean {
-      if (this === Class) return brand in Object(value);
-      return Object.prototype.isPrototypeOf.call(this.prototype, value); // A user's subclass.
-    },
-  });
-}
-
-shareAcrossCopies(BrokerClosedError, "closed");
-shareAcrossCopies(TopicFullError, "full");
-shareAcrossCopies(InvalidPayloadError, "invalid");
-shareAcrossCopies(OffsetOutOfRangeError, "range");
+shareAcrossCopies(BrokerClosedError, "BrokerClosedError");
+shareAcrossCopies(TopicFullError, "TopicFullError");
+shareAcrossCopies(InvalidPayloadError, "InvalidPayloadError");
+shareAcrossCopies(OffsetOutOfRangeError, "OffsetOutOfRangeError");
 
 export function brokerClosed(action: string, subject?: string): BrokerClosedError {
   return new BrokerClosedError(`${cannot(action, subject)}: the broker is closed`);

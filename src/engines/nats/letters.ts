@@ -94,13 +94,13 @@ export class NatsLetters implements LetterStore {
   async #load(
     { subscription, error, attempts, failedAt, key, headers, ...receipt }: Stored,
   ): Promise<Letter | undefined> {
-    const { records, codec } = this.#shared;
+    const { records, codec, host } = this.#shared;
     const encoded = await records.get(`payload.${keyOf(receipt.topic, subscription, receipt.id)}`);
     if (encoded === undefined) return undefined; // Another broker has just removed it.
     const entry = decode(
       { ...receipt, key, headers: Object.freeze(headers), encoded },
       codec,
-      false,
+      host.clones(receipt.topic),
     );
     return { entry, subscription, error: unpackThrown(error), attempts, failedAt };
   }

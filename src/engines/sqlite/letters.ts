@@ -5,7 +5,7 @@ import type { Letter } from "../../storage/entry.ts";
 import { contentOf, type ContentRow, type Exact, fromExact, toExact } from "./schema.ts";
 import type { SqliteStore } from "./store.ts";
 
-const TWIN = "FROM letters WHERE message_id = ? AND subscription = ?";
+const BY_KEY = "FROM letters WHERE message_id = ? AND subscription = ?";
 
 const COLUMNS = `message_id, subscription, topic, number, attempts, failed_at, error,
   offset, timestamp, key, headers, payload`;
@@ -34,26 +34,31 @@ export class SqliteLetters implements LetterStore {
   put(letter: Letter, capacity: number): boolean {
     const { db, writer } = this.#store;
     const { entry } = letter;
-    const count = this.count() +
-      (db.read(() => db.get(`SELECT 1 ${TWIN}`, ...keyOf(letter))) ? 0 : 1);
-    if (count > Math.max(capacity, this.count())) return false;
+    const before = this.count();
+    const replaces = db.read(() => db.get(`SELECT 1 ${BY_KEY}`, ...keyOf(letter))) !== undefined;
+    if (!replaces && before >= capacity) return false;
     writer.commit(() =>
       db.run(
         "REPLACE INTO letters VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         ...keyOf(letter),
-        ...[toExact(entry.topic), entry.partition, entry.offset, entry.timestamp],
-        ...[letter.attempts, letter.failedAt, JSON.stringify(packThrown(letter.error))],
+        toExact(entry.topic),
+        entry.partition,
+        entry.offset,
+        entry.timestamp,
+        letter.attempts,
+        letter.failedAt,
+        JSON.stringify(packThrown(letter.error)),
         entry.key === undefined ? null : toExact(entry.key),
         encodeHeaders(entry.headers),
         entry.encoded!,
       )
     );
-    this.#count = count;
+    this.#count = replaces ? before : before + 1;
     return true;
   }
 
   list({ id, topic, subscription }: DeadLetterFilter, limit: number): Letter[] {
-    const { db, codec } = this.#store;
+    const { db, codec, host } = this.#store;
     const terms = Object.entries({ message_id: id, topic, subscription })
       .filter((term): term is [string, string] => term[1] !== undefined);
     const where = terms.map(([column]) => `AND ${column} = ?`).join(" ");
@@ -62,8 +67,9 @@ export class SqliteLetters implements LetterStore {
     return db.read(() =>
       db.tuples<Row>(sql, ...values).map((row) => {
         const [id, subscription, topic, partition, attempts, failedAt, error, ...content] = row;
+        const stored = contentOf(content, id, fromExact(topic), partition);
         return {
-          entry: decode(contentOf(content, id, fromExact(topic), partition), codec, false),
+          entry: decode(stored, codec, host.clones(stored.topic)),
           subscription: fromExact(subscription),
           error: unpackThrown(JSON.parse(error)),
           attempts,
@@ -78,7 +84,9 @@ export class SqliteLetters implements LetterStore {
     const { db, writer } = this.#store;
     const before = this.count();
     let deleted = 0;
-    writer.commit(() => letters.forEach((l) => deleted += db.run(`DELETE ${TWIN}`, ...keyOf(l))));
+    writer.commit(() => {
+      for (const letter of letters) deleted += db.run(`DELETE ${BY_KEY}`, ...keyOf(letter));
+    });
     this.#count = before - deleted;
     return deleted;
   }

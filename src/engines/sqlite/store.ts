@@ -14,8 +14,8 @@ export class SqliteStore implements Store {
   readonly db: Database;
   readonly writer: Writer;
   readonly codec: Codec | undefined;
+  readonly host: Host;
   readonly letters: SqliteLetters;
-  readonly #host: Host;
   /** The names of the stored groups. */
   readonly #groups = new Set<string>();
   /** The positions whose reach has to be taken back for a stop to count as clean. */
@@ -28,13 +28,13 @@ export class SqliteStore implements Store {
     this.writer = new Writer(db, host);
     this.codec = codec;
     this.letters = new SqliteLetters(this);
-    this.#host = host;
+    this.host = host;
   }
 
   topic(name: string, stated: StatedConfig): Topic {
     // After a failed commit the file is behind, and may still have a topic that is deleted.
     if (this.writer.behind) this.writer.commit();
-    return this.db.read(() => new SqliteTopic(this, name, stated, this.#host));
+    return this.db.read(() => new SqliteTopic(this, name, stated));
   }
 
   topicNames(prefix: string): string[] {
@@ -113,7 +113,7 @@ export class SqliteStore implements Store {
     try {
       this.db.close();
     } catch (cause) {
-      this.#host.report(this.db.failure("close", cause));
+      this.host.report(this.db.failure("close", cause));
     }
   }
 }

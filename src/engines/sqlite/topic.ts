@@ -5,7 +5,7 @@ import {
   type StatedConfig,
   type TopicConfig,
 } from "../../storage/config.ts";
-import type { Host, StartPosition, Subscriber } from "../../storage/engine.ts";
+import type { StartPosition, Subscriber } from "../../storage/engine.ts";
 import type { Entry } from "../../storage/entry.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
@@ -34,7 +34,7 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
   #conflict: RangeError | undefined;
 
   /** Reads what is stored of it, and changes nothing. */
-  constructor(store: SqliteStore, name: string, stated: StatedConfig, host: Host) {
+  constructor(store: SqliteStore, name: string, stated: StatedConfig) {
     const exact = toExact(name);
     const row = store.db.get<Row>(
       `SELECT epoch, created, partitions, capacity, retain_messages AS retainMessages,
@@ -42,7 +42,7 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
       exact,
     );
     const stored = row && Object.fromEntries(STORED.map((key) => [key, row[key] ?? Infinity]));
-    super(name, { ...DEFAULT_CONFIG, ...stored, created: row?.created === 1 }, host);
+    super(name, { ...DEFAULT_CONFIG, ...stored, created: row?.created === 1 }, store.host);
     this.store = store;
     this.exact = exact;
     this.epoch = row?.epoch ?? randomToken();
