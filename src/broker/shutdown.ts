@@ -3,7 +3,7 @@ import { after } from "../channel/cases.ts";
 import { select } from "../channel/select.ts";
 import { Barrier } from "../delivery/barrier.ts";
 import type { Member } from "../delivery/member.ts";
-import { Delivery } from "../delivery/message.ts";
+import { Message } from "../delivery/message.ts";
 import { PullMember } from "../delivery/pull_member.ts";
 import { BrokerClosedError } from "../storage/errors.ts";
 import { Drain } from "./drain.ts";
@@ -61,20 +61,20 @@ export class Shutdown {
     const stays = (member: Member) => member.active && !member.attended && !store.durable;
     const members = [...context.members];
     const staying = members.filter(stays);
-    let abandoned: Delivery[] = [];
+    let abandoned: Message[] = [];
     context.close(() => {
       abandoned = this.#stop(members.filter((member) => !stays(member)), error);
     });
     for (const member of staying) {
-      for (const lane of member.lanes) lane.stopAckTimer();
+      for (const message of member.open) Message.laneOf(message)!.stopTimer();
       if (!member.bounded) member.endAt(new Barrier(member.consumer, "end"));
     }
     // Last, since abort listeners are user code.
-    for (const delivery of abandoned) Delivery.abort(delivery, error);
+    for (const message of abandoned) Message.abort(message, error);
   }
 
-  /** Ends `members` and publishers, and reports what is lost. Returns the deliveries to abort. */
-  #stop(members: Member[], error: Error): Delivery[] {
+  /** Ends `members` and publishers, and reports what is lost. Returns the messages to abort. */
+  #stop(members: Member[], error: Error): Message[] {
     const { context, store, publisher } = this.#parts;
     // A group's label changes as its members end.
     const labels = new Map([...context.consumers].map((consumer) => [consumer, consumer.label]));
@@ -83,7 +83,7 @@ export class Shutdown {
       .map(({ name, inFlight }) => [name, inFlight]);
     for (const member of members) member.stopWaiting();
     publisher.close();
-    const deliveries = members.flatMap((member) => member.abandon());
+    const messages = members.flatMap((member) => member.abandon());
     for (const member of members) {
       const cutShort = member instanceof PullMember && member.consumer.lag > 0;
       member.end(cutShort ? { error } : undefined);
@@ -95,6 +95,6 @@ export class Shutdown {
       if (!consumer.grouped || !store.durable) losses.push([label, consumer.lag]);
     }
     this.#abandoned = context.monitor.abandoned(losses);
-    return deliveries;
+    return messages;
   }
 }

@@ -39,6 +39,11 @@ export class Assignment implements Subscriber {
     return this.#unreadAtClose !== undefined;
   }
 
+  /** Whether any member could still take its messages. */
+  get served(): boolean {
+    return !this.closed && this.consumer.hasMembers;
+  }
+
   redrive(letter: Letter): void {
     this.#redrives ??= new RedriveSource(this);
     this.#redrives.add(letter);
@@ -94,7 +99,9 @@ export class Assignment implements Subscriber {
     this.#inFlight += change;
   }
 
+  /** They are no longer in flight. */
   countAcknowledged(count: number): void {
+    this.#inFlight -= count;
     this.#unsettled -= count;
     this.#acknowledged += count;
   }

@@ -198,7 +198,7 @@ export class Consumer implements GroupSpec {
   }
 
   stopSleepers(): void {
-    for (const lane of itemsOf(this.#sleepers)) lane.stopSleeping();
+    for (const lane of itemsOf(this.#sleepers)) lane.stopTimer();
   }
 
   // Waiting for progress.

@@ -1,7 +1,7 @@
 import { pace, SETTLED } from "../base/pace.ts";
 import { itemsOf, sizeOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
 import { type Failure, Member } from "./member.ts";
-import { Delivery, type Message } from "./message.ts";
+import { Message } from "./message.ts";
 import type { Handler } from "./types.ts";
 
 const KEY_CONCURRENCY = 16;
@@ -11,7 +11,7 @@ const BURST = 16;
 /** A member that calls a handler. */
 export class HandlerMember extends Member {
   /** The messages whose handlers have neither returned nor timed out. */
-  #running: SmallSet<Delivery>;
+  #running: SmallSet<Message>;
   /** Ends the wait of `run`. */
   #resume: (() => void) | undefined;
   /** Whether `run` waits for a handler to return, rather than for a lane. */
@@ -37,7 +37,7 @@ export class HandlerMember extends Member {
         this.#full = sizeOf(this.#running) >= (concurrency ?? (consumer.partitions || 1));
         const message = this.#full ? undefined : this.take(undefined);
         if (message === undefined) break;
-        this.#call(handler, message as Message);
+        this.#call(handler, message);
       } while (++calls < BURST && !consumer.ready.empty && (turn = pace()) === undefined);
 
       if (calls > 0) {
@@ -50,7 +50,7 @@ export class HandlerMember extends Member {
   }
 
   #call(handler: Handler, message: Message): void {
-    this.#running = withItem(this.#running, message as Delivery);
+    this.#running = withItem(this.#running, message);
     try {
       const result = handler(message) as PromiseLike<unknown> | undefined;
       if (typeof result?.then !== "function") return this.#returned(message);
@@ -68,24 +68,22 @@ export class HandlerMember extends Member {
   }
 
   #returned(message: Message): void {
-    const lane = Delivery.laneOf(message);
-    if (!this.policy.manual) lane.ack(message);
-    else if (!this.active) lane.giveBack(message);
+    if (this.policy.manual) this.hold(message);
+    else Message.laneOf(message)?.ack(message);
     this.stopAwaiting(message);
   }
 
   #threw(message: Message, error: unknown): void {
     // The ack stands, and nothing else would ever tell of this error.
-    if (Delivery.wasAcknowledged(message)) this.report(error);
-    Delivery.laneOf(message).nack(message, error);
+    if (Message.wasAcknowledged(message)) this.report(error);
+    Message.laneOf(message)?.nack(message, error);
     this.stopAwaiting(message);
   }
 
-  override stopAwaiting(delivery: Delivery): void {
-    this.#running = withoutItem(this.#running, delivery);
+  override stopAwaiting(message: Message): void {
+    this.#running = withoutItem(this.#running, message);
     if (this.#full) this.wake();
     this.review();
-    this.consumer.changed();
   }
 
   /** By default it runs one handler for each partition. */
@@ -111,7 +109,7 @@ export class HandlerMember extends Member {
     return this.#running !== undefined;
   }
 
-  protected get running(): Delivery[] {
+  protected get current(): Message[] {
     return itemsOf(this.#running);
   }
 

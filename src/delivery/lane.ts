@@ -1,17 +1,10 @@
 // A lane is a run of entries that are handled one at a time: those of a partition, of a key, or the
 // dead letters being redriven. Order comes from there being one delivery per lane, not from locks.
 //
-//   idle             It has no work. Its source will wake it.
-//   ready            It is in its consumer's ready channel, or a member has just received it.
-//   lingering        It has less than a batch, and waits for more entries or for its timer.
-//   in flight        A member has its current delivery.
-//   backing off      Its first entry has failed, and waits for its timer.
-//   dead-lettering   It waits for its dead letters to be stored.
-//
 // Invariants:
-// - `#entries` are read from the source and not settled, oldest first. A delivery covers the first
-//   `#size` of them, and one that fails leaves them where they are.
-// - A delivery is open exactly while it is `#current`. Whatever ends it first stands.
+// - An entry that the lane has read and not settled is in flight, in `#backlog`, or on its way to
+//   the dead-letter store. A delivery that fails puts its entries back at the front.
+// - One message is open exactly while the lane is in flight. Whatever ends it first stands.
 // - Every delivery, however it ends, is followed by `#advance`, which chooses the next state.
 
 import { pace } from "../base/pace.ts";
@@ -21,10 +14,26 @@ import { Countdown, startTimer } from "../base/timer.ts";
 import type { Entry } from "../storage/entry.ts";
 import type { Assignment } from "./assignment.ts";
 import type { Member } from "./member.ts";
-import { attemptOf, BatchDelivery, Delivery, Message } from "./message.ts";
+import { attemptOf, Message } from "./message.ts";
 import { backoff } from "./policy.ts";
 
-type State = "idle" | "ready" | "lingering" | "in flight" | "backing off" | "dead-lettering";
+// The states of a lane.
+
+/** It waits to be woken, which its source does when there is work. */
+const IDLE = 0;
+/** It is in its consumer's ready channel, or a member has just received it from there. */
+const READY = 1;
+/** It has less than a batch, and waits for more entries or for its timer. */
+const LINGERING = 2;
+/** A member has its message. */
+const IN_FLIGHT = 3;
+/** Its first entry has failed, and waits for its timer. */
+const BACKING_OFF = 4;
+/** It waits for its dead letters to be stored. */
+const DEAD_LETTERING = 5;
+
+/** Shared by the lanes that have no backlog. Nothing is added to it. */
+const NO_ENTRIES: Entry[] = [];
 
 /** Where a lane gets its entries, and reports what becomes of them. */
 export interface Source {
@@ -52,11 +61,10 @@ export class Lane {
   nextReady: Lane | undefined;
   readonly #assignment: Assignment;
   readonly #source: Source;
-  #state: State = "idle";
-  #entries: Entry[] = [];
-  #current: Delivery | undefined;
-  #size = 0;
-  /** Who has the current delivery, or whose batch it lingers for. */
+  #state = IDLE;
+  /** Entries that are to be retried, or are gathering into a batch. Oldest first. */
+  #backlog = NO_ENTRIES;
+  /** Whom it last delivered to, or lingered for. */
   #member: Member | undefined;
   /** How many of its dead letters are not stored yet. */
   #letters = 0;
@@ -70,187 +78,196 @@ export class Lane {
     this.#source = source;
   }
 
-  get current(): Delivery | undefined {
-    return this.#current;
-  }
-
-  /** How many messages are in flight. */
-  get size(): number {
-    return this.#size;
-  }
-
   // From idle to in flight.
 
   /** There may be new entries, or a reason to stop lingering. */
   wake(): void {
-    if (this.#state === "idle" || this.#state === "lingering") this.#enqueue();
+    if (this.#state === IDLE || this.#state === LINGERING) this.#enqueue();
   }
 
   #enqueue(): void {
-    this.#state = "ready";
+    this.#state = READY;
     this.#assignment.consumer.ready.send(this);
   }
 
-  /** Hands a message or a batch to the member that has received the lane, if one is due. */
-  deliver(member: Member, batching: Batching | undefined): Delivery | undefined {
-    if (this.#assignment.closed || this.#entries.length === 0 && !this.#read()) {
-      this.#state = "idle";
+  /** Hands a message, or a batch, to the member that has received the lane, if one is due. */
+  deliver(member: Member, batching: Batching | undefined): Message | undefined {
+    const entry = this.#assignment.closed ? undefined : this.#next();
+    if (entry === undefined) {
+      this.#state = IDLE;
       return undefined;
     }
-    const entries = this.#entries;
-    const first = entries[0]!;
-    if (first.spent !== undefined && !this.#mayRetry(member, first.spent)) return undefined;
-    const size = batching === undefined ? 1 : this.#gather(member, batching);
-    if (size === 0) return undefined;
+    if (entry.spent !== undefined && !this.#mayRetry(member, entry)) return undefined;
+    if (batching !== undefined) return this.#deliverBatch(member, entry, batching);
+    this.#source.delivered(entry);
+    return this.#begin(member, new Message(this, entry, entry), 1);
+  }
 
+  #next(): Entry | undefined {
+    return this.#backlog.length > 0 ? this.#backlog.shift() : this.#source.next();
+  }
+
+  #begin(member: Member, message: Message, size: number): Message {
     if (this.#delay !== undefined) this.#clearDelay();
-    this.#state = "in flight";
+    this.#state = IN_FLIGHT;
     this.#member = member;
-    this.#size = size;
     this.#assignment.countInFlight(size);
-    for (let i = 0; i < size; i++) this.#source.delivered(entries[i]!);
-    if (member.policy.ackTimeout !== Infinity) this.#startAckTimer(member);
-    return this.#current = batching === undefined
-      ? new Message(this, first)
-      : new BatchDelivery(this, entries, size);
+    if (member.policy.ackTimeout !== Infinity) this.#startAckTimer(member, message);
+    return message;
   }
 
-  #read(): boolean {
-    const entry = this.#source.next();
-    if (entry === undefined) return false;
-    this.#entries.push(entry);
-    return true;
-  }
-
-  /** Whether the first entry, which has failed before, may go now. If not, it changes state. */
-  #mayRetry(member: Member, spent: number): boolean {
-    if (spent < member.policy.retry.maxAttempts) return !this.#sleep("backing off");
+  /** Whether an entry that has failed before may go now. If not, the lane deals with it. */
+  #mayRetry(member: Member, entry: Entry): boolean {
+    const spent = entry.spent!;
+    if (spent < member.policy.retry.maxAttempts) {
+      if (!this.#sleep(BACKING_OFF)) return true;
+      this.#putBack([entry]);
+      return false;
+    }
     // It is out of attempts already: by crashes, by another member's limit, or being undecodable.
     // No user code runs between such entries, so the lane itself lets the event loop turn.
     const turn = pace();
     if (turn === undefined) {
       this.#clearDelay();
-      const entry = this.#entries.shift()!;
       this.#toDeadLetters([entry], member, entry.error, spent);
-      this.#advance();
+      this.#resume();
     } else {
-      this.#state = "idle";
+      this.#putBack([entry]);
+      this.#state = IDLE;
       turn.then(() => this.wake());
     }
     return false;
   }
 
-  /**
-   * Returns the size of the batch, or 0 if it lingers. All of a batch are at the same attempt, and
-   * one that has failed is never topped up.
-   */
-  #gather(member: Member, { size, linger }: Batching): number {
-    const entries = this.#entries;
-    const { spent, timestamp } = entries[0]!;
+  #putBack(entries: Entry[]): void {
+    this.#backlog = entries.concat(this.#backlog);
+  }
+
+  /** All of a batch are at the same attempt, and one that has failed is never topped up. */
+  #deliverBatch(member: Member, first: Entry, { size, linger }: Batching): Message | undefined {
+    const { spent } = first;
+    const entries = [first].concat(this.#backlog);
     let count = 1;
     while (count < size) {
-      if (count === entries.length && (spent !== undefined || !this.#read())) break;
-      if (entries[count]!.spent !== spent) return count;
+      if (count === entries.length) {
+        const entry = spent === undefined ? this.#source.next() : undefined;
+        if (entry === undefined) break;
+        entries.push(entry);
+      }
+      if (entries[count]!.spent !== spent) break;
       count++;
     }
-    if (count === size || spent !== undefined || linger === 0) return count;
-    if (this.#source.urgent || this.#assignment.consumer.draining) return count;
-    if (this.#member !== member) {
-      // Of several members that have come for it, the least patient decides.
-      const age = Math.max(0, Date.now() - timestamp);
+    const mayGrow = count < size && count === entries.length && spent === undefined;
+    if (mayGrow && this.#linger(member, linger, first)) {
+      this.#backlog = entries;
+      return undefined;
+    }
+    this.#backlog = entries.splice(count);
+    for (const entry of entries) this.#source.delivered(entry);
+    return this.#begin(member, new Message(this, first, entries), count);
+  }
+
+  /** Returns whether the lane waits for a fuller batch. */
+  #linger(member: Member, linger: number, first: Entry): boolean {
+    if (linger === 0 || this.#source.urgent || this.#assignment.consumer.draining) return false;
+    if (this.#delay === undefined || this.#member !== member) {
+      // Of several members that have come for the batch, the least patient decides.
+      const age = Math.max(0, Date.now() - first.timestamp);
       const left = Math.min(linger - age, this.#delay?.left ?? Infinity);
-      this.#stopTimer();
+      this.#cancelTimer();
       this.#delay = new Countdown(left);
       this.#member = member;
     }
-    return this.#sleep("lingering") ? 0 : count;
+    return this.#sleep(LINGERING);
   }
 
-  // The ways in which a delivery ends. Each returns `false` if it had ended already.
+  // The ways in which a delivery ends. `message` must be open.
 
-  ack(delivery: Delivery): boolean {
-    if (delivery !== this.#current) return false;
-    const entries = this.#entries;
-    const size = this.#size;
-    const member = this.#endDelivery();
-    for (let i = 0; i < size; i++) this.#source.settled(entries[i]!);
-    if (size === 1 && entries.length === 1) entries.pop();
-    else entries.splice(0, size);
+  ack(message: Message): void {
+    const delivered = Message.close(message);
+    let size = 1;
+    if (Array.isArray(delivered)) {
+      size = delivered.length;
+      for (let i = 0; i < size; i++) this.#source.settled(delivered[i]!);
+    } else {
+      this.#source.settled(delivered);
+    }
     this.#assignment.countAcknowledged(size);
-    return this.#afterDelivery(member);
+    this.#end(message);
   }
 
   /** Retries after `delay` or the backoff, or makes dead letters if no attempt is left. */
-  nack(delivery: Delivery, error: unknown, delay?: number): boolean {
-    return this.#fail(delivery, error, (member, attempt) => {
-      const { retry } = member.policy;
+  nack(message: Message, error: unknown, delay?: number): void {
+    const member = this.#member!;
+    const { retry } = member.policy;
+    this.#fail(message, error, (attempt) => {
       if (attempt >= retry.maxAttempts || !member.isRetriable(error)) return undefined;
       return delay ?? backoff(retry, attempt);
     });
   }
 
-  deadLetter(delivery: Delivery, error: unknown): boolean {
-    return this.#fail(delivery, error, () => undefined);
+  deadLetter(message: Message, error: unknown): void {
+    this.#fail(message, error, () => undefined);
   }
 
   /** Its member has left. To a group that is a failed attempt, without backoff. */
-  giveBack(delivery: Delivery): void {
-    if (delivery !== this.#current) return;
-    const reason = `${show(this.#member!.name)} unsubscribed without settling the message`;
-    this.#fail(delivery, new Error(reason), ({ policy }, attempt) => {
+  giveBack(message: Message): void {
+    const { name, policy } = this.#member!;
+    const reason = `${show(name)} unsubscribed without settling the message`;
+    this.#fail(message, new Error(reason), (attempt) => {
       return attempt < policy.retry.maxAttempts || this.#assignment.closed ? 0 : undefined;
     });
-    Delivery.abort(delivery, new DOMException(reason, "AbortError"));
+    Message.abort(message, new DOMException(reason, "AbortError"));
   }
 
   /** Undoes a delivery, without spending the attempt. */
-  withdraw(delivery: Delivery): void {
-    if (delivery !== this.#current) return;
-    const entries = this.#entries.slice(0, this.#size);
-    const member = this.#endDelivery();
+  withdraw(message: Message): void {
+    const entries = this.#takeBack(message);
     for (const entry of entries) this.#source.failed(entry);
-    this.#afterDelivery(member);
+    this.#putBack(entries);
+    this.#end(message);
   }
 
-  /** Takes one entry out of a batch, which stays in flight. */
-  deadLetterOne(delivery: Delivery, entry: Entry, error: unknown): boolean {
-    const index = delivery === this.#current ? this.#entries.indexOf(entry) : -1;
-    if (index < 0) return false;
-    this.#size--;
+  /** An entry has been taken out of the batch, which stays in flight. */
+  deadLetterOne(entry: Entry, error: unknown): void {
     this.#assignment.countInFlight(-1);
-    this.#toDeadLetters(this.#entries.splice(index, 1), this.#member!, error, attemptOf(entry));
-    return true;
+    this.#toDeadLetters([entry], this.#member!, error, attemptOf(entry));
   }
 
-  /** `delayOf` returns the wait before the next attempt, or `undefined` if there is to be none. */
+  /** `delayAfter` returns the wait before the next attempt, or `undefined` if there is to be none. */
   #fail(
-    delivery: Delivery,
+    message: Message,
     error: unknown,
-    delayOf: (member: Member, attempt: number) => number | undefined,
-  ): boolean {
-    if (delivery !== this.#current) return false;
-    const size = this.#size;
-    const member = this.#endDelivery();
+    delayAfter: (attempt: number) => number | undefined,
+  ): void {
+    const entries = this.#takeBack(message);
     // A batch is empty if every entry has been taken out.
-    if (size > 0) {
-      const attempt = attemptOf(this.#entries[0]!);
-      const delay = delayOf(member, attempt);
-      if (delay === undefined) {
-        this.#toDeadLetters(this.#entries.splice(0, size), member, error, attempt);
-      } else this.#retry(size, member, error, attempt, delay);
+    if (entries.length > 0) {
+      const attempt = attemptOf(entries[0]!);
+      const delay = delayAfter(attempt);
+      if (delay === undefined) this.#toDeadLetters(entries, this.#member!, error, attempt);
+      else this.#retry(entries, error, attempt, delay);
     }
-    return this.#afterDelivery(member);
+    this.#end(message);
   }
 
-  #retry(size: number, member: Member, error: unknown, spent: number, delay: number): void {
+  #takeBack(message: Message): Entry[] {
+    const entries = Message.entriesOf(message);
+    Message.close(message);
+    this.#assignment.countInFlight(-entries.length);
+    return entries;
+  }
+
+  #retry(entries: Entry[], error: unknown, spent: number, delay: number): void {
     const assignment = this.#assignment;
+    const retries = entries.map((entry) => ({ ...entry, spent, error, skipped: 0 }));
+    this.#putBack(retries);
     if (assignment.closed) return;
-    for (let i = 0; i < size; i++) {
-      const entry = this.#entries[i] = { ...this.#entries[i]!, spent, error, skipped: 0 };
+    for (const entry of retries) {
       this.#source.failed(entry);
-      assignment.consumer.context.monitor.retried(member.name, entry, delay);
+      assignment.consumer.context.monitor.retried(this.#member!.name, entry, delay);
     }
-    assignment.countRetried(size);
+    assignment.countRetried(retries.length);
     if (delay > 0) this.#delay = new Countdown(delay);
   }
 
@@ -265,112 +282,102 @@ export class Lane {
         this.#source.settled(entry);
         assignment.countDeadLettered();
         this.#letters--;
-        if (this.#state === "dead-lettering") this.#advance();
+        if (this.#state === DEAD_LETTERING) this.#resume();
       });
     }
   }
 
-  /** Returns the member that had it. */
-  #endDelivery(): Member {
+  // From in flight to whatever comes next.
+
+  #end(message: Message): void {
     const member = this.#member!;
-    member.release(this);
-    this.#assignment.countInFlight(-this.#size);
-    this.#current = this.#member = undefined;
-    this.#size = 0;
-    if (this.#timer !== undefined) this.#stopTimer();
-    return member;
+    if (this.#timer !== undefined) this.#cancelTimer();
+    this.#advance();
+    member.release(message);
   }
 
-  #afterDelivery(member: Member): true {
+  /** Goes on after dead letters that no member is waiting for. */
+  #resume(): void {
     this.#advance();
-    member.review();
-    return true;
+    this.#assignment.consumer.changed();
   }
 
   /** Commits what is settled, and chooses the next state. */
   #advance(): void {
-    const { consumer, closed } = this.#assignment;
     if (this.#letters > 0) {
-      this.#state = "dead-lettering";
-    } else {
-      if (closed || !consumer.hasMembers) this.#handBack();
-      const entries = this.#entries;
-      this.#source.commit(entries.length === 0 ? undefined : entries[0]);
-      this.#schedule();
+      this.#state = DEAD_LETTERING;
+      return;
     }
-    consumer.changed();
+    if (!this.#assignment.served) this.#handBack();
+    const backlog = this.#backlog;
+    this.#source.commit(backlog.length > 0 ? backlog[0] : undefined);
+    this.#schedule();
   }
 
   #schedule(): void {
-    if (this.#assignment.closed || this.#entries.length === 0 && !this.#source.pending()) {
-      this.#state = "idle";
-    } else if (this.#delay === undefined || !this.#sleep("backing off")) {
+    if (this.#assignment.closed || this.#backlog.length === 0 && !this.#source.pending()) {
+      this.#state = IDLE;
+    } else if (this.#delay === undefined || !this.#sleep(BACKING_OFF)) {
       this.#enqueue();
     }
   }
 
   /** The last member has left, or the assignment has closed. */
   rest(): void {
-    if (this.#state === "in flight" || this.#state === "dead-lettering") return;
+    if (this.#state === IN_FLIGHT || this.#state === DEAD_LETTERING) return;
     this.#handBack();
-    this.#stopTimer();
-    if (this.#state !== "ready") this.#schedule();
+    this.#cancelTimer();
+    if (this.#state !== READY) this.#schedule();
   }
 
   #handBack(): void {
-    if (!this.#source.handBack(this.#entries, this.#delay?.left ?? 0)) return;
-    this.#assignment.countRead(-this.#entries.length);
-    this.#entries = [];
+    if (!this.#source.handBack(this.#backlog, this.#delay?.left ?? 0)) return;
+    this.#assignment.countRead(-this.#backlog.length);
+    this.#backlog = NO_ENTRIES;
     this.#clearDelay();
   }
 
   // Timers.
 
   /** Enters `state` until `#delay` is over. Returns `false` if there is nothing to wait for. */
-  #sleep(state: "backing off" | "lingering"): boolean {
+  #sleep(state: typeof BACKING_OFF | typeof LINGERING): boolean {
     const { consumer } = this.#assignment;
     // Without members no timer runs, so that the process can exit. The lane is ready instead, and
     // sleeps for the rest of its delay when a new member receives it.
     if (!this.#delay?.left || !consumer.hasMembers || consumer.context.closed) return false;
     this.#state = state;
     if (this.#timer === undefined) {
-      this.#timer = this.#delay.onEnd(() => this.stopSleeping());
+      this.#timer = this.#delay.onEnd(() => this.stopTimer());
       consumer.addSleeper(this);
     }
     return true;
   }
 
-  /** Stops the timer of a backoff or linger. Whoever receives the lane finds what is left of it. */
-  stopSleeping(): void {
-    this.#stopTimer();
-    if (this.#state === "backing off" || this.#state === "lingering") this.#enqueue();
+  /** A lane that slept becomes ready, and whoever receives it finds what is left of its delay. */
+  stopTimer(): void {
+    this.#cancelTimer();
+    if (this.#state === BACKING_OFF || this.#state === LINGERING) this.#enqueue();
   }
 
   #clearDelay(): void {
-    this.#stopTimer();
-    this.#delay = this.#member = undefined;
+    this.#cancelTimer();
+    this.#delay = undefined;
   }
 
-  #stopTimer(): void {
+  #cancelTimer(): void {
     this.#timer?.cancel();
     this.#timer = undefined;
     this.#assignment.consumer.removeSleeper(this);
   }
 
-  #startAckTimer(member: Member): void {
+  #startAckTimer(member: Member, message: Message): void {
     if (this.#assignment.consumer.context.closed) return;
     const { ackTimeout } = member.policy;
     this.#timer = startTimer(ackTimeout, () => {
-      const delivery = this.#current!;
       const error = new DOMException(`Not acknowledged within ${ackTimeout} ms`, "TimeoutError");
-      this.nack(delivery, error);
-      member.stopAwaiting(delivery);
-      Delivery.abort(delivery, error);
+      this.nack(message, error);
+      member.stopAwaiting(message);
+      Message.abort(message, error);
     });
-  }
-
-  /** The broker has closed, and the current delivery may take as long as it likes. */
-  stopAckTimer(): void {
-    this.#stopTimer();
   }
 }

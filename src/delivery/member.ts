@@ -6,7 +6,7 @@ import type { Blocker } from "../storage/engine.ts";
 import type { Barrier } from "./barrier.ts";
 import type { Consumer } from "./consumer.ts";
 import type { Batching, Lane } from "./lane.ts";
-import { Delivery } from "./message.ts";
+import { Message } from "./message.ts";
 import type { Policy } from "./policy.ts";
 
 /** Boxed, since anything can be thrown. */
@@ -42,8 +42,8 @@ export abstract class Member {
   #active = true;
   /** The lane that it was woken with, and has not looked at yet. */
   #received: Lane | undefined;
-  /** The lanes whose current delivery it has. */
-  #inFlight: SmallSet<Lane>;
+  /** Open messages that user code has moved on from, and that wait for a verdict. */
+  #held: SmallSet<Message>;
   /** `true` once the engine has registered it, and a promise while that takes time. */
   #registration: Promise<void> | boolean = false;
   #ending: Ending | undefined;
@@ -63,13 +63,13 @@ export abstract class Member {
   abstract readonly busy: boolean;
   /** What a stall says of it while it is busy. */
   abstract diagnose(): string;
-  /** The deliveries that user code is at work on, settled or not. */
-  protected abstract readonly running: Delivery[];
+  /** The messages, open or not, that user code has been given and has not moved on from. */
+  protected abstract readonly current: Message[];
   /** A lane has come, or the member has ended. */
   protected abstract wake(): void;
 
-  /** Stops waiting for the user code that was given `delivery`. */
-  stopAwaiting(_delivery: Delivery): void {}
+  /** Stops waiting for the user code that was given `message`. */
+  stopAwaiting(_message: Message): void {}
 
   partitionsChanged(): void {}
 
@@ -80,16 +80,13 @@ export abstract class Member {
   }
 
   /** Receives lanes until one delivers. Returns `undefined` if none is ready. */
-  protected take(batching: Batching | undefined): Delivery | undefined {
+  protected take(batching: Batching | undefined): Message | undefined {
     while (!this.#stopped) {
       const lane = this.#received ?? this.consumer.ready.tryReceive();
       if (lane === undefined) return undefined;
       this.#received = undefined;
-      const delivery = lane.deliver(this, batching);
-      if (delivery !== undefined) {
-        this.#inFlight = withItem(this.#inFlight, lane);
-        return delivery;
-      }
+      const message = lane.deliver(this, batching);
+      if (message !== undefined) return message;
     }
     this.stopWaiting();
   }
@@ -114,24 +111,33 @@ export abstract class Member {
     if (lane !== undefined) ready.send(lane);
   }
 
-  /** The current delivery of `lane` is ending. */
-  release(lane: Lane): void {
-    this.#inFlight = withoutItem(this.#inFlight, lane);
+  /** User code has moved on from `message`. If it is open, only a verdict can settle it now. */
+  protected hold(message: Message): void {
+    const lane = Message.laneOf(message);
+    if (lane === undefined) return;
+    if (this.#active) this.#held = withItem(this.#held, message);
+    else lane.giveBack(message);
   }
 
-  /** The lanes whose current delivery it has. */
-  get lanes(): Lane[] {
-    return itemsOf(this.#inFlight);
+  /** `message` is no longer open. */
+  release(message: Message): void {
+    if (this.#held !== undefined) this.#held = withoutItem(this.#held, message);
+    this.review();
   }
 
-  /** How many messages it has in flight. */
+  /** The messages that it has in flight. */
+  get open(): Message[] {
+    return [...itemsOf(this.#held), ...this.current.filter(Message.laneOf)];
+  }
+
+  /** How many entries it has in flight. */
   get inFlight(): number {
-    return this.lanes.reduce((sum, { size }) => sum + size, 0);
+    return this.open.reduce((sum, message) => sum + Message.entriesOf(message).length, 0);
   }
 
   /** Whether it has nothing in flight, and no user code is at work. */
   get idle(): boolean {
-    return this.#inFlight === undefined && !this.busy;
+    return !this.busy && this.#held === undefined && !this.current.some(Message.laneOf);
   }
 
   /** What a stall names while it is not idle. It may have left its consumer, which then cannot tell. */
@@ -234,32 +240,32 @@ export abstract class Member {
     ending.barrierWatch?.cancel();
     this.stopWaiting();
     this.consumer.leave(this);
-    this.giveBack();
+    for (const message of this.busy ? itemsOf(this.#held) : this.open) {
+      Message.laneOf(message)?.giveBack(message);
+    }
     this.wake();
     this.review();
   }
 
-  protected giveBack(): void {
-    const running = new Set(this.running);
-    for (const delivery of this.lanes.map((lane) => lane.current!)) {
-      if (!running.has(delivery)) Delivery.laneOf(delivery).giveBack(delivery);
-    }
-  }
-
   /**
    * Takes back all that it has in flight, unspent, and stops waiting for running code. Returns the
-   * deliveries whose signals are to be aborted.
+   * messages whose signals are to be aborted.
    */
-  abandon(): Delivery[] {
-    const deliveries = [...new Set([...this.running, ...this.lanes.map((lane) => lane.current!)])];
-    for (const delivery of deliveries) Delivery.laneOf(delivery).withdraw(delivery);
-    for (const delivery of deliveries) this.stopAwaiting(delivery);
-    return deliveries;
+  abandon(): Message[] {
+    const messages = [...this.current, ...itemsOf(this.#held)];
+    for (const message of messages) Message.laneOf(message)?.withdraw(message);
+    for (const message of messages) this.stopAwaiting(message);
+    return messages;
   }
 
-  /** Once it has ended, sees whether it has finished, and whether it can be forgotten. */
-  review(): void {
-    if (this.#active) return;
+  /** Something has changed that `finished` or a drain may be waiting for. */
+  protected review(): void {
+    if (!this.#active) this.#finish();
+    this.consumer.changed();
+  }
+
+  /** Sees whether a member that has ended has finished, and whether it can be forgotten. */
+  #finish(): void {
     const { consumer, failure } = this;
     if (this.hasFinished) {
       if (failure) this.#outcome.reject(failure.error);
@@ -267,6 +273,5 @@ export abstract class Member {
     }
     // Outside a group, no one else depends on a verdict that has yet to come.
     if (consumer.grouped ? this.idle : !this.busy) consumer.context.members.delete(this);
-    consumer.changed();
   }
 }

@@ -14,55 +14,6 @@ export function attemptOf(entry: Entry): number {
   return (entry.spent ?? 0) + 1;
 }
 
-/** One attempt at a message or a batch. It is open while it is its lane's current delivery. */
-export class Delivery implements Public.Verdicts {
-  readonly #lane: Lane;
-  #controller: AbortController | undefined;
-  #acknowledged = false;
-
-  constructor(lane: Lane) {
-    this.#lane = lane;
-  }
-
-  static laneOf(delivery: Delivery): Lane {
-    return delivery.#lane;
-  }
-
-  /** Whether a call of its own `ack` has settled it. */
-  static wasAcknowledged(delivery: Delivery): boolean {
-    return delivery.#acknowledged;
-  }
-
-  static abort(delivery: Delivery, reason: unknown): void {
-    delivery.#controller ??= new AbortController();
-    delivery.#controller.abort(reason);
-  }
-
-  get signal(): AbortSignal {
-    this.#controller ??= new AbortController();
-    return this.#controller.signal;
-  }
-
-  get ack(): Public.Verdicts["ack"] {
-    return () => {
-      if (!this.#lane.ack(this)) return false;
-      this.#acknowledged = true;
-      return true;
-    };
-  }
-
-  get nack(): Public.Verdicts["nack"] {
-    return (error, options) => {
-      checkOptions(options, NACK_OPTIONS, "nack");
-      return this.#lane.nack(this, error, options?.delay);
-    };
-  }
-
-  get deadLetter(): Public.Verdicts["deadLetter"] {
-    return (error) => this.#lane.deadLetter(this, error);
-  }
-}
-
 type Data = Omit<Public.BatchMessage, "signal" | "deadLetter">;
 
 function copyData(message: { -readonly [Name in keyof Data]: Data[Name] }, entry: Entry): void {
@@ -80,48 +31,122 @@ function copyData(message: { -readonly [Name in keyof Data]: Data[Name] }, entry
 
 export interface Message extends Data {}
 
-export class Message extends Delivery implements Public.Message {
-  constructor(lane: Lane, entry: Entry) {
-    super(lane);
-    copyData(this, entry);
+/**
+ * One attempt at delivering an entry. A batch has one of these too, which the user does not see:
+ * it takes the batch's verdict, and has its signal.
+ */
+export class Message implements Public.Message {
+  /** Set while the message is open: until a verdict, a timeout or its member's leaving. */
+  #lane: Lane | undefined;
+  readonly #delivered: Entry | Entry[];
+  #controller: AbortController | undefined;
+  #acknowledged = false;
+
+  constructor(lane: Lane, first: Entry, delivered: Entry | Entry[]) {
+    this.#lane = lane;
+    this.#delivered = delivered;
+    copyData(this, first);
+  }
+
+  get signal(): AbortSignal {
+    this.#controller ??= new AbortController();
+    return this.#controller.signal;
+  }
+
+  get ack(): Public.Verdicts["ack"] {
+    return () => {
+      const lane = this.#lane;
+      if (lane === undefined) return false;
+      this.#acknowledged = true;
+      lane.ack(this);
+      return true;
+    };
+  }
+
+  get nack(): Public.Verdicts["nack"] {
+    return (error, options) => {
+      checkOptions(options, NACK_OPTIONS, "nack");
+      const lane = this.#lane;
+      lane?.nack(this, error, options?.delay);
+      return lane !== undefined;
+    };
+  }
+
+  get deadLetter(): Public.Verdicts["deadLetter"] {
+    return (error) => {
+      const lane = this.#lane;
+      lane?.deadLetter(this, error);
+      return lane !== undefined;
+    };
+  }
+
+  /** Its lane, if it is open. */
+  static laneOf(message: Message): Lane | undefined {
+    return message.#lane;
+  }
+
+  /** For a batch this is the list itself, from which entries may be taken out. */
+  static entriesOf(message: Message): Entry[] {
+    const delivered = message.#delivered;
+    return Array.isArray(delivered) ? delivered : [delivered];
+  }
+
+  /** From now on it refuses verdicts. Returns its entry, or those of its batch. */
+  static close(message: Message): Entry | Entry[] {
+    message.#lane = undefined;
+    return message.#delivered;
+  }
+
+  /** Whether a call of its own `ack` has settled it. */
+  static wasAcknowledged(message: Message): boolean {
+    return message.#acknowledged;
+  }
+
+  static abort(message: Message, reason: unknown): void {
+    message.#controller ??= new AbortController();
+    message.#controller.abort(reason);
   }
 }
 
-export class BatchDelivery extends Delivery {
-  readonly batch: Public.Batch;
-
-  /** Delivers the first `size` of `entries`. */
-  constructor(lane: Lane, entries: readonly Entry[], size: number) {
-    super(lane);
-    const messages = new Array<BatchMessage>(size);
-    for (let i = 0; i < size; i++) messages[i] = new BatchMessage(this, entries[i]!);
-    // Not enumerable, so that a batch compares and prints as the plain array that it is.
-    this.batch = Object.defineProperties(messages, {
-      ack: { value: this.ack },
-      nack: { value: this.nack },
-      deadLetter: { value: this.deadLetter },
-    }) as unknown as Public.Batch;
-  }
+/** Returns what the user sees of the batch that `whole` stands for. */
+export function batchOf(whole: Message): Public.Batch {
+  const entries = Message.entriesOf(whole);
+  const messages = new Array<BatchMessage>(entries.length);
+  for (let i = 0; i < entries.length; i++) messages[i] = new BatchMessage(whole, entries[i]!);
+  // Not enumerable, so that a batch compares and prints as the plain array that it is.
+  return Object.defineProperties(messages, {
+    ack: { value: whole.ack },
+    nack: { value: whole.nack },
+    deadLetter: { value: whole.deadLetter },
+  }) as unknown as Public.Batch;
 }
 
 interface BatchMessage extends Data {}
 
+// It shares a function with `Message` rather than a base class, which would not be inlined.
 class BatchMessage implements Public.BatchMessage {
-  readonly #delivery: Delivery;
+  readonly #whole: Message;
   readonly #entry: Entry;
 
-  constructor(delivery: Delivery, entry: Entry) {
-    this.#delivery = delivery;
+  constructor(whole: Message, entry: Entry) {
+    this.#whole = whole;
     this.#entry = entry;
     copyData(this, entry);
   }
 
   get signal(): AbortSignal {
-    return this.#delivery.signal;
+    return this.#whole.signal;
   }
 
   get deadLetter(): Public.Verdicts["deadLetter"] {
-    const delivery = this.#delivery;
-    return (error) => Delivery.laneOf(delivery).deadLetterOne(delivery, this.#entry, error);
+    return (error) => {
+      const lane = Message.laneOf(this.#whole);
+      const entries = Message.entriesOf(this.#whole);
+      const index = entries.indexOf(this.#entry);
+      if (lane === undefined || index < 0) return false;
+      entries.splice(index, 1);
+      lane.deadLetterOne(this.#entry, error);
+      return true;
+    };
   }
 }

@@ -1,11 +1,11 @@
 import { cannot } from "../base/check.ts";
 import { SETTLED } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
+import { itemsOf } from "../base/small_set.ts";
 import { type Case, DONE, PENDING, type Waiter } from "../channel/case.ts";
-import type { Lane } from "./lane.ts";
 import type { Loop } from "./loop.ts";
 import { Member } from "./member.ts";
-import { type BatchDelivery, Delivery } from "./message.ts";
+import { batchOf, Message } from "./message.ts";
 
 /**
  * A member that is asked for its messages: by a loop, by `receive`, or as a case of `select`. Each
@@ -14,7 +14,7 @@ import { type BatchDelivery, Delivery } from "./message.ts";
 export class PullMember extends Member implements Case<unknown>, Cancel {
   #loop: Loop<unknown> | undefined;
   /** What was handed out last, until the next is asked for. */
-  #last: Delivery | undefined;
+  #last: Message | undefined;
   #waiter: Waiter<unknown> | undefined;
   /** Whether the waiter is a `select`, which has to be served the moment that a lane comes. */
   #selecting = false;
@@ -34,10 +34,10 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     this.#loop = loop;
     if (last === undefined) return;
     this.#last = undefined;
-    if (!this.policy.manual && Delivery.laneOf(last).ack(last)) return;
-    if (!this.active) this.giveBack();
+    const lane = Message.laneOf(last);
+    if (lane !== undefined && !this.policy.manual) return lane.ack(last);
+    this.hold(last);
     this.review();
-    this.consumer.changed();
   }
 
   ready(): boolean {
@@ -47,10 +47,10 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
   /** Returns a message, a batch, `PENDING` or `DONE`. Throws if the member has failed. */
   poll(): unknown {
     const batching = this.#loop?.batching;
-    const delivery = this.take(batching);
-    if (delivery !== undefined) {
-      this.#last = delivery;
-      return batching === undefined ? delivery : (delivery as BatchDelivery).batch;
+    const message = this.take(batching);
+    if (message !== undefined) {
+      this.#last = message;
+      return batching === undefined ? message : batchOf(message);
     }
     if (this.active) return PENDING;
     if (this.failure) throw this.failure.error;
@@ -97,7 +97,7 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     }
     if (this.#waiter !== waiter) {
       // Taking made room, and a publish that this let in has won the same select.
-      if (this.#last) Delivery.laneOf(this.#last).withdraw(this.#last);
+      if (this.#last) Message.laneOf(this.#last)?.withdraw(this.#last);
     } else if (value === PENDING) {
       this.waitForLane();
     } else {
@@ -107,10 +107,10 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     }
   }
 
-  override release(lane: Lane): void {
-    super.release(lane);
+  override release(message: Message): void {
     // Only a loop is known to be at work until it asks again. Otherwise, let the payload go.
-    if (this.#loop === undefined && this.#last === lane.current) this.#last = undefined;
+    if (this.#loop === undefined && this.#last === message) this.#last = undefined;
+    super.release(message);
   }
 
   isReadBy(loop: Loop<unknown>): boolean {
@@ -120,18 +120,19 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
   /** `loop` is over, or will never start. That unsubscribes, unless another one is reading. */
   leave(loop: Loop<unknown>): void {
     if (this.#loop !== undefined && this.#loop !== loop) return;
+    const last = this.#last;
     this.#loop = this.#last = undefined;
+    if (last) this.hold(last);
     this.end();
-    this.giveBack();
     this.review();
     this.#serve();
   }
 
-  override abandon(): Delivery[] {
-    const deliveries = super.abandon();
+  override abandon(): Message[] {
+    const messages = super.abandon();
     this.#last = undefined;
     this.review();
-    return deliveries;
+    return messages;
   }
 
   get attended(): boolean {
@@ -142,8 +143,8 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     return this.#loop !== undefined && this.#last !== undefined;
   }
 
-  protected get running(): Delivery[] {
-    return this.busy ? [this.#last!] : [];
+  protected get current(): Message[] {
+    return itemsOf(this.#last);
   }
 
   diagnose(): string {

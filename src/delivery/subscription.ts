@@ -11,7 +11,7 @@ import { Barrier } from "./barrier.ts";
 import { HandlerMember } from "./handler_member.ts";
 import { Loop } from "./loop.ts";
 import type { Member } from "./member.ts";
-import { Delivery } from "./message.ts";
+import { Message } from "./message.ts";
 import type { PullMember } from "./pull_member.ts";
 import type * as Public from "./types.ts";
 
@@ -81,7 +81,7 @@ export class SubscriptionHandle implements Public.SubscriptionHandle {
     }
     const unsettled = member.active ? consumer.lag : member.inFlight;
     member.end();
-    for (const delivery of member.abandon()) Delivery.abort(delivery, reason);
+    for (const message of member.abandon()) Message.abort(message, reason);
     if (!consumer.grouped) monitor.abandoned([[this.name, unsettled]]);
   }
 }
