@@ -2,11 +2,11 @@
 
 import type { Cancel } from "../../base/queue.ts";
 import { show } from "../../base/show.ts";
-import { REAL_TIMERS, startTimer } from "../../base/timer.ts";
-import { bytesOf, type Encoded, textOf } from "../codec/codec.ts";
 import { brokerClosed } from "../../storage/errors.ts";
 import { randomToken } from "../../storage/ids.ts";
+import { bytesOf, type Encoded, textOf } from "../codec/codec.ts";
 import type { NatsConnection, NatsHeaders, NatsMessage, NatsSubscription } from "./client.ts";
+import { realNow, startRealTimer } from "./clock.ts";
 
 const TIMEOUT_MS = 2000;
 /** How long to keep trying. A cluster takes up to 10 s to replace a leader. */
@@ -92,7 +92,7 @@ export class Api {
   sleep(ms: number, sooner?: Promise<unknown>): Promise<void> {
     return new Promise((resolve) => {
       const wake = () => (timer.cancel(), this.#sleepers.delete(wake), resolve());
-      const timer = startTimer(ms, wake, REAL_TIMERS);
+      const timer = startRealTimer(ms, wake);
       this.#sleepers.add(wake);
       sooner?.then(wake);
       if (this.#closed) wake();
@@ -139,8 +139,8 @@ export class Api {
     const headers = fields && this.#headers();
     for (const name in fields) headers!.set(name, fields[name]!);
     this.#connection.publish(subject, bytesOf(data), headers ? { reply, headers } : { reply });
-    this.#timer ??= startTimer(TIMEOUT_MS, () => this.#expire(), REAL_TIMERS);
-    const deadline = performance.now() + TIMEOUT_MS;
+    this.#timer ??= startRealTimer(TIMEOUT_MS, () => this.#expire());
+    const deadline = realNow() + TIMEOUT_MS;
     return new Promise((resolve) => this.#pending.set(reply, { deadline, resolve }));
   }
 
@@ -150,11 +150,11 @@ export class Api {
   }
 
   #expire(): void {
-    const now = performance.now();
+    const now = realNow();
     this.#timer = undefined;
     for (const [subject, { deadline }] of this.#pending) {
       if (deadline > now) {
-        this.#timer = startTimer(deadline - now, () => this.#expire(), REAL_TIMERS);
+        this.#timer = startRealTimer(deadline - now, () => this.#expire());
         return;
       }
       this.#settle(subject, undefined);
@@ -172,7 +172,7 @@ export class Api {
         throw new Error("The NATS server has no JetStream: start it with -js");
       }
       if (
-        performance.now() > (giveUp ??= performance.now() + PATIENCE_MS - (reply ? 0 : TIMEOUT_MS))
+        realNow() > (giveUp ??= realNow() + PATIENCE_MS - (reply ? 0 : TIMEOUT_MS))
       ) {
         throw unanswered();
       }

@@ -1,12 +1,12 @@
-import { decode } from "../codec/codec.ts";
-import type { Entry } from "../../storage/entry.ts";
 import type { Cursor, CursorListener, Subscriber } from "../../storage/engine.ts";
-import type { Ticking } from "./scheduler.ts";
+import type { Entry } from "../../storage/entry.ts";
+import { decode } from "../codec/codec.ts";
 import type { NatsMessage } from "./client.ts";
 import { type Delivery, metadataOf } from "./format.ts";
 import type { Partition } from "./partition.ts";
-import type { NatsTopic } from "./topic.ts";
+import type { Ticking } from "./scheduler.ts";
 import type { ConsumerInfo } from "./streams.ts";
+import type { NatsTopic } from "./topic.ts";
 
 /** What the cursors of groups and of lone subscriptions have in common. */
 export abstract class NatsCursor implements Cursor, Ticking {

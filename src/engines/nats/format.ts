@@ -3,8 +3,8 @@
 import { createHash } from "node:crypto";
 import { cannot, isObject } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
-import { bytesOf, type Codec, encode } from "../codec/codec.ts";
 import { type Entry, NO_HEADERS } from "../../storage/entry.ts";
+import { bytesOf, type Codec, encode } from "../codec/codec.ts";
 import type { Fields } from "./api.ts";
 import type { NatsMessage } from "./client.ts";
 

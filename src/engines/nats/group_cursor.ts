@@ -4,6 +4,7 @@
 
 import type { Entry } from "../../storage/entry.ts";
 import type { NatsMessage } from "./client.ts";
+import { realNow } from "./clock.ts";
 import { NatsCursor } from "./cursor.ts";
 import { consumerName, type Delivery, tokenOf } from "./format.ts";
 import { Inbox } from "./inbox.ts";
@@ -106,7 +107,7 @@ export class GroupCursor extends NatsCursor {
     }
     if (lease === undefined) return void this.#request();
     // After a freeze, another member may have it by now.
-    if (performance.now() - lease.at > this.#terms.ackWait / 2) {
+    if (realNow() - lease.at > this.#terms.ackWait / 2) {
       this.handBack(0);
       return void this.#request();
     }
@@ -119,7 +120,7 @@ export class GroupCursor extends NatsCursor {
 
   #request(): void {
     const { shared: { api, scheduler }, stream } = this.topic;
-    this.#pull = performance.now() + PULL_MS + 1000;
+    this.#pull = realNow() + PULL_MS + 1000;
     scheduler.start(this);
     try {
       this.#inbox ??= new Inbox(api, (message, inbox) => this.#hear(message, inbox.closed));
@@ -171,7 +172,7 @@ export class GroupCursor extends NatsCursor {
   settled(): void {
     if (this.#lease === undefined) return;
     const delivery = this.#settled = this.#lease.delivery;
-    this.#quick = performance.now() - this.#lease.at < QUICK_MS;
+    this.#quick = realNow() - this.#lease.at < QUICK_MS;
     this.#lease = undefined;
     this.#confirmed = false;
     this.position = Math.max(this.position, delivery.offset + 1);

@@ -4,6 +4,7 @@
 
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
 import type { NatsMessage } from "./client.ts";
+import { realNow } from "./clock.ts";
 import { type Delivery, deliveryOf } from "./format.ts";
 import type { Partition } from "./partition.ts";
 import type { Shared } from "./shared.ts";
@@ -36,7 +37,7 @@ export class Lease {
   spent = 0;
   error: unknown;
   /** When it came, or once it is taken, when the server last heard of it. */
-  at: number = performance.now();
+  at: number = realNow();
   readonly #terms: Terms;
 
   constructor(message: NatsMessage, terms: Terms) {
@@ -70,7 +71,7 @@ export class Lease {
   async giveBack(delay: number): Promise<void> {
     const { shared: { api, records }, recordKey, log, ackWait } = this.#terms;
     if (this.state === "counting") await this.count();
-    if (performance.now() - this.at > ackWait) return; // It is no longer ours.
+    if (realNow() - this.at > ackWait) return; // It is no longer ours.
     const { delivery: { offset, count, reply }, spent, error } = this;
     const record: Attempts = {
       id: log.ids.at(offset),

@@ -1,13 +1,14 @@
 // Dead letters are shared by all brokers. A letter's payload is kept apart from the rest, so that
 // a message of the largest size still fits.
 
-import { bytesOf, decode, textOf } from "../codec/codec.ts";
-import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
 import type { DeadLetterFilter, LetterStore } from "../../storage/engine.ts";
 import { type Entry, type Letter, type Receipt, receiptOf } from "../../storage/entry.ts";
+import { bytesOf, decode, textOf } from "../codec/codec.ts";
+import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
+import { realNow } from "./clock.ts";
 import { tokenOf } from "./format.ts";
-import type { Shared } from "./shared.ts";
 import { KeyValue } from "./key_value.ts";
+import type { Shared } from "./shared.ts";
 
 /** How long the knowledge that no broker has some subscription is trusted. */
 const ABSENT_MS = 1000;
@@ -121,13 +122,13 @@ export class NatsLetters implements LetterStore {
     const { api, prefix } = this.#shared;
     const wanted = JSON.stringify([letter.subscription, letter.entry.topic]);
     for (const [key, until] of this.#absent) {
-      if (performance.now() > until) this.#absent.delete(key);
+      if (realNow() > until) this.#absent.delete(key);
     }
     if (!this.#absent.has(wanted)) {
       const offer = await api.ask(`${prefix}.redrive`, wanted);
       if (offer?.reply) return (await api.ask(offer.reply, keyOfLetter(letter)))?.data.length === 1;
     }
-    this.#absent.set(wanted, performance.now() + ABSENT_MS);
+    this.#absent.set(wanted, realNow() + ABSENT_MS);
     return false;
   }
 

@@ -7,6 +7,7 @@ import { show } from "../../base/show.ts";
 import type { Entry } from "../../storage/entry.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { NatsMessage, NatsSubscription } from "./client.ts";
+import { realNow } from "./clock.ts";
 import { NatsCursor } from "./cursor.ts";
 import { consumerName, type Delivery, deliveryOf } from "./format.ts";
 import type { State } from "./stream.ts";
@@ -79,7 +80,7 @@ export class LoneCursor extends NatsCursor {
     }
     this.#drop();
     this.consumer = consumer;
-    this.#heardAt = performance.now();
+    this.#heardAt = realNow();
     if (this.closed) return this.close();
     this.log.cursors.add(this);
     scheduler.start(this);
@@ -147,7 +148,7 @@ export class LoneCursor extends NatsCursor {
 
   #hear(message: NatsMessage): void {
     const { reply, headers } = message;
-    this.#heardAt = performance.now();
+    this.#heardAt = realNow();
     if (headers?.code) {
       // A heartbeat, or a request to confirm that the connection keeps up.
       const confirm = reply || headers.get("Nats-Consumer-Stalled");
@@ -227,7 +228,7 @@ export class LoneCursor extends NatsCursor {
   async #recover(): Promise<void> {
     const { shared: { api }, stream, name } = this.topic;
     const info = await consumerInfo(api, stream.name, this.consumer);
-    this.#heardAt = performance.now();
+    this.#heardAt = realNow();
     if (this.closed || info?.delivered.consumer_seq === this.#sequence) return;
     const state = await this.topic.look();
     if (state === undefined || this.closed) return;

@@ -21,12 +21,12 @@
 
 import { check, checkOptions, type Rules } from "../../base/check.ts";
 import { FUNCTION, integer } from "../../base/rules.ts";
-import { CODEC, type Codec } from "../codec/codec.ts";
 import { type Engine, OPEN } from "../../storage/engine.ts";
+import { CODEC, type Codec } from "../codec/codec.ts";
 import { Api } from "./api.ts";
-import { Scheduler } from "./scheduler.ts";
 import type { NatsConnection, NatsHeaders } from "./client.ts";
 import { KeyValue } from "./key_value.ts";
+import { Scheduler } from "./scheduler.ts";
 import { NatsStore } from "./store.ts";
 
 export type { Codec };

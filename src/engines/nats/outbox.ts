@@ -13,10 +13,11 @@ import { randomToken } from "../../storage/ids.ts";
 import type { PendingPublish } from "../../storage/publish_queue.ts";
 import { answerOf, type Api, CODES, PATIENCE_MS, Refused, RETRY_MS, unanswered } from "./api.ts";
 import type { NatsMessage } from "./client.ts";
+import { realNow } from "./clock.ts";
 import { fieldsOf } from "./format.ts";
 import type { Intake } from "./intake.ts";
-import type { NatsTopic } from "./topic.ts";
 import type { Partition } from "./partition.ts";
+import type { NatsTopic } from "./topic.ts";
 
 const ROUND_SIZE = 1024;
 const ROUND_BYTES = 4 * 2 ** 20;
@@ -90,7 +91,7 @@ export class Outbox {
 
   async #run(): Promise<void> {
     for (let giveUp = Infinity; this.#queue.size > 0; this.#topic.changed()) {
-      const start = performance.now();
+      const start = realNow();
       try {
         if (await this.#round()) giveUp = Infinity;
         else if (start > (giveUp = Math.min(giveUp, start + PATIENCE_MS))) throw unanswered();

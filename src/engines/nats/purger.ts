@@ -6,13 +6,13 @@
 // anything that was published after a new subscription became ready.
 
 import type { Cancel } from "../../base/queue.ts";
-import { REAL_TIMERS, startTimer } from "../../base/timer.ts";
 import type { Blocker } from "../../storage/engine.ts";
+import { startRealTimer } from "./clock.ts";
 import type { Partition } from "./partition.ts";
-import type { NatsTopic } from "./topic.ts";
 import type { Shared } from "./shared.ts";
 import type { State } from "./stream.ts";
 import { type ConsumerInfo, floorOf, lagOf, listConsumers } from "./streams.ts";
+import type { NatsTopic } from "./topic.ts";
 
 /** How soon to look again while publishers wait: sooner at first. */
 const [MIN_DELAY_MS, MAX_DELAY_MS] = [2, 200];
@@ -90,7 +90,7 @@ export class Purger {
     this.#timer?.cancel();
     this.#planned = true;
     const sweep = () => this.#shared.scheduler.run(this.sweep().catch(() => {}));
-    this.#timer = startTimer(delay, sweep, REAL_TIMERS);
+    this.#timer = startRealTimer(delay, sweep);
   }
 
   #after(): void {

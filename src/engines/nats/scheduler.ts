@@ -1,7 +1,7 @@
 import type { Cancel } from "../../base/queue.ts";
-import { REAL_TIMERS, startTimer } from "../../base/timer.ts";
 import type { Host } from "../../storage/engine.ts";
 import { type Api, PATIENCE_MS } from "./api.ts";
+import { realNow, startRealTimer } from "./clock.ts";
 
 const TICK_MS = 100;
 
@@ -31,7 +31,7 @@ export class Scheduler {
   start(ticking: Ticking): void {
     if (this.#closed) return;
     this.#ticking.add(ticking);
-    this.#timer ??= startTimer(TICK_MS, () => this.#tick(), REAL_TIMERS);
+    this.#timer ??= startRealTimer(TICK_MS, () => this.#tick());
   }
 
   stop(ticking: Ticking): void {
@@ -40,19 +40,19 @@ export class Scheduler {
 
   #tick(): void {
     const { fault } = this.#api;
-    const now = performance.now();
+    const now = realNow();
     for (const ticking of this.#ticking) fault ? ticking.disconnect(fault) : ticking.tick(now);
     if (fault) this.#ticking.clear();
     this.#timer = this.#ticking.size === 0
       ? undefined
-      : startTimer(TICK_MS, () => this.#tick(), REAL_TIMERS);
+      : startRealTimer(TICK_MS, () => this.#tick());
   }
 
   /** Closing waits for `work`. A failure is reported, but not once for every partition. */
   run(work: Promise<unknown>): Promise<unknown> {
     const done = work.catch((error) => {
-      if (this.#api.fault || performance.now() - this.#reportedAt < PATIENCE_MS) return;
-      this.#reportedAt = performance.now();
+      if (this.#api.fault || realNow() - this.#reportedAt < PATIENCE_MS) return;
+      this.#reportedAt = realNow();
       this.#host.report(error);
     }).finally(() => this.#running.delete(done));
     this.#running.add(done);

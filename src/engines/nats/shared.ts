@@ -1,9 +1,9 @@
-import type { Codec } from "../codec/codec.ts";
 import type { Host } from "../../storage/engine.ts";
+import type { Codec } from "../codec/codec.ts";
 import type { Api } from "./api.ts";
+import type { KeyValue } from "./key_value.ts";
 import type { Scheduler } from "./scheduler.ts";
 import type { NatsTopic } from "./topic.ts";
-import type { KeyValue } from "./key_value.ts";
 
 /** What the parts of one broker's engine share. */
 export interface Shared {

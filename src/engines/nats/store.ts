@@ -1,9 +1,9 @@
 import { cannot } from "../../base/check.ts";
 import type { Cancel } from "../../base/queue.ts";
 import { select } from "../../channel/select.ts";
-import type { Letter } from "../../storage/entry.ts";
-import type { GroupSpec, SharedStorage, Store } from "../../storage/engine.ts";
 import type { StatedConfig } from "../../storage/config.ts";
+import type { GroupSpec, SharedStorage, Store } from "../../storage/engine.ts";
+import type { Letter } from "../../storage/entry.ts";
 import { settingsOf } from "./format.ts";
 import { deleteGroup } from "./groups.ts";
 import { NatsLetters } from "./letters.ts";

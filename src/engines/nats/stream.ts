@@ -1,5 +1,5 @@
-import { randomToken } from "../../storage/ids.ts";
 import { DEFAULT_CONFIG, type TopicConfig } from "../../storage/config.ts";
+import { randomToken } from "../../storage/ids.ts";
 import { type Api, CODES } from "./api.ts";
 import { consumerName, deliveryOf, describe, settingsOf, tokenOf } from "./format.ts";
 import type { Shared } from "./shared.ts";

@@ -1,6 +1,7 @@
 // The JetStream API's streams and consumers, as far as they are used.
 
 import { type Api, CODES, PATIENCE_MS, Refused, RETRY_MS, unanswered } from "./api.ts";
+import { realNow } from "./clock.ts";
 
 export const NANOS_PER_MS = 1e6;
 
@@ -132,7 +133,7 @@ function list<T>(
 }
 
 async function eventually<T>(api: Api, attempt: () => Promise<T | undefined>): Promise<T> {
-  for (const giveUp = performance.now() + PATIENCE_MS; performance.now() < giveUp;) {
+  for (const giveUp = realNow() + PATIENCE_MS; realNow() < giveUp;) {
     const result = await attempt();
     if (result !== undefined) return result;
     await api.sleep(RETRY_MS);

@@ -3,10 +3,10 @@
 import { cannot } from "../../base/check.ts";
 import type { StartPosition, Subscriber } from "../../storage/engine.ts";
 import { isExact, locate, notSingle, startOn } from "../../storage/start.ts";
-import type { NatsTopic } from "./topic.ts";
 import { GroupCursor } from "./group_cursor.ts";
 import { registerGroup } from "./groups.ts";
 import { LoneCursor } from "./lone_cursor.ts";
+import type { NatsTopic } from "./topic.ts";
 
 function isWanted(topic: NatsTopic, subscriber: Subscriber): boolean {
   return topic.subscribers.has(subscriber) && !topic.purger.stopped;

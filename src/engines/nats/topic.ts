@@ -1,24 +1,24 @@
 import { cannot } from "../../base/check.ts";
-import type { Entry } from "../../storage/entry.ts";
-import type { StartPosition, Subscriber, Topic, TopicState } from "../../storage/engine.ts";
-import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import {
   changesOf,
   DEFAULT_CONFIG,
   type StatedConfig,
   type TopicConfig,
 } from "../../storage/config.ts";
+import type { StartPosition, Subscriber, Topic, TopicState } from "../../storage/engine.ts";
+import type { Entry } from "../../storage/entry.ts";
+import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { BaseTopic } from "../../storage/topic.ts";
-import { subscribeAlone, subscribeAsGroup } from "./subscribe.ts";
 import { bodyOf } from "./format.ts";
 import { dropGroupsOf } from "./groups.ts";
 import { Intake } from "./intake.ts";
-import { Purger } from "./purger.ts";
 import { Partition } from "./partition.ts";
-import { shapeOf } from "./stats.ts";
-import type { Shared } from "./shared.ts";
-import { type State, TopicStream } from "./stream.ts";
+import { Purger } from "./purger.ts";
 import { SerialQueue } from "./serial_queue.ts";
+import type { Shared } from "./shared.ts";
+import { shapeOf } from "./stats.ts";
+import { type State, TopicStream } from "./stream.ts";
+import { subscribeAlone, subscribeAsGroup } from "./subscribe.ts";
 
 /** A topic that is a stream. Nothing is known of it until the first call has opened that. */
 export class NatsTopic extends BaseTopic implements Topic {

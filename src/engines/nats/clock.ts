@@ -1,0 +1,19 @@
+// The server runs on real time, so the engine's timeouts and heartbeats have to as well. The global
+// timers and `performance` may be fake even at load, as with Jest's `enableGlobally`, so these come
+// from the runtime's own modules.
+
+import { performance } from "node:perf_hooks";
+import { clearTimeout, setTimeout } from "node:timers";
+import type { Cancel } from "../../base/queue.ts";
+import { startTimer, type Timers } from "../../base/timer.ts";
+
+const TIMERS: Timers = { setTimeout, clearTimeout };
+
+/** Milliseconds on a clock that never goes back. */
+export function realNow(): number {
+  return performance.now();
+}
+
+export function startRealTimer(delay: number, callback: () => void): Cancel {
+  return startTimer(delay, callback, TIMERS);
+}
