@@ -2,11 +2,12 @@
 
 import type { Cancel } from "../../base/queue.ts";
 import { show } from "../../base/show.ts";
+import { select } from "../../channel/select.ts";
 import { brokerClosed } from "../../storage/errors.ts";
 import { randomToken } from "../../storage/ids.ts";
 import { bytesOf, type Encoded, textOf } from "../codec/codec.ts";
 import type { NatsConnection, NatsHeaders, NatsMessage, NatsSubscription } from "./client.ts";
-import { realNow, startRealTimer } from "./clock.ts";
+import { realNow, realTimeout, startRealTimer } from "./clock.ts";
 
 const TIMEOUT_MS = 2000;
 /** How long to keep trying. A cluster takes up to 10 s to replace a leader. */
@@ -67,11 +68,10 @@ export class Api {
   /** By reply subject, oldest first. They share one timer. */
   readonly #pending = new Map<string, Pending>();
   readonly #subscriptions = new Set<NatsSubscription>();
-  readonly #sleepers = new Set<() => void>();
+  readonly #closed = new AbortController();
   #replies: NatsSubscription | undefined;
   #timer: Cancel | undefined;
   #count = 0;
-  #closed = false;
 
   constructor(connection: NatsConnection, headers: () => NatsHeaders) {
     this.#connection = connection;
@@ -84,19 +84,17 @@ export class Api {
 
   /** Why no request can succeed any more, if that is so. */
   get fault(): Error | undefined {
-    if (this.#closed) return brokerClosed("use NATS");
+    if (this.#closed.signal.aborted) return brokerClosed("use NATS");
     return this.#connection.isClosed() ? new Error("The NATS connection is closed") : undefined;
   }
 
-  /** Resolves after `ms`, or as soon as `sooner` does or the broker closes. */
-  sleep(ms: number, sooner?: Promise<unknown>): Promise<void> {
-    return new Promise((resolve) => {
-      const wake = () => (timer.cancel(), this.#sleepers.delete(wake), resolve());
-      const timer = startRealTimer(ms, wake);
-      this.#sleepers.add(wake);
-      sooner?.then(wake);
-      if (this.#closed) wake();
-    });
+  /**
+   * Resolves after `ms`, or as soon as `sooner` does or the broker closes. Under load it may take
+   * one more turn of the event loop, so it is not for the path that every message takes.
+   */
+  async sleep(ms: number, sooner?: Promise<unknown>): Promise<void> {
+    const closed = this.#closed.signal;
+    await select({ closed, sooner, elapsed: realTimeout(ms) }, { priority: true });
   }
 
   newInbox(): string {
@@ -188,9 +186,8 @@ export class Api {
 
   /** Leaves nothing on the connection, which stays open. */
   close(): void {
-    this.#closed = true;
+    this.#closed.abort();
     this.#timer?.cancel();
-    for (const wake of this.#sleepers) wake();
     for (const subject of this.#pending.keys()) this.#settle(subject, undefined);
     for (const subscription of this.#subscriptions) subscription.unsubscribe();
     this.#subscriptions.clear();

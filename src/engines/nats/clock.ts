@@ -6,6 +6,7 @@ import { performance } from "node:perf_hooks";
 import { clearTimeout, setTimeout } from "node:timers";
 import type { Cancel } from "../../base/queue.ts";
 import { startTimer, type Timers } from "../../base/timer.ts";
+import { CASE, PENDING, type Selectable } from "../../channel/case.ts";
 
 const TIMERS: Timers = { setTimeout, clearTimeout };
 
@@ -16,4 +17,15 @@ export function realNow(): number {
 
 export function startRealTimer(delay: number, callback: () => void): Cancel {
   return startTimer(delay, callback, TIMERS);
+}
+
+/** A case for `select` that wins once the select has waited for `ms` of real time. */
+export function realTimeout(ms: number): Selectable<undefined> {
+  return {
+    [CASE]: {
+      ready: () => false,
+      poll: () => PENDING,
+      wait: (waiter) => startRealTimer(ms, () => waiter.resolve(undefined)),
+    },
+  };
 }
