@@ -11,8 +11,8 @@ import { realNow, realTimeout, startRealTimer } from "./clock.ts";
 
 const TIMEOUT_MS = 2000;
 /** How long to keep trying. A cluster takes up to 10 s to replace a leader. */
-export const PATIENCE_MS = 15_000;
-export const RETRY_MS = 100;
+export const RETRY_FOR_MS = 15_000;
+export const RETRY_DELAY_MS = 100;
 
 /** JetStream's `err_code`s. */
 export const CODES = {
@@ -30,29 +30,29 @@ export const CODES = {
 /** Unavailable, offline, or overloaded. */
 const TRANSIENT = [10008, 10118, 10163, 10167];
 
-export interface Refusal {
+export interface ApiError {
   err_code: number;
   description: string;
 }
 
-export type Answer<T> = T & { error?: Refusal };
-export type Fields = Record<string, string>;
+export type ApiResponse<T> = T & { error?: ApiError };
+export type HeaderFields = Record<string, string>;
 
 /** The server's answer was no. */
 export class Refused extends Error {
-  constructor({ err_code, description }: Refusal) {
+  constructor({ err_code, description }: ApiError) {
     super(`NATS refused: ${show(description)} (code ${err_code})`);
   }
 }
 
 export function unanswered(): Error {
-  return new Error(`NATS JetStream did not answer for ${PATIENCE_MS / 1000} s`);
+  return new Error(`NATS JetStream did not answer for ${RETRY_FOR_MS / 1000} s`);
 }
 
 /** What JetStream said, unless it said nothing or nothing lasting. */
-export function answerOf<T>(reply: NatsMessage | undefined): Answer<T> | undefined {
+export function responseOf<T>(reply: NatsMessage | undefined): ApiResponse<T> | undefined {
   if (reply === undefined || reply.headers?.code) return undefined;
-  const answer: Answer<T> = JSON.parse(textOf(reply.data) || "{}");
+  const answer: ApiResponse<T> = JSON.parse(textOf(reply.data) || "{}");
   return answer.error && TRANSIENT.includes(answer.error.err_code) ? undefined : answer;
 }
 
@@ -83,7 +83,7 @@ export class Api {
   }
 
   /** Why no request can succeed any more, if that is so. */
-  get fault(): Error | undefined {
+  get closedError(): Error | undefined {
     if (this.#closed.signal.aborted) return brokerClosed("use NATS");
     return this.#connection.isClosed() ? new Error("The NATS connection is closed") : undefined;
   }
@@ -102,11 +102,11 @@ export class Api {
   }
 
   /** Listens until it is cancelled or the broker closes. */
-  listen(subject: string, hear: (message: NatsMessage) => void): NatsSubscription {
-    const { fault } = this;
-    if (fault) throw fault;
+  subscribe(subject: string, onMessage: (message: NatsMessage) => void): NatsSubscription {
+    const { closedError } = this;
+    if (closedError) throw closedError;
     const subscription = this.#connection.subscribe(subject, {
-      callback: (error, message) => void (error || hear(message)),
+      callback: (error, message) => void (error || onMessage(message)),
     });
     const forget = () => this.#subscriptions.delete(subscription);
     this.#subscriptions.add(subscription);
@@ -117,7 +117,7 @@ export class Api {
   }
 
   /** Sends without knowing whether it arrives. */
-  tell(subject: string, data: Encoded = "", reply?: string): void {
+  publish(subject: string, data: Encoded = "", reply?: string): void {
     try {
       this.#connection.publish(subject, bytesOf(data), reply === undefined ? {} : { reply });
     } catch {
@@ -126,10 +126,10 @@ export class Api {
   }
 
   /** One try. Resolves with nothing on a timeout, and throws if it cannot be sent. */
-  ask(subject: string, data: Encoded, fields?: Fields): Promise<NatsMessage | undefined> {
-    const { fault } = this;
-    if (fault) throw fault;
-    this.#replies ??= this.listen(
+  request(subject: string, data: Encoded, fields?: HeaderFields): Promise<NatsMessage | undefined> {
+    const { closedError } = this;
+    if (closedError) throw closedError;
+    this.#replies ??= this.subscribe(
       `${this.#inbox}.*`,
       (reply) => this.#settle(reply.subject, reply),
     );
@@ -160,17 +160,21 @@ export class Api {
   }
 
   /** Tries until JetStream answers, so it must be safe to repeat. A refusal is an answer. */
-  async insist<T>(subject: string, data: Encoded, fields?: Fields): Promise<Answer<T>> {
-    for (let giveUp: number | undefined;; await this.sleep(RETRY_MS)) {
-      const reply = await this.ask(subject, data, fields);
-      const answer = answerOf<T>(reply);
+  async requestWithRetry<T>(
+    subject: string,
+    data: Encoded,
+    fields?: HeaderFields,
+  ): Promise<ApiResponse<T>> {
+    for (let deadline: number | undefined;; await this.sleep(RETRY_DELAY_MS)) {
+      const reply = await this.request(subject, data, fields);
+      const answer = responseOf<T>(reply);
       if (answer) return answer;
       const { info } = this.#connection;
       if (reply && info && !info.jetstream) {
         throw new Error("The NATS server has no JetStream: start it with -js");
       }
       if (
-        realNow() > (giveUp ??= realNow() + PATIENCE_MS - (reply ? 0 : TIMEOUT_MS))
+        realNow() > (deadline ??= realNow() + RETRY_FOR_MS - (reply ? 0 : TIMEOUT_MS))
       ) {
         throw unanswered();
       }
@@ -179,7 +183,10 @@ export class Api {
 
   /** Calls the JetStream API. Returns nothing if it refuses with a `tolerated` code. */
   async call<T>(endpoint: string, body?: object, ...tolerated: number[]): Promise<T | undefined> {
-    const answer = await this.insist<T>(`$JS.API.${endpoint}`, body ? JSON.stringify(body) : "");
+    const answer = await this.requestWithRetry<T>(
+      `$JS.API.${endpoint}`,
+      body ? JSON.stringify(body) : "",
+    );
     if (answer.error === undefined) return answer;
     if (!tolerated.includes(answer.error.err_code)) throw new Refused(answer.error);
   }

@@ -2,10 +2,10 @@ import type { Cursor, CursorListener, Subscriber } from "../../storage/engine.ts
 import type { Entry } from "../../storage/entry.ts";
 import { decode } from "../codec/codec.ts";
 import type { NatsMessage } from "./client.ts";
-import { type Delivery, metadataOf } from "./format.ts";
+import { type DeliveryInfo, metadataOf } from "./format.ts";
+import type { ConsumerInfo } from "./jetstream.ts";
 import type { Partition } from "./partition.ts";
 import type { Ticking } from "./scheduler.ts";
-import type { ConsumerInfo } from "./streams.ts";
 import type { NatsTopic } from "./topic.ts";
 
 /** What the cursors of groups and of lone subscriptions have in common. */
@@ -78,8 +78,8 @@ export abstract class NatsCursor implements Cursor, Ticking {
    * A drain leaves what others publish after it began. Not while this broker's publishers wait,
    * since they may be waiting for that very room, or for a broker that is.
    */
-  protected outOfReach(offset: number, limit: number): boolean {
-    const { aiming, topics } = this.topic.shared;
+  protected isPastLimit(offset: number, limit: number): boolean {
+    const { aiming, topics } = this.topic.context;
     if (offset >= limit) return true;
     return aiming > 0 && offset >= this.log.end &&
       [...topics].every(({ waiting }) => waiting === 0);
@@ -95,23 +95,23 @@ export abstract class NatsCursor implements Cursor, Ticking {
   }
 
   /** How many messages follow a delivery. This broker may know of later ones than the server did. */
-  protected behind({ offset, pending }: Delivery): number {
+  protected behind({ offset, pending }: DeliveryInfo): number {
     return this.topic.config.partitions === 1
       ? Math.max(pending, this.log.end - offset - 1)
       : pending;
   }
 
   protected arrived(offset: number): void {
-    if (this.topic.shared.aiming === 0 && offset >= this.log.end) this.log.end = offset + 1;
+    if (this.topic.context.aiming === 0 && offset >= this.log.end) this.log.end = offset + 1;
   }
 
-  protected entryOf(message: NatsMessage, delivery: Delivery): Entry {
-    const { name: topic, config, shared } = this.topic;
+  protected entryOf(message: NatsMessage, delivery: DeliveryInfo): Entry {
+    const { name: topic, config, context } = this.topic;
     const { offset } = delivery;
     const { key, headers, timestamp } = metadataOf(message, delivery);
     const id = this.log.ids.at(offset);
     // A codec gets a copy to keep, since the client's bytes are a view of its whole read buffer.
-    const encoded = shared.codec ? new Uint8Array(message.data) : message.data;
+    const encoded = context.codec ? new Uint8Array(message.data) : message.data;
     const stored = {
       id,
       topic,
@@ -122,14 +122,14 @@ export abstract class NatsCursor implements Cursor, Ticking {
       headers,
       encoded,
     };
-    return decode(stored, shared.codec, config.clone);
+    return decode(stored, context.codec, config.clone);
   }
 
   /** Runs a check with the server in the background, unless one is running. */
   protected check(work: () => Promise<void>): void {
     if (this.#checking) return;
     this.#checking = true;
-    this.topic.shared.scheduler.run(work()).then(() => this.#checking = false);
+    this.topic.context.scheduler.run(work()).then(() => this.#checking = false);
   }
 
   disconnect(error: Error): void {

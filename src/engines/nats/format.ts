@@ -5,7 +5,7 @@ import { cannot, isObject } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
 import { type Entry, NO_HEADERS } from "../../storage/entry.ts";
 import { bytesOf, type Codec, encode } from "../codec/codec.ts";
-import type { Fields } from "./api.ts";
+import type { HeaderFields } from "./api.ts";
 import type { NatsMessage } from "./client.ts";
 
 const VERSION = 1;
@@ -43,9 +43,9 @@ export function settingsOf<T>(stream: { name: string; description?: string }): T
 }
 
 /** The first letter of a consumer's name: a group, a subscription, one that skips, or a probe. */
-export type Kind = "g" | "s" | "k" | "x";
+export type ConsumerKind = "g" | "s" | "k" | "x";
 
-export function consumerName(kind: Kind, token: string, partition: number): string {
+export function consumerName(kind: ConsumerKind, token: string, partition: number): string {
   return `${kind}_${token}_${partition}`;
 }
 
@@ -55,8 +55,8 @@ function ascii(value: unknown): string {
   return JSON.stringify(value).replace(/[^ -~]/g, escape);
 }
 
-export function fieldsOf({ key, headers }: Entry): Fields {
-  const fields: Fields = {};
+export function fieldsOf({ key, headers }: Entry): HeaderFields {
+  const fields: HeaderFields = {};
   if (key !== undefined) fields["Sluice-Key"] = ascii(key);
   if (headers !== NO_HEADERS) fields["Sluice-Headers"] = ascii(headers);
   return fields;
@@ -85,7 +85,7 @@ function asText(value: unknown): string {
 /** Anyone may have published the message, so nothing in it is trusted to be well formed. */
 export function metadataOf(
   { headers: fields }: NatsMessage,
-  { time }: Delivery,
+  { time }: DeliveryInfo,
 ): Pick<Entry, "key" | "headers" | "timestamp"> {
   const metadata = { key: undefined as string | undefined, headers: NO_HEADERS, timestamp: time };
   let headers: [string, unknown][] | undefined;
@@ -106,7 +106,7 @@ export function metadataOf(
 }
 
 /** What the server says of one delivery, in the subject that acknowledges it. */
-export interface Delivery {
+export interface DeliveryInfo {
   readonly reply: string;
   /** How often the consumer has delivered this message. */
   readonly count: number;
@@ -119,7 +119,7 @@ export interface Delivery {
   readonly pending: number;
 }
 
-export function deliveryOf(reply: string): Delivery {
+export function deliveryInfoOf(reply: string): DeliveryInfo {
   const tokens = reply.split(".");
   // The longer form has a domain and an account before the stream.
   const at = tokens.length === 9 ? 4 : 6;

@@ -6,9 +6,8 @@ import type { Entry } from "../../storage/entry.ts";
 import type { NatsMessage } from "./client.ts";
 import { realNow } from "./clock.ts";
 import { NatsCursor } from "./cursor.ts";
-import { consumerName, type Delivery, tokenOf } from "./format.ts";
+import { consumerName, type DeliveryInfo, tokenOf } from "./format.ts";
 import { Inbox } from "./inbox.ts";
-import { Lease, type Terms } from "./lease.ts";
 import {
   type ConsumerInfo,
   consumerInfo,
@@ -16,7 +15,8 @@ import {
   floorOf,
   lagOf,
   NANOS_PER_MS,
-} from "./streams.ts";
+} from "./jetstream.ts";
+import { Lease, type Terms } from "./lease.ts";
 
 /** How long after a member falls silent its message goes to another. */
 const ACK_WAIT_MS = 10_000;
@@ -47,29 +47,29 @@ export class GroupCursor extends NatsCursor {
   #quick = false;
   #lease: Lease | undefined;
   /** The last message that was settled here, and whether the server is known to have the ack. */
-  #settled: Delivery | undefined;
+  #settled: DeliveryInfo | undefined;
   #confirmed = true;
   readonly #terms: Terms = {
-    shared: this.topic.shared,
+    context: this.topic.context,
     log: this.log,
     recordKey: `attempts.${this.topic.stream.token}.${this.#token}.${this.partition}`,
     ackWait: ACK_WAIT_MS,
   };
 
-  #look(): Promise<ConsumerInfo | undefined> {
-    return consumerInfo(this.topic.shared.api, this.topic.stream.name, this.consumer);
+  #fetchInfo(): Promise<ConsumerInfo | undefined> {
+    return consumerInfo(this.topic.context.api, this.topic.stream.name, this.consumer);
   }
 
   /** Whether the group has a position here. */
   async find(): Promise<boolean> {
-    const info = await this.#look();
+    const info = await this.#fetchInfo();
     if (info) this.observe(info);
     return info !== undefined;
   }
 
   async create(start: number): Promise<void> {
     this.observe(
-      await createConsumer(this.topic.shared.api, this.topic.stream.name, this.consumer, {
+      await createConsumer(this.topic.context.api, this.topic.stream.name, this.consumer, {
         description: JSON.stringify(this.subscriber.group!.name),
         filter_subject: this.log.subject,
         deliver_policy: "by_start_sequence",
@@ -102,7 +102,7 @@ export class GroupCursor extends NatsCursor {
 
   next(limit: number): Entry | undefined {
     const lease = this.#lease;
-    if (this.closed || !this.pending() || this.outOfReach(this.position, limit)) {
+    if (this.closed || !this.pending() || this.isPastLimit(this.position, limit)) {
       return undefined;
     }
     if (lease === undefined) return void this.#request();
@@ -119,17 +119,17 @@ export class GroupCursor extends NatsCursor {
   }
 
   #request(): void {
-    const { shared: { api, scheduler }, stream } = this.topic;
+    const { context: { api, scheduler }, stream } = this.topic;
     this.#pull = realNow() + PULL_MS + 1000;
     scheduler.start(this);
     try {
-      this.#inbox ??= new Inbox(api, (message, inbox) => this.#hear(message, inbox.closed));
+      this.#inbox ??= new Inbox(api, (message, inbox) => this.#onMessage(message, inbox.closed));
     } catch {
       return; // The connection is closed or closing, which a tick will report.
     }
     this.#wanted = this.#quick ? QUICK_BATCH : 1;
     const request = `{"batch":${this.#wanted},"expires":${PULL_MS * NANOS_PER_MS}}`;
-    api.tell(
+    api.publish(
       `$JS.API.CONSUMER.MSG.NEXT.${stream.name}.${this.consumer}`,
       request,
       this.#inbox.subject,
@@ -137,7 +137,7 @@ export class GroupCursor extends NatsCursor {
   }
 
   /** `closed` is given if the pull has been withdrawn. */
-  #hear(message: NatsMessage, closed: Promise<unknown> | undefined): void {
+  #onMessage(message: NatsMessage, closed: Promise<unknown> | undefined): void {
     const wanted = closed === undefined;
     const code = message.headers?.code;
     if (code) {
@@ -145,16 +145,16 @@ export class GroupCursor extends NatsCursor {
       if (wanted) this.#pull = code === 408 ? undefined : 0;
       return this.wake();
     }
-    const { api, scheduler } = this.topic.shared;
+    const { api, scheduler } = this.topic.context;
     const lease = new Lease(message, this.#terms);
     const { delivery } = lease;
     if (wanted && --this.#wanted <= 0) this.#pull = undefined;
     const settled = delivery.offset === this.#settled?.offset && this.#settled;
     // The ack was lost, or a 2.9 server has sent a message that was given back a second time.
     if (settled && (delivery.count > 1 || delivery.sequence === settled.sequence + 1)) {
-      api.tell(delivery.reply, "+ACK");
+      api.publish(delivery.reply, "+ACK");
     } else if (closed || this.#lease) {
-      scheduler.run(Promise.resolve(closed).then(() => lease.giveBack(0)));
+      scheduler.run(Promise.resolve(closed).then(() => lease.handBack(0)));
     } else {
       this.#lease = lease;
       this.position = delivery.offset;
@@ -176,7 +176,7 @@ export class GroupCursor extends NatsCursor {
     this.#lease = undefined;
     this.#confirmed = false;
     this.position = Math.max(this.position, delivery.offset + 1);
-    this.topic.shared.api.tell(delivery.reply, "+ACK");
+    this.topic.context.api.publish(delivery.reply, "+ACK");
     this.topic.released(this.log);
   }
 
@@ -192,7 +192,7 @@ export class GroupCursor extends NatsCursor {
     if (this.#confirmed) return undefined;
     const settled = this.#settled!;
     const confirm = async () => {
-      const reply = await this.topic.shared.api.ask(settled.reply, "+ACK");
+      const reply = await this.topic.context.api.request(settled.reply, "+ACK");
       if (reply && settled === this.#settled) this.#confirmed = true;
     };
     return confirm().catch(() => {});
@@ -200,15 +200,15 @@ export class GroupCursor extends NatsCursor {
 
   /** Withdraws the pull, and gives back the message, to come again after `delay`. */
   handBack(delay: number): boolean {
-    const { scheduler } = this.topic.shared;
+    const { scheduler } = this.topic.context;
     const lease = this.#lease;
     const closed = this.#inbox?.close(
       lease === undefined && this.#pull !== undefined,
-      () => this.#look(),
+      () => this.#fetchInfo(),
     );
     this.#inbox = this.#pull = this.#lease = undefined;
     if (lease?.state === "taken") this.unread++;
-    scheduler.run(Promise.resolve(closed).then(() => lease?.giveBack(delay)));
+    scheduler.run(Promise.resolve(closed).then(() => lease?.handBack(delay)));
     return true;
   }
 
@@ -231,11 +231,11 @@ export class GroupCursor extends NatsCursor {
   async #probe(overdue: boolean): Promise<void> {
     await this.sync();
     // A server that is starting up can deny what it has.
-    const info = await this.#look() ??
-      await this.topic.shared.api.sleep(300).then(() => this.#look());
+    const info = await this.#fetchInfo() ??
+      await this.topic.context.api.sleep(300).then(() => this.#fetchInfo());
     if (this.closed) return;
     if (info === undefined) {
-      return void (await this.topic.look() && this.subscriber.deleted("group"));
+      return void (await this.topic.refresh() && this.subscriber.deleted("group"));
     }
     this.observe(info);
     if (overdue) this.#pull = undefined;
@@ -243,7 +243,7 @@ export class GroupCursor extends NatsCursor {
   }
 
   close(): void {
-    const { scheduler } = this.topic.shared;
+    const { scheduler } = this.topic.context;
     if (this.closed) return;
     this.closed = true;
     this.handBack(0);

@@ -17,12 +17,12 @@ export class Inbox {
   readonly #subscription: NatsSubscription;
   #arrived: (() => void) | undefined;
 
-  constructor(api: Api, hear: (message: NatsMessage, inbox: Inbox) => void) {
+  constructor(api: Api, onMessage: (message: NatsMessage, inbox: Inbox) => void) {
     this.#api = api;
     this.subject = api.newInbox();
-    this.#subscription = api.listen(this.subject, (message) => {
+    this.#subscription = api.subscribe(this.subject, (message) => {
       this.#arrived?.();
-      hear(message, this);
+      onMessage(message, this);
     });
   }
 

@@ -1,8 +1,8 @@
 import { type Encoded, textOf } from "../codec/codec.ts";
 import { fromBase64 } from "../codec/json.ts";
-import { type Api, CODES, type Fields, Refused } from "./api.ts";
+import { type Api, CODES, type HeaderFields, Refused } from "./api.ts";
 import { describe, settingsOf } from "./format.ts";
-import { openStream, purgeStream, readMessage, type StreamInfo } from "./streams.ts";
+import { openStream, purgeStream, readMessage, type StreamInfo } from "./jetstream.ts";
 
 /** A stream that keeps the last value for each key. It is made by the first `put`. */
 export class KeyValue {
@@ -53,12 +53,14 @@ export class KeyValue {
   }
 
   /** Returns `false` if an expectation among `fields` does not hold. */
-  async put(key: string, value: Encoded, fields?: Fields): Promise<boolean> {
+  async put(key: string, value: Encoded, fields?: HeaderFields): Promise<boolean> {
     if (!this.#exists) await this.info(true);
-    const { error } = await this.#api.insist(this.#root + key, value, fields).catch((error) => {
-      this.#exists = false;
-      throw error;
-    });
+    const { error } = await this.#api.requestWithRetry(this.#root + key, value, fields).catch(
+      (error) => {
+        this.#exists = false;
+        throw error;
+      },
+    );
     if (error === undefined) return true;
     if (error.err_code === CODES.wrongLastSequence || error.err_code === CODES.sequenceInProcess) {
       return false;

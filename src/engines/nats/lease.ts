@@ -5,10 +5,10 @@
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
 import type { NatsMessage } from "./client.ts";
 import { realNow } from "./clock.ts";
-import { type Delivery, deliveryOf } from "./format.ts";
+import type { Context } from "./context.ts";
+import { type DeliveryInfo, deliveryInfoOf } from "./format.ts";
+import { NANOS_PER_MS } from "./jetstream.ts";
 import type { Partition } from "./partition.ts";
-import type { Shared } from "./shared.ts";
-import { NANOS_PER_MS } from "./streams.ts";
 
 /** About 30 years. The server counts nanoseconds in 64 bits. */
 const MAX_DELAY_MS = 1e12;
@@ -22,7 +22,7 @@ interface Attempts {
 
 /** What the leases of one group's partition have in common. */
 export interface Terms {
-  readonly shared: Shared;
+  readonly context: Context;
   readonly log: Partition;
   readonly recordKey: string;
   /** How long the server waits for word of a message before it gives it to another member. */
@@ -32,7 +32,7 @@ export interface Terms {
 /** A group's message, while this broker has it. */
 export class Lease {
   readonly message: NatsMessage;
-  readonly delivery: Delivery;
+  readonly delivery: DeliveryInfo;
   state: "counting" | "ready" | "taken";
   spent = 0;
   error: unknown;
@@ -42,14 +42,14 @@ export class Lease {
 
   constructor(message: NatsMessage, terms: Terms) {
     this.message = message;
-    this.delivery = deliveryOf(message.reply!);
+    this.delivery = deliveryInfoOf(message.reply!);
     this.state = this.delivery.count === 1 ? "ready" : "counting";
     this.#terms = terms;
   }
 
   /** Finds out how many attempts earlier deliveries have spent. Never rejects. */
   async count(): Promise<void> {
-    const { shared: { records }, recordKey, log } = this.#terms;
+    const { context: { records }, recordKey, log } = this.#terms;
     const found = await records.getJson<Attempts>(recordKey).catch(() => {});
     const record = found?.id === log.ids.at(this.delivery.offset) ? found : undefined;
     const crashes = Math.max(0, this.delivery.count - (record?.deliveries ?? 0) - 2);
@@ -64,12 +64,12 @@ export class Lease {
   renew(now: number): void {
     if (now - this.at < this.#terms.ackWait / 5) return;
     this.at = now;
-    this.#terms.shared.api.tell(this.delivery.reply, "+WPI");
+    this.#terms.context.api.publish(this.delivery.reply, "+WPI");
   }
 
   /** Has it come again after `delay`, to any member. */
-  async giveBack(delay: number): Promise<void> {
-    const { shared: { api, records }, recordKey, log, ackWait } = this.#terms;
+  async handBack(delay: number): Promise<void> {
+    const { context: { api, records }, recordKey, log, ackWait } = this.#terms;
     if (this.state === "counting") await this.count();
     if (realNow() - this.at > ackWait) return; // It is no longer ours.
     const { delivery: { offset, count, reply }, spent, error } = this;
@@ -81,6 +81,6 @@ export class Lease {
     };
     await records.put(recordKey, JSON.stringify(record));
     const nanos = Math.ceil(Math.min(delay, MAX_DELAY_MS)) * NANOS_PER_MS;
-    await api.ask(reply, delay > 0 ? `-NAK {"delay":${nanos}}` : "-NAK");
+    await api.request(reply, delay > 0 ? `-NAK {"delay":${nanos}}` : "-NAK");
   }
 }

@@ -6,9 +6,9 @@ import { type Entry, type Letter, type Receipt, receiptOf } from "../../storage/
 import { bytesOf, decode, textOf } from "../codec/codec.ts";
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
 import { realNow } from "./clock.ts";
+import type { Context } from "./context.ts";
 import { tokenOf } from "./format.ts";
 import { KeyValue } from "./key_value.ts";
-import type { Shared } from "./shared.ts";
 
 /** How long the knowledge that no broker has some subscription is trusted. */
 const ABSENT_MS = 1000;
@@ -31,23 +31,23 @@ function keyOf(topic?: string, subscription?: string, id?: string): string {
 const keyOfLetter = ({ entry, subscription }: Letter) => keyOf(entry.topic, subscription, entry.id);
 
 export class NatsLetters implements LetterStore {
-  readonly #shared: Shared;
+  readonly #context: Context;
   readonly #store: KeyValue;
   readonly #absent = new Map<string, number>();
   #serving = false;
 
-  constructor(shared: Shared) {
-    this.#shared = shared;
-    this.#store = new KeyValue(shared.api, shared.prefix, "letters", shared.replicas);
+  constructor(context: Context) {
+    this.#context = context;
+    this.#store = new KeyValue(context.api, context.prefix, "letters", context.replicas);
   }
 
   /** Calls take turns, so that each sees what those before it did. */
-  #inTurn<T>(work: () => Promise<T>): Promise<T> {
-    return this.#shared.scheduler.inOrder("letters", (earlier) => earlier?.then(work) ?? work());
+  #serialize<T>(work: () => Promise<T>): Promise<T> {
+    return this.#context.scheduler.inOrder("letters", (earlier) => earlier?.then(work) ?? work());
   }
 
   count(): Promise<number> {
-    return this.#inTurn(async () => (await this.#store.info())?.state.messages ?? 0);
+    return this.#serialize(async () => (await this.#store.info())?.state.messages ?? 0);
   }
 
   put(letter: Letter, capacity: number): Promise<boolean> {
@@ -63,9 +63,9 @@ export class NatsLetters implements LetterStore {
       attempts,
       failedAt,
     };
-    const { records } = this.#shared;
+    const { records } = this.#context;
     const at = keyOfLetter(letter);
-    return this.#inTurn(async () => {
+    return this.#serialize(async () => {
       for (let written = false;; written = true) {
         const { messages, last_seq } = (await this.#store.info(true))!.state;
         if (messages >= capacity && !await this.#store.get(at)) {
@@ -81,7 +81,7 @@ export class NatsLetters implements LetterStore {
   }
 
   list({ topic, subscription, id }: DeadLetterFilter, limit: number): Promise<Letter[]> {
-    return this.#inTurn(async () => {
+    return this.#serialize(async () => {
       const letters: Letter[] = [];
       for await (const stored of this.#store.scan<Stored>(keyOf(topic, subscription, id))) {
         if (letters.length >= limit) break;
@@ -95,7 +95,7 @@ export class NatsLetters implements LetterStore {
   async #load(
     { subscription, error, attempts, failedAt, key, headers, ...receipt }: Stored,
   ): Promise<Letter | undefined> {
-    const { records, codec, host } = this.#shared;
+    const { records, codec, host } = this.#context;
     const encoded = await records.get(`payload.${keyOf(receipt.topic, subscription, receipt.id)}`);
     if (encoded === undefined) return undefined; // Another broker has just removed it.
     const entry = decode(
@@ -107,11 +107,11 @@ export class NatsLetters implements LetterStore {
   }
 
   delete(letters: readonly Letter[]): Promise<number> {
-    return this.#inTurn(async () => {
+    return this.#serialize(async () => {
       let count = 0;
       for (const key of letters.map(keyOfLetter)) {
         count += await this.#store.remove(key);
-        await this.#shared.records.remove(`payload.${key}`);
+        await this.#context.records.remove(`payload.${key}`);
       }
       return count;
     });
@@ -119,14 +119,16 @@ export class NatsLetters implements LetterStore {
 
   /** Asks every broker who has the subscription, and gives the letter to the first that answers. */
   async forward(letter: Letter): Promise<boolean> {
-    const { api, prefix } = this.#shared;
+    const { api, prefix } = this.#context;
     const wanted = JSON.stringify([letter.subscription, letter.entry.topic]);
     for (const [key, until] of this.#absent) {
       if (realNow() > until) this.#absent.delete(key);
     }
     if (!this.#absent.has(wanted)) {
-      const offer = await api.ask(`${prefix}.redrive`, wanted);
-      if (offer?.reply) return (await api.ask(offer.reply, keyOfLetter(letter)))?.data.length === 1;
+      const offer = await api.request(`${prefix}.redrive`, wanted);
+      if (offer?.reply) {
+        return (await api.request(offer.reply, keyOfLetter(letter)))?.data.length === 1;
+      }
     }
     this.#absent.set(wanted, realNow() + ABSENT_MS);
     return false;
@@ -134,8 +136,8 @@ export class NatsLetters implements LetterStore {
 
   /** Takes the letters that other brokers forward, from now on. */
   serve(): void {
-    const { api, prefix, host, scheduler } = this.#shared;
-    if (this.#serving || api.fault) return;
+    const { api, prefix, host, scheduler } = this.#context;
+    if (this.#serving || api.closedError) return;
     this.#serving = true;
     const inbox = api.newInbox();
     const take = async (key: string) => {
@@ -145,16 +147,16 @@ export class NatsLetters implements LetterStore {
     };
     // Anyone can publish on these subjects, so a request that makes no sense must not throw.
     const handle = (subject: string, answer: (request: string, reply: string) => unknown) =>
-      api.listen(subject, ({ data, reply }) => {
+      api.subscribe(subject, ({ data, reply }) => {
         if (reply) scheduler.run((async () => await answer(textOf(data), reply))());
       });
     handle(
       inbox,
-      async (key, reply) => api.tell(reply, await this.#inTurn(() => take(key)) ? "1" : ""),
+      async (key, reply) => api.publish(reply, await this.#serialize(() => take(key)) ? "1" : ""),
     );
     handle(`${prefix}.redrive`, (wanted, reply) => {
       const [subscription, topic] = JSON.parse(wanted);
-      if (host.reads(subscription, topic)) api.tell(reply, "", inbox);
+      if (host.reads(subscription, topic)) api.publish(reply, "", inbox);
     });
   }
 }

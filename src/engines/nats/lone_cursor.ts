@@ -9,15 +9,15 @@ import { randomToken } from "../../storage/ids.ts";
 import type { NatsMessage, NatsSubscription } from "./client.ts";
 import { realNow } from "./clock.ts";
 import { NatsCursor } from "./cursor.ts";
-import { consumerName, type Delivery, deliveryOf } from "./format.ts";
-import type { State } from "./stream.ts";
+import { consumerName, type DeliveryInfo, deliveryInfoOf } from "./format.ts";
 import {
   type ConsumerInfo,
   consumerInfo,
   createConsumer,
   deleteConsumer,
   NANOS_PER_MS,
-} from "./streams.ts";
+} from "./jetstream.ts";
+import type { StreamState } from "./stream.ts";
 
 /** How many unsettled messages are read ahead, in partition order. */
 const WINDOW = 1024;
@@ -30,10 +30,10 @@ export class LoneCursor extends NatsCursor {
   consumer = "";
   #subscription: NatsSubscription | undefined;
   /** From the oldest that is not released. The first `#read` have been read. */
-  readonly #held = new Ring<{ message: NatsMessage; delivery: Delivery }>();
+  readonly #held = new Ring<{ message: NatsMessage; delivery: DeliveryInfo }>();
   #read = 0;
   /** What the current consumer has delivered, and is not acknowledged. */
-  #unacked = new Ring<Delivery>();
+  #unacked = new Ring<DeliveryInfo>();
   /** The ack that the server has not confirmed, and the request that last carried it. */
   #ack: string | undefined;
   #acking: Promise<unknown> | undefined;
@@ -45,15 +45,15 @@ export class LoneCursor extends NatsCursor {
   #sequence = 0;
   #heardAt = 0;
   /** Messages that the server has yet to send. */
-  #beyond = 0;
+  #undelivered = 0;
 
   async open(start: number): Promise<void> {
-    const { shared: { api, scheduler }, stream } = this.topic;
+    const { context: { api, scheduler }, stream } = this.topic;
     const { skips, name, order } = this.subscriber;
     const consumer = consumerName(skips ? "k" : "s", randomToken(), this.partition);
     const inbox = api.newInbox();
     this.#subscription?.unsubscribe();
-    this.#subscription = api.listen(inbox, (message) => this.#hear(message));
+    this.#subscription = api.subscribe(inbox, (message) => this.#onMessage(message));
     this.#received = Math.max(this.#received, start);
     this.#unacked = new Ring();
     this.#ack = this.#lastAck = undefined;
@@ -93,7 +93,7 @@ export class LoneCursor extends NatsCursor {
   }
 
   get unread(): number {
-    return this.#held.size - this.#read + this.#beyond;
+    return this.#held.size - this.#read + this.#undelivered;
   }
 
   get urgent(): boolean {
@@ -105,7 +105,7 @@ export class LoneCursor extends NatsCursor {
   }
 
   next(limit: number): Entry | undefined {
-    if (!this.pending() || this.outOfReach(this.position, limit)) return undefined;
+    if (!this.pending() || this.isPastLimit(this.position, limit)) return undefined;
     const { message, delivery } = this.#held.at(this.#read++);
     return this.entryOf(message, delivery);
   }
@@ -139,27 +139,30 @@ export class LoneCursor extends NatsCursor {
   }
 
   expect(offset: number): void {
-    this.#beyond = this.including(offset, this.#beyond, this.#received);
+    this.#undelivered = this.including(offset, this.#undelivered, this.#received);
   }
 
   observe(info: ConsumerInfo): void {
-    this.#beyond = Math.max(0, info.num_pending + info.delivered.consumer_seq - this.#sequence);
+    this.#undelivered = Math.max(
+      0,
+      info.num_pending + info.delivered.consumer_seq - this.#sequence,
+    );
   }
 
-  #hear(message: NatsMessage): void {
+  #onMessage(message: NatsMessage): void {
     const { reply, headers } = message;
     this.#heardAt = realNow();
     if (headers?.code) {
       // A heartbeat, or a request to confirm that the connection keeps up.
       const confirm = reply || headers.get("Nats-Consumer-Stalled");
-      if (confirm) this.topic.shared.api.tell(confirm);
+      if (confirm) this.topic.context.api.publish(confirm);
       const last = headers.get("Nats-Last-Consumer");
       // A server that crashes can forget an ack that it has confirmed.
-      if (last && this.#lastAck) this.topic.shared.api.tell(this.#lastAck, "+ACK");
+      if (last && this.#lastAck) this.topic.context.api.publish(this.#lastAck, "+ACK");
       if (last && Number(last) !== this.#sequence) this.#sequence = -1;
       return;
     }
-    const delivery = deliveryOf(reply!);
+    const delivery = deliveryInfoOf(reply!);
     this.#sequence = delivery.sequence === this.#sequence + 1 ? delivery.sequence : -1;
     if (this.#sequence < 0) return;
     this.#unacked.push(delivery);
@@ -167,7 +170,7 @@ export class LoneCursor extends NatsCursor {
     if (delivery.offset < this.#received) return;
     this.#held.push({ message, delivery });
     this.#received = delivery.offset + 1;
-    this.#beyond = this.behind(delivery);
+    this.#undelivered = this.behind(delivery);
     this.arrived(delivery.offset);
     this.wake();
   }
@@ -183,7 +186,7 @@ export class LoneCursor extends NatsCursor {
   #plan(): void {
     if (this.#planned) return;
     this.#planned = true;
-    this.topic.shared.host.nextTurn().then((cut) => {
+    this.topic.context.host.nextTurn().then((cut) => {
       this.#planned = false;
       if (this.closed) return;
       if (this.subscriber.skips) this.#shed(cut ? 2 : 1);
@@ -201,7 +204,7 @@ export class LoneCursor extends NatsCursor {
   }
 
   sync(): Promise<unknown> | undefined {
-    const { api } = this.topic.shared;
+    const { api } = this.topic.context;
     const [unacked, hold] = [this.#unacked, this.#hold];
     let ack: string | undefined;
     while (unacked.size > 0 && unacked.at(0).offset < hold) ack = unacked.shift().reply;
@@ -209,7 +212,7 @@ export class LoneCursor extends NatsCursor {
     ack = this.#ack = ack ?? this.#ack;
     if (ack === undefined) return undefined;
     this.#lastAck = ack;
-    const confirmed = async () => await api.ask(ack, "+ACK");
+    const confirmed = async () => await api.request(ack, "+ACK");
     const acking = this.#acking = confirmed().catch(() => {}).then((reply) => {
       if (reply && !reply.headers?.code && this.#ack === ack) this.#ack = undefined;
       if (this.#acking === acking) this.#acking = undefined;
@@ -226,11 +229,11 @@ export class LoneCursor extends NatsCursor {
   }
 
   async #recover(): Promise<void> {
-    const { shared: { api }, stream, name } = this.topic;
+    const { context: { api }, stream, name } = this.topic;
     const info = await consumerInfo(api, stream.name, this.consumer);
     this.#heardAt = realNow();
     if (this.closed || info?.delivered.consumer_seq === this.#sequence) return;
-    const state = await this.topic.look();
+    const state = await this.topic.refresh();
     if (state === undefined || this.closed) return;
     if (info || await this.#intact(state)) return await this.open(this.#hold);
     this.subscriber.fail(
@@ -243,13 +246,13 @@ export class LoneCursor extends NatsCursor {
   }
 
   /** Whether the partition is sure to have all that has not come. */
-  async #intact(state: State): Promise<boolean> {
+  async #intact(state: StreamState): Promise<boolean> {
     const start = await this.topic.stream.startOf(state, this.partition) ?? state.end;
     return start <= this.#received;
   }
 
   #drop(): void {
-    const { shared: { api, scheduler }, stream } = this.topic;
+    const { context: { api, scheduler }, stream } = this.topic;
     const { consumer } = this;
     if (consumer === "") return;
     this.consumer = "";
@@ -262,7 +265,7 @@ export class LoneCursor extends NatsCursor {
     this.closed = true;
     this.#subscription?.unsubscribe();
     this.log.cursors.delete(this);
-    this.topic.shared.scheduler.stop(this);
+    this.topic.context.scheduler.stop(this);
     this.#drop();
     this.topic.released(this.log);
   }

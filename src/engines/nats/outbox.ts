@@ -11,18 +11,26 @@ import { SETTLED } from "../../base/pace.ts";
 import { type Cancel, Place, Queue } from "../../base/queue.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { PendingPublish } from "../../storage/publish_queue.ts";
-import { answerOf, type Api, CODES, PATIENCE_MS, Refused, RETRY_MS, unanswered } from "./api.ts";
+import {
+  type Api,
+  CODES,
+  Refused,
+  responseOf,
+  RETRY_DELAY_MS,
+  RETRY_FOR_MS,
+  unanswered,
+} from "./api.ts";
 import type { NatsMessage } from "./client.ts";
 import { realNow } from "./clock.ts";
 import { fieldsOf } from "./format.ts";
-import type { Intake } from "./intake.ts";
 import type { Partition } from "./partition.ts";
+import type { Producer } from "./producer.ts";
 import type { NatsTopic } from "./topic.ts";
 
 const ROUND_SIZE = 1024;
 const ROUND_BYTES = 4 * 2 ** 20;
 
-interface Parcel {
+interface Outgoing {
   readonly publish: PendingPublish;
   readonly partition: Partition;
   /** Set from the moment it is sent until it is known not to be stored. */
@@ -36,8 +44,8 @@ export class Outbox {
   busy = false;
   readonly #api: Api;
   readonly #topic: NatsTopic;
-  readonly #intake: Intake;
-  readonly #queue = new Queue<Parcel>();
+  readonly #producer: Producer;
+  readonly #queue = new Queue<Outgoing>();
   readonly #idPrefix = randomToken();
   #idCount = 0;
   /** Shrinks when other publishers break the chain, which wastes the rest of a round. */
@@ -45,10 +53,10 @@ export class Outbox {
   /** What the publishes of the current round get instead of another try. */
   #refusal: (() => unknown) | undefined;
 
-  constructor(api: Api, topic: NatsTopic, intake: Intake) {
+  constructor(api: Api, topic: NatsTopic, producer: Producer) {
     this.#topic = topic;
     this.#api = api;
-    this.#intake = intake;
+    this.#producer = producer;
   }
 
   add(publish: PendingPublish, partition: Partition): void {
@@ -60,23 +68,23 @@ export class Outbox {
     SETTLED.then(() => this.#run());
   }
 
-  #enqueue(parcel: Parcel, first: boolean): void {
-    const { signal } = parcel.publish.options;
-    if (signal?.aborted) return this.#fail(parcel, signal.reason);
-    const place = new Place(parcel);
+  #enqueue(outgoing: Outgoing, first: boolean): void {
+    const { signal } = outgoing.publish.options;
+    if (signal?.aborted) return this.#fail(outgoing, signal.reason);
+    const place = new Place(outgoing);
     this.#queue[first ? "prepend" : "append"](place);
-    parcel.watch = signal &&
-      onAbort(signal, () => (place.cancel(), this.#fail(parcel, signal.reason)));
+    outgoing.watch = signal &&
+      onAbort(signal, () => (place.cancel(), this.#fail(outgoing, signal.reason)));
   }
 
-  #dequeue(): Parcel | undefined {
-    const parcel = this.#queue.shift();
-    parcel?.watch?.cancel();
-    return parcel;
+  #dequeue(): Outgoing | undefined {
+    const outgoing = this.#queue.shift();
+    outgoing?.watch?.cancel();
+    return outgoing;
   }
 
-  #fail({ publish, partition, unsure }: Parcel, cause: unknown): void {
-    partition.concluded++;
+  #fail({ publish, partition, unsure }: Outgoing, cause: unknown): void {
+    partition.finished++;
     if (!unsure) return publish.reject(cause);
     const reason = cause instanceof Error ? cause.message : "it was aborted";
     const message = `${cannot("publish to", this.#topic.name)}: ${reason}`;
@@ -86,17 +94,17 @@ export class Outbox {
   /** Rejects what is queued. What is in flight is rejected unless it turns out to be stored. */
   rejectPending(error: () => unknown): void {
     this.#refusal = error;
-    for (let parcel; (parcel = this.#dequeue());) this.#fail(parcel, error());
+    for (let outgoing; (outgoing = this.#dequeue());) this.#fail(outgoing, error());
   }
 
   async #run(): Promise<void> {
-    for (let giveUp = Infinity; this.#queue.size > 0; this.#topic.changed()) {
+    for (let deadline = Infinity; this.#queue.size > 0; this.#topic.changed()) {
       const start = realNow();
       try {
-        if (await this.#round()) giveUp = Infinity;
-        else if (start > (giveUp = Math.min(giveUp, start + PATIENCE_MS))) throw unanswered();
+        if (await this.#round()) deadline = Infinity;
+        else if (start > (deadline = Math.min(deadline, start + RETRY_FOR_MS))) throw unanswered();
         else if (this.#queue.size > 0) {
-          await this.#api.sleep(RETRY_MS).then(() => this.#topic.look());
+          await this.#api.sleep(RETRY_DELAY_MS).then(() => this.#topic.refresh());
         }
       } catch (error) {
         this.rejectPending(() => error);
@@ -108,69 +116,72 @@ export class Outbox {
 
   /** Returns whether the server answered for all of it. */
   async #round(): Promise<boolean> {
-    const round: Parcel[] = [];
+    const round: Outgoing[] = [];
     const replies: Promise<NatsMessage | undefined>[] = [];
     this.#refusal = undefined;
     for (
-      let bytes = 0, parcel;
-      round.length < this.#size && bytes < ROUND_BYTES && (parcel = this.#dequeue());
+      let bytes = 0, outgoing;
+      round.length < this.#size && bytes < ROUND_BYTES && (outgoing = this.#dequeue());
     ) {
       try {
-        replies.push(this.#send(parcel, round.at(-1)));
-        round.push(parcel);
-        bytes += parcel.publish.entry.encoded!.length;
+        replies.push(this.#send(outgoing, round.at(-1)));
+        round.push(outgoing);
+        bytes += outgoing.publish.entry.encoded!.length;
       } catch (error) {
-        this.#fail(parcel, error);
+        this.#fail(outgoing, error);
       }
     }
-    const again: Parcel[] = [];
+    const again: Outgoing[] = [];
     const full = new Set<Partition>();
     let answered = true;
     for (let i = 0; i < round.length; i++) {
-      const parcel = round[i]!;
-      const fate = this.#judge(parcel, await replies[i]);
+      const outgoing = round[i]!;
+      const fate = this.#judge(outgoing, await replies[i]);
       if (fate === "over") continue;
-      if (fate === "full") full.add(parcel.partition);
+      if (fate === "full") full.add(outgoing.partition);
       else if (fate === "unknown") answered = false;
       else if (again.length === 0) this.#size = Math.max(1, i);
-      again.push(parcel);
+      again.push(outgoing);
     }
     if (again.length === 0) this.#size = Math.min(ROUND_SIZE, this.#size * 2);
-    for (const parcel of again.reverse()) this.#enqueue(parcel, true);
+    for (const outgoing of again.reverse()) this.#enqueue(outgoing, true);
     if (this.#refusal) this.rejectPending(this.#refusal);
     // What may be stored already has to be settled before anything moves.
     if (answered) { for (const partition of full) this.#bounce(partition); }
     return answered;
   }
 
-  #send(parcel: Parcel, before: Parcel | undefined): Promise<NatsMessage | undefined> {
-    const { entry } = parcel.publish;
-    if (parcel.id === undefined) entry.timestamp = Date.now();
+  #send(outgoing: Outgoing, before: Outgoing | undefined): Promise<NatsMessage | undefined> {
+    const { entry } = outgoing.publish;
+    if (outgoing.id === undefined) entry.timestamp = Date.now();
     const fields = fieldsOf(entry);
     fields["Sluice-Time"] = String(entry.timestamp);
-    fields["Nats-Msg-Id"] = parcel.id ??= this.#idPrefix + (this.#idCount++).toString(36);
+    fields["Nats-Msg-Id"] = outgoing.id ??= this.#idPrefix + (this.#idCount++).toString(36);
     if (before) fields["Nats-Expected-Last-Msg-Id"] = before.id!;
-    return this.#api.ask(parcel.partition.subject, entry.encoded!, fields);
+    return this.#api.request(outgoing.partition.subject, entry.encoded!, fields);
   }
 
-  #judge(parcel: Parcel, reply: NatsMessage | undefined): "over" | "full" | "passed" | "unknown" {
-    const { seq, error } = answerOf<{ seq: number }>(reply) ?? {};
+  #judge(
+    outgoing: Outgoing,
+    reply: NatsMessage | undefined,
+  ): "over" | "full" | "passed" | "unknown" {
+    const { seq, error } = responseOf<{ seq: number }>(reply) ?? {};
     if (error === undefined ? !seq : error.err_code === CODES.idInProcess) {
-      parcel.unsure ||= !reply?.headers?.code; // A status means that no one was listening.
+      outgoing.unsure ||= !reply?.headers?.code; // A status means that no one was listening.
       return "unknown";
     }
     if (error === undefined) {
-      parcel.partition.concluded++;
-      this.#intake.stored(parcel.publish, parcel.partition, seq! - 1);
+      outgoing.partition.finished++;
+      this.#producer.stored(outgoing.publish, outgoing.partition, seq! - 1);
       return "over";
     }
     // The server looks for a repeat before it checks these, so the message is not stored.
     const full = error.err_code === CODES.storeFailed && error.description.includes("per subject");
     if (!full && error.err_code !== CODES.wrongLastId) {
-      return this.#fail(parcel, new Refused(error)), "over";
+      return this.#fail(outgoing, new Refused(error)), "over";
     }
-    parcel.id = undefined;
-    parcel.unsure = false;
+    outgoing.id = undefined;
+    outgoing.unsure = false;
     return full ? "full" : "passed";
   }
 
@@ -183,7 +194,7 @@ export class Outbox {
       place.value.watch?.cancel();
       publishes.push(place.value.publish);
     }
-    partition.concluded += publishes.length;
-    this.#intake.bounced(publishes, partition);
+    partition.finished += publishes.length;
+    this.#producer.bounced(publishes, partition);
   }
 }

@@ -24,7 +24,7 @@ export class Partition implements QueuedPartition {
   room = 0;
   /** Publishes that have been let in, and those of them that are over, ever. */
   admitted = 0;
-  concluded = 0;
+  finished = 0;
   /** Whether a look found it full, and nothing here has been settled since. */
   full = false;
   /** Whether the last look found any consumer, and how many looks there have been. */
@@ -56,8 +56,8 @@ export class Partition implements QueuedPartition {
     const { admitted, looks } = this;
     return () =>
       this.followed && this.queue.size > 0 && this.looks > looks + 1
-        ? this.concluded >= admitted
-        : this.concluded === this.admitted && !this.undecided;
+        ? this.finished >= admitted
+        : this.finished === this.admitted && !this.undecided;
   }
 
   blockers(): Blocker[] {

@@ -8,10 +8,10 @@
 import type { Cancel } from "../../base/queue.ts";
 import type { Blocker } from "../../storage/engine.ts";
 import { startRealTimer } from "./clock.ts";
+import type { Context } from "./context.ts";
+import { type ConsumerInfo, floorOf, lagOf, listConsumers } from "./jetstream.ts";
 import type { Partition } from "./partition.ts";
-import type { Shared } from "./shared.ts";
-import type { State } from "./stream.ts";
-import { type ConsumerInfo, floorOf, lagOf, listConsumers } from "./streams.ts";
+import type { StreamState } from "./stream.ts";
 import type { NatsTopic } from "./topic.ts";
 
 /** How soon to look again while publishers wait: sooner at first. */
@@ -20,7 +20,7 @@ const [MIN_DELAY_MS, MAX_DELAY_MS] = [2, 200];
 const TIDY_MS = 1000;
 
 /** One of our consumers, as the server has listed it. */
-export interface Holder {
+export interface OwnConsumer {
   readonly kind: string;
   readonly partition: number;
   /** The name of its group or subscription. */
@@ -28,7 +28,7 @@ export interface Holder {
   readonly info: ConsumerInfo;
 }
 
-export async function listHolders({ api }: Shared, stream: string): Promise<Holder[]> {
+export async function listOwnConsumers({ api }: Context, stream: string): Promise<OwnConsumer[]> {
   return (await listConsumers(api, stream)).flatMap((info) => {
     const [, kind, partition] = /^([gsk])_.+_(\d+)$/.exec(info.name) ?? [];
     const { description } = info.config;
@@ -38,22 +38,22 @@ export async function listHolders({ api }: Shared, stream: string): Promise<Hold
 }
 
 export class Purger {
-  readonly #shared: Shared;
+  readonly #context: Context;
   readonly #topic: NatsTopic;
   #current: Promise<unknown> | undefined;
-  #next: Promise<Holder[]> | undefined;
+  #next: Promise<OwnConsumer[]> | undefined;
   #timer: Cancel | undefined;
   #planned = false;
   #delay = MIN_DELAY_MS;
   stopped = false;
 
-  constructor(shared: Shared, topic: NatsTopic) {
-    this.#shared = shared;
+  constructor(context: Context, topic: NatsTopic) {
+    this.#context = context;
     this.#topic = topic;
   }
 
   /** A sweep that begins after this call. Returns the consumers that it found. */
-  sweep(): Promise<Holder[]> {
+  sweep(): Promise<OwnConsumer[]> {
     return this.#next ??= Promise.resolve(this.#current).then(() => {
       this.#next = undefined;
       this.#timer?.cancel();
@@ -65,18 +65,18 @@ export class Purger {
   }
 
   /** Room is wanted, or may have been made. */
-  hurry(): void {
+  sweepNow(): void {
     this.#delay = MIN_DELAY_MS;
-    if (!this.stopped && !this.#next) this.#shared.scheduler.run(this.sweep().catch(() => {}));
+    if (!this.stopped && !this.#next) this.#context.scheduler.run(this.sweep().catch(() => {}));
   }
 
   /** Publishers are getting through, so the next look should not be long in coming. */
-  soon(): void {
+  resetBackoff(): void {
     this.#delay = MIN_DELAY_MS;
   }
 
   /** There has been traffic. */
-  tidy(): void {
+  sweepLater(): void {
     if (!this.#planned) this.#plan(TIDY_MS);
   }
 
@@ -89,7 +89,7 @@ export class Purger {
     if (this.stopped || this.#next) return;
     this.#timer?.cancel();
     this.#planned = true;
-    const sweep = () => this.#shared.scheduler.run(this.sweep().catch(() => {}));
+    const sweep = () => this.#context.scheduler.run(this.sweep().catch(() => {}));
     this.#timer = startRealTimer(delay, sweep);
   }
 
@@ -107,44 +107,48 @@ export class Purger {
     this.#topic.changed();
   }
 
-  async #sweep(): Promise<Holder[]> {
+  async #sweep(): Promise<OwnConsumer[]> {
     const { stream, partitions } = this.#topic;
-    const before = partitions.map(({ concluded, releases, impatient }) => ({
-      concluded,
+    const before = partitions.map(({ finished, releases, impatient }) => ({
+      finished,
       releases,
       asked: impatient.length,
     }));
     await Promise.all([
-      this.#shared.scheduler.latest(`leave ${stream.name}`),
+      this.#context.scheduler.latest(`leave ${stream.name}`),
       ...partitions.flatMap(({ cursors }) => [...cursors].map((cursor) => cursor.sync())),
     ]);
-    const state = await this.#topic.look();
+    const state = await this.#topic.refresh();
     if (state === undefined || partitions !== this.#topic.partitions) return [];
-    const holders = await listHolders(this.#shared, stream.name);
-    const byPartition = Map.groupBy(holders, ({ partition }) => partition);
+    const consumers = await listOwnConsumers(this.#context, stream.name);
+    const byPartition = Map.groupBy(consumers, ({ partition }) => partition);
     const limit = state.limits.capacity + state.limits.retainMessages;
     await Promise.all(partitions.map(async (partition, index) => {
       const own = byPartition.get(index) ?? [];
       const cursors = new Map([...partition.cursors].map((cursor) => [cursor.consumer, cursor]));
       for (const { info } of own) cursors.get(info.name)?.observe(info);
       const held = state.held(index) - await this.#purge(state, partition, own);
-      const { concluded, releases, asked } = before[index]!;
-      partition.room = limit - held - (partition.admitted - concluded);
+      const { finished, releases, asked } = before[index]!;
+      partition.room = limit - held - (partition.admitted - finished);
       partition.full = false;
       partition.followed = own.length > 0;
       partition.looks++;
       const blockers = own.filter(({ kind, info }) => kind !== "k" && lagOf(info) >= limit)
-        .map(({ name, info }) => cursors.get(info.name)?.subscriber ?? this.#stranger(name));
+        .map(({ name, info }) => cursors.get(info.name)?.subscriber ?? this.#remoteBlocker(name));
       if (blockers.length > 0) partition.block(blockers, releases === partition.releases, asked);
-      else this.#topic.intake.admit(partition);
+      else this.#topic.producer.admit(partition);
     }));
-    return holders;
+    return consumers;
   }
 
-  async #purge(state: State, partition: Partition, holders: Holder[]): Promise<number> {
+  async #purge(
+    state: StreamState,
+    partition: Partition,
+    consumers: OwnConsumer[],
+  ): Promise<number> {
     const { stream } = this.#topic;
     // Never by a consumer's lag: on a replica that is behind, it is 0 with messages unread.
-    const floor = holders.reduce((floor, { info }) => Math.min(floor, floorOf(info)), state.end);
+    const floor = consumers.reduce((floor, { info }) => Math.min(floor, floorOf(info)), state.end);
     if (state.held(partition.index) === 0 || floor <= partition.purged) return 0;
     const offset = Math.min(floor, await stream.historyStart(state, partition.index));
     // This also keeps out a limit of 1, which the server takes for none.
@@ -154,7 +158,7 @@ export class Purger {
     return count;
   }
 
-  #stranger(name: string): Blocker {
+  #remoteBlocker(name: string): Blocker {
     const diagnose = () => "it is in another broker, or is a group without members";
     return { name, topic: this.#topic, diagnose };
   }

@@ -1,6 +1,6 @@
 import type { Cancel } from "../../base/queue.ts";
 import type { Host } from "../../storage/engine.ts";
-import { type Api, PATIENCE_MS } from "./api.ts";
+import { type Api, RETRY_FOR_MS } from "./api.ts";
 import { realNow, startRealTimer } from "./clock.ts";
 
 const TICK_MS = 100;
@@ -39,10 +39,12 @@ export class Scheduler {
   }
 
   #tick(): void {
-    const { fault } = this.#api;
+    const { closedError } = this.#api;
     const now = realNow();
-    for (const ticking of this.#ticking) fault ? ticking.disconnect(fault) : ticking.tick(now);
-    if (fault) this.#ticking.clear();
+    for (const ticking of this.#ticking) {
+      closedError ? ticking.disconnect(closedError) : ticking.tick(now);
+    }
+    if (closedError) this.#ticking.clear();
     this.#timer = this.#ticking.size === 0
       ? undefined
       : startRealTimer(TICK_MS, () => this.#tick());
@@ -51,7 +53,7 @@ export class Scheduler {
   /** Closing waits for `work`. A failure is reported, but not once for every partition. */
   run(work: Promise<unknown>): Promise<unknown> {
     const done = work.catch((error) => {
-      if (this.#api.fault || realNow() - this.#reportedAt < PATIENCE_MS) return;
+      if (this.#api.closedError || realNow() - this.#reportedAt < RETRY_FOR_MS) return;
       this.#reportedAt = realNow();
       this.#host.report(error);
     }).finally(() => this.#running.delete(done));

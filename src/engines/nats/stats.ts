@@ -1,13 +1,13 @@
 import type { Subscriber, TopicState } from "../../storage/engine.ts";
-import type { Holder } from "./purger.ts";
-import type { State, TopicStream } from "./stream.ts";
-import { lagOf } from "./streams.ts";
+import { lagOf } from "./jetstream.ts";
+import type { OwnConsumer } from "./purger.ts";
+import type { StreamState, TopicStream } from "./stream.ts";
 
 /** A topic's figures for `stats`. */
-export async function shapeOf(
+export async function statsOf(
   stream: TopicStream,
-  state: State,
-  holders: readonly Holder[],
+  state: StreamState,
+  consumers: readonly OwnConsumer[],
   subscribers: Iterable<Subscriber>,
 ): Promise<TopicState> {
   const partitions = Array.from({ length: state.limits.partitions }, async (_, index) => {
@@ -17,7 +17,7 @@ export async function shapeOf(
   });
   const here = new Set([...subscribers].map(({ group }) => group?.name));
   const lags = new Map<string, number>();
-  for (const { kind, name, info } of holders) {
+  for (const { kind, name, info } of consumers) {
     if (kind === "g" && !here.has(name)) lags.set(name, (lags.get(name) ?? 0) + lagOf(info));
   }
   return {

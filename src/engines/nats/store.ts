@@ -4,11 +4,11 @@ import { select } from "../../channel/select.ts";
 import type { StatedConfig } from "../../storage/config.ts";
 import type { GroupSpec, SharedStorage, Store } from "../../storage/engine.ts";
 import type { Letter } from "../../storage/entry.ts";
+import { type Context, wakeAll } from "./context.ts";
 import { settingsOf } from "./format.ts";
 import { deleteGroup } from "./groups.ts";
+import { listStreams } from "./jetstream.ts";
 import { NatsLetters } from "./letters.ts";
-import { type Shared, wakeAll } from "./shared.ts";
-import { listStreams } from "./streams.ts";
 import { NatsTopic } from "./topic.ts";
 
 /** How long past its deadline closing may take to hand back what this broker holds. */
@@ -18,16 +18,16 @@ export class NatsStore implements Store, SharedStorage {
   readonly shared: SharedStorage = this;
   readonly durable = true;
   readonly letters: NatsLetters;
-  readonly #shared: Shared;
+  readonly #context: Context;
   #names: string[] = [];
 
-  constructor(shared: Shared) {
-    this.#shared = shared;
-    this.letters = new NatsLetters(shared);
+  constructor(context: Context) {
+    this.#context = context;
+    this.letters = new NatsLetters(context);
   }
 
   topic(name: string, stated: StatedConfig): NatsTopic {
-    return new NatsTopic(this.#shared, name, stated);
+    return new NatsTopic(this.#context, name, stated);
   }
 
   topicNames(): string[] {
@@ -35,7 +35,7 @@ export class NatsStore implements Store, SharedStorage {
   }
 
   async refresh(): Promise<void> {
-    const { api, prefix } = this.#shared;
+    const { api, prefix } = this.#context;
     const streams = await listStreams(api, `${prefix}.topic.>`);
     this.#names = streams.filter(({ config }) => config.name.startsWith(`${prefix}_topic_`))
       .map(({ config }) => settingsOf<{ topic: string }>(config).topic);
@@ -69,10 +69,10 @@ export class NatsStore implements Store, SharedStorage {
   }
 
   deleteGroup(name: string): Promise<void> {
-    const { scheduler, topics } = this.#shared;
+    const { scheduler, topics } = this.#context;
     return scheduler.inOrder(`group ${name}`, async (earlier) => {
       await earlier;
-      await deleteGroup(this.#shared, name);
+      await deleteGroup(this.#context, name);
       for (const topic of topics) {
         for (const partition of topic.partitions) topic.released(partition);
       }
@@ -80,17 +80,17 @@ export class NatsStore implements Store, SharedStorage {
   }
 
   freezeEnds(): Cancel & { known: Promise<void> } {
-    const shared = this.#shared;
-    const wake = () => wakeAll(shared);
-    const followed = [...shared.topics].filter(({ subscribers }) => subscribers.size > 0);
-    shared.aiming++;
+    const context = this.#context;
+    const wake = () => wakeAll(context);
+    const followed = [...context.topics].filter(({ subscribers }) => subscribers.size > 0);
+    context.aiming++;
     const known = Promise.all(followed.map((topic) => topic.ends(false))).then(wake);
     known.catch(() => {}); // The drain may have been aborted.
-    return { known, cancel: () => (shared.aiming--, wake()) };
+    return { known, cancel: () => (context.aiming--, wake()) };
   }
 
   async close(deadline?: AbortSignal): Promise<void> {
-    const { api, scheduler, topics } = this.#shared;
+    const { api, scheduler, topics } = this.#context;
     for (const topic of [...topics]) topic.forget();
     const idle = scheduler.idle();
     await select({ idle, deadline }, { priority: true });

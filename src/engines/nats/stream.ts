@@ -1,8 +1,8 @@
 import { DEFAULT_CONFIG, type TopicConfig } from "../../storage/config.ts";
 import { randomToken } from "../../storage/ids.ts";
 import { type Api, CODES } from "./api.ts";
-import { consumerName, deliveryOf, describe, settingsOf, tokenOf } from "./format.ts";
-import type { Shared } from "./shared.ts";
+import type { Context } from "./context.ts";
+import { consumerName, deliveryInfoOf, describe, settingsOf, tokenOf } from "./format.ts";
 import {
   createConsumer,
   deleteConsumer,
@@ -10,8 +10,8 @@ import {
   openStream,
   purgeStream,
   readMessage,
-} from "./streams.ts";
-import type { StreamInfo } from "./streams.ts";
+  type StreamInfo,
+} from "./jetstream.ts";
 
 /** Longer than any publish is retried for. */
 const DUPLICATE_WINDOW_MS = 40_000;
@@ -21,7 +21,7 @@ const MAX_WALK = 20_000;
 export type Limits = Omit<TopicConfig, "clone">;
 
 /** What a topic's stream says of itself at one moment. */
-export interface State {
+export interface StreamState {
   readonly info: StreamInfo;
   readonly epoch: string;
   readonly limits: Limits;
@@ -45,7 +45,7 @@ export class TopicStream {
   readonly #root: string;
   readonly #replicas: number;
 
-  constructor({ api, prefix, replicas }: Shared, topic: string) {
+  constructor({ api, prefix, replicas }: Context, topic: string) {
     this.token = tokenOf(topic);
     this.name = `${prefix}_topic_${this.token}`;
     this.#api = api;
@@ -59,7 +59,7 @@ export class TopicStream {
   }
 
   /** If it is missing, creates it with the options that are `stated`, if any. */
-  async look(stated?: Partial<TopicConfig>): Promise<State | undefined> {
+  async fetchState(stated?: Partial<TopicConfig>): Promise<StreamState | undefined> {
     const limits = stated && limitsOf({ ...DEFAULT_CONFIG, ...stated });
     const config = limits && {
       name: this.name,
@@ -96,7 +96,7 @@ export class TopicStream {
     };
   }
 
-  async update(state: State, stated: Partial<TopicConfig>): Promise<State> {
+  async update(state: StreamState, stated: Partial<TopicConfig>): Promise<StreamState> {
     const { info, epoch, limits } = state;
     const wanted = limitsOf({ ...limits, ...stated });
     if (describe(wanted) !== describe(limits)) {
@@ -119,7 +119,7 @@ export class TopicStream {
   }
 
   /** The oldest offset of a partition, if it holds any. */
-  async startOf(state: State, partition: number): Promise<number | undefined> {
+  async startOf(state: StreamState, partition: number): Promise<number | undefined> {
     if (state.limits.partitions === 1) return state.start;
     const query = { seq: state.start + 1, next_by_subj: this.subject(partition) };
     const found = state.held(partition) > 0
@@ -129,7 +129,7 @@ export class TopicStream {
   }
 
   /** The offset after a partition's newest message, if it holds any. */
-  async endOf(state: State, partition: number): Promise<number | undefined> {
+  async endOf(state: StreamState, partition: number): Promise<number | undefined> {
     if (state.limits.partitions === 1) return state.end;
     if (state.held(partition) === 0) return undefined;
     return (await readMessage(this.#api, this.name, { last_by_subj: this.subject(partition) }))
@@ -137,7 +137,7 @@ export class TopicStream {
   }
 
   /** Where a partition's history starts. It may err towards keeping more. */
-  async historyStart(state: State, partition: number): Promise<number> {
+  async historyStart(state: StreamState, partition: number): Promise<number> {
     const { retainMessages, retainAge, partitions } = state.limits;
     if (retainMessages === 0) return state.end;
     if (retainAge !== Infinity) {
@@ -178,12 +178,12 @@ export class TopicStream {
     const inbox = this.#api.newInbox();
     const done = Promise.withResolvers<void>();
     let offset = 0;
-    const subscription = this.#api.listen(inbox, ({ reply }) => {
-      if (reply) offset = deliveryOf(reply).offset + 1;
+    const subscription = this.#api.subscribe(inbox, ({ reply }) => {
+      if (reply) offset = deliveryInfoOf(reply).offset + 1;
       if (!reply || --count === 0) done.resolve();
     });
     const request = JSON.stringify({ batch: count, no_wait: true });
-    this.#api.tell(`$JS.API.CONSUMER.MSG.NEXT.${this.name}.${consumer}`, request, inbox);
+    this.#api.publish(`$JS.API.CONSUMER.MSG.NEXT.${this.name}.${consumer}`, request, inbox);
     await this.#api.sleep(2000, done.promise);
     subscription.unsubscribe();
     return offset;

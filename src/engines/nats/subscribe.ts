@@ -20,7 +20,7 @@ async function startsOf(
 ): Promise<{ offsets: number[]; missed: number }> {
   const { partitions, stream } = topic;
   if (startOn(topic, from, true) !== "latest") await topic.purger.sweep();
-  const state = await topic.look();
+  const state = await topic.refresh();
   if (state === undefined) {
     throw new Error(`${cannot("subscribe to", topic.name)}: the topic was deleted`);
   }
@@ -73,14 +73,14 @@ export async function subscribeAsGroup(
   );
   const found = await Promise.all(cursors.map((cursor) => cursor.find()));
   const starts = found.includes(false) ? await startsOf(topic, subscriber, from) : undefined;
-  await registerGroup(topic.shared, subscriber.group!);
+  await registerGroup(topic.context, subscriber.group!);
   await Promise.all(
     cursors.map((cursor, index) => found[index] || cursor.create(starts!.offsets[index]!)),
   );
   if (!isWanted(topic, subscriber)) return;
   for (const cursor of cursors) {
     topic.partitions[cursor.partition]!.cursors.add(cursor);
-    topic.shared.scheduler.start(cursor);
+    topic.context.scheduler.start(cursor);
     subscriber.attach(cursor);
   }
 }

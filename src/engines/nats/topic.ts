@@ -9,26 +9,26 @@ import type { StartPosition, Subscriber, Topic, TopicState } from "../../storage
 import type { Entry } from "../../storage/entry.ts";
 import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { BaseTopic } from "../../storage/topic.ts";
+import type { Context } from "./context.ts";
 import { bodyOf } from "./format.ts";
 import { dropGroupsOf } from "./groups.ts";
-import { Intake } from "./intake.ts";
 import { Partition } from "./partition.ts";
+import { Producer } from "./producer.ts";
 import { Purger } from "./purger.ts";
 import { SerialQueue } from "./serial_queue.ts";
-import type { Shared } from "./shared.ts";
-import { shapeOf } from "./stats.ts";
-import { type State, TopicStream } from "./stream.ts";
+import { statsOf } from "./stats.ts";
+import { type StreamState, TopicStream } from "./stream.ts";
 import { subscribeAlone, subscribeAsGroup } from "./subscribe.ts";
 
 /** A topic that is a stream. Nothing is known of it until the first call has opened that. */
 export class NatsTopic extends BaseTopic implements Topic {
   config: TopicConfig;
-  readonly shared: Shared;
+  readonly context: Context;
   readonly stream: TopicStream;
   readonly purger: Purger;
   /** Empty until the stream is open. */
   partitions: readonly Partition[] = [];
-  readonly intake: Intake;
+  readonly producer: Producer;
   readonly #calls = new SerialQueue();
   #stated: StatedConfig;
   /** Whether those have been applied. Stats read a topic without doing so. */
@@ -36,13 +36,13 @@ export class NatsTopic extends BaseTopic implements Topic {
   #epoch: string | undefined;
   #change: PromiseWithResolvers<void> | undefined;
 
-  constructor(shared: Shared, name: string, stated: StatedConfig) {
-    super(name, shared.host);
+  constructor(context: Context, name: string, stated: StatedConfig) {
+    super(name, context.host);
     this.config = { ...DEFAULT_CONFIG, ...changesOf(stated) };
-    this.shared = shared;
-    this.stream = new TopicStream(shared, name);
-    this.purger = new Purger(shared, this);
-    this.intake = new Intake(this);
+    this.context = context;
+    this.stream = new TopicStream(context, name);
+    this.purger = new Purger(context, this);
+    this.producer = new Producer(this);
     this.#stated = stated;
   }
 
@@ -51,14 +51,14 @@ export class NatsTopic extends BaseTopic implements Topic {
   }
 
   verify(): void {
-    const { fault } = this.shared.api;
-    if (fault) throw fault;
+    const { closedError } = this.context.api;
+    if (closedError) throw closedError;
   }
 
   /** Runs `work` in the order of calls, counting those on an earlier handle of the topic. */
-  #inTurn<T>(work: () => Promise<T>): Promise<T> {
-    if (!this.purger.stopped) this.shared.topics.add(this);
-    return this.shared.scheduler.inOrder(
+  #serialize<T>(work: () => Promise<T>): Promise<T> {
+    if (!this.purger.stopped) this.context.topics.add(this);
+    return this.context.scheduler.inOrder(
       `topic ${this.name}`,
       (earlier) =>
         new Promise<T>((resolve, reject) => {
@@ -75,7 +75,7 @@ export class NatsTopic extends BaseTopic implements Topic {
   }
 
   get #sending(): boolean {
-    return this.intake.outbox.busy ||
+    return this.producer.outbox.busy ||
       this.waiting > 0 && this.partitions.some((log) => log.undecided);
   }
 
@@ -89,13 +89,13 @@ export class NatsTopic extends BaseTopic implements Topic {
   }
 
   flushing(): Promise<unknown> | undefined {
-    return this.shared.scheduler.latest(`topic ${this.name}`) ??
+    return this.context.scheduler.latest(`topic ${this.name}`) ??
       (this.#sending ? this.#nextChange() : undefined);
   }
 
   /** Opens the stream, creating it or giving it the stated options if need be. */
   async #open(stated = this.#stated): Promise<void> {
-    const state = (await this.stream.look(changesOf(stated)))!;
+    const state = (await this.stream.fetchState(changesOf(stated)))!;
     const changes = changesOf(stated, state.limits);
     const conflict = this.conflictWith(changes, state.limits.partitions);
     if (conflict) throw conflict;
@@ -105,7 +105,7 @@ export class NatsTopic extends BaseTopic implements Topic {
     this.#opened = true;
   }
 
-  #adopt(state: State): void {
+  #adopt(state: StreamState): void {
     this.config = { ...this.config, ...state.limits };
     if (state.epoch === this.#epoch) return;
     if (this.#epoch !== undefined) this.#lose();
@@ -117,8 +117,8 @@ export class NatsTopic extends BaseTopic implements Topic {
     });
   }
 
-  async look(): Promise<State | undefined> {
-    const state = await this.stream.look();
+  async refresh(): Promise<StreamState | undefined> {
+    const state = await this.stream.fetchState();
     if (state && (this.#epoch === undefined || state.epoch === this.#epoch)) {
       return this.#adopt(state), state;
     }
@@ -137,9 +137,9 @@ export class NatsTopic extends BaseTopic implements Topic {
   }
 
   append(entry: Entry, options: AppendOptions): PendingPublish {
-    entry.encoded = bodyOf(entry, this.shared.codec, this.shared.api.maxPayload);
+    entry.encoded = bodyOf(entry, this.context.codec, this.context.api.maxPayload);
     const publish = new PendingPublish(entry, options);
-    const offer = () => this.intake.offer(publish, this.partitions[this.route(entry.key)]!);
+    const offer = () => this.producer.offer(publish, this.partitions[this.route(entry.key)]!);
     if (this.#opened && !this.#calls.busy) return offer(), publish;
     const fail = (error: Error) => this.rejectPending(() => error);
     const pass = () => {
@@ -147,7 +147,7 @@ export class NatsTopic extends BaseTopic implements Topic {
       publish.dequeue();
       offer();
     };
-    if (!this.#calls.busy) this.#inTurn(() => this.#open().catch(fail));
+    if (!this.#calls.busy) this.#serialize(() => this.#open().catch(fail));
     // What came before it may not have needed the stream, or may have failed to open it.
     this.#calls.hold(publish, () => this.#opened ? pass() : this.#open().then(pass, fail));
     return publish;
@@ -159,32 +159,32 @@ export class NatsTopic extends BaseTopic implements Topic {
   released(partition: Partition): void {
     partition.releases++;
     partition.full = false;
-    if (partition.queue.size > 0) this.purger.hurry();
-    else this.purger.tidy();
+    if (partition.queue.size > 0) this.purger.sweepNow();
+    else this.purger.sweepLater();
   }
 
   rejectPending(error: () => Error): void {
     this.#calls.rejectPending(error);
     for (const { queue } of this.partitions) queue.rejectAll(error);
-    this.intake.outbox.rejectPending(error);
+    this.producer.outbox.rejectPending(error);
     this.changed();
   }
 
   protected connect(subscriber: Subscriber, from: StartPosition): Promise<void> {
     const follow = (earlier?: Promise<unknown>) =>
-      this.#inTurn(async () => {
+      this.#serialize(async () => {
         await earlier;
         if (!this.subscribers.has(subscriber)) return;
         if (!this.#opened) await this.#open();
         await (subscriber.group ? subscribeAsGroup : subscribeAlone)(this, subscriber, from);
       });
     return subscriber.group
-      ? this.shared.scheduler.inOrder(`group ${subscriber.group.name}`, follow)
+      ? this.context.scheduler.inOrder(`group ${subscriber.group.name}`, follow)
       : follow();
   }
 
   configure(stated: StatedConfig): Promise<void> {
-    return this.#inTurn(async () => {
+    return this.#serialize(async () => {
       await this.#open(stated);
       await this.purger.sweep();
     });
@@ -192,14 +192,16 @@ export class NatsTopic extends BaseTopic implements Topic {
 
   async ends(patient: boolean): Promise<number[]> {
     const waiting = () => this.partitions.map(({ queue }) => queue.newest);
-    const [ends, newest] = await this.#inTurn(async () => [await this.#ends(), waiting()] as const);
+    const [ends, newest] = await this.#serialize(async () =>
+      [await this.#ends(), waiting()] as const
+    );
     if (!patient || !newest.some(Boolean)) return ends;
     await Promise.allSettled(newest.map((publish) => publish?.promise));
-    return await this.#inTurn(() => this.#ends());
+    return await this.#serialize(() => this.#ends());
   }
 
   async #ends(): Promise<number[]> {
-    const state = await this.look();
+    const state = await this.refresh();
     return await Promise.all(this.partitions.map(async (partition) => {
       const end = await this.stream.endOf(state!, partition.index) ?? 0;
       return partition.end = Math.max(partition.end, end);
@@ -207,21 +209,21 @@ export class NatsTopic extends BaseTopic implements Topic {
   }
 
   describe(): Promise<TopicState> {
-    return this.#inTurn(async () => {
-      if (this.provisional) await this.look();
-      const holders = await this.purger.sweep();
-      const state = await this.look();
+    return this.#serialize(async () => {
+      if (this.provisional) await this.refresh();
+      const consumers = await this.purger.sweep();
+      const state = await this.refresh();
       return state
-        ? shapeOf(this.stream, state, holders, this.subscribers)
+        ? statsOf(this.stream, state, consumers, this.subscribers)
         : { held: 0, partitions: [] };
     });
   }
 
   delete(): Promise<void> {
     this.forget();
-    return this.#inTurn(async () => {
-      if (await this.stream.look() === undefined) return;
-      await dropGroupsOf(this.shared, this.stream);
+    return this.#serialize(async () => {
+      if (await this.stream.fetchState() === undefined) return;
+      await dropGroupsOf(this.context, this.stream);
       await this.stream.delete();
     });
   }
@@ -229,8 +231,8 @@ export class NatsTopic extends BaseTopic implements Topic {
   /** Stops all work on it, once what is in flight is through. */
   forget(): void {
     this.purger.stop();
-    this.shared.topics.delete(this);
+    this.context.topics.delete(this);
     for (const { cursors } of this.partitions) for (const cursor of [...cursors]) cursor.close();
-    if (this.intake.outbox.busy) this.#inTurn(async () => {});
+    if (this.producer.outbox.busy) this.#serialize(async () => {});
   }
 }

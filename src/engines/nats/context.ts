@@ -6,7 +6,7 @@ import type { Scheduler } from "./scheduler.ts";
 import type { NatsTopic } from "./topic.ts";
 
 /** What the parts of one broker's engine share. */
-export interface Shared {
+export interface Context {
   readonly api: Api;
   readonly prefix: string;
   readonly replicas: number;
@@ -21,6 +21,6 @@ export interface Shared {
   aiming: number;
 }
 
-export function wakeAll({ topics }: Shared): void {
+export function wakeAll({ topics }: Context): void {
   for (const { partitions } of topics) for (const partition of partitions) partition.wake();
 }

@@ -1,6 +1,6 @@
 // The JetStream API's streams and consumers, as far as they are used.
 
-import { type Api, CODES, PATIENCE_MS, Refused, RETRY_MS, unanswered } from "./api.ts";
+import { type Api, CODES, Refused, RETRY_DELAY_MS, RETRY_FOR_MS, unanswered } from "./api.ts";
 import { realNow } from "./clock.ts";
 
 export const NANOS_PER_MS = 1e6;
@@ -133,10 +133,10 @@ function list<T>(
 }
 
 async function eventually<T>(api: Api, attempt: () => Promise<T | undefined>): Promise<T> {
-  for (const giveUp = realNow() + PATIENCE_MS; realNow() < giveUp;) {
+  for (const deadline = realNow() + RETRY_FOR_MS; realNow() < deadline;) {
     const result = await attempt();
     if (result !== undefined) return result;
-    await api.sleep(RETRY_MS);
+    await api.sleep(RETRY_DELAY_MS);
   }
   throw unanswered();
 }

@@ -1,18 +1,18 @@
 // Decides whether a publish goes to the outbox or waits in its partition's queue.
 
 import type { PendingPublish } from "../../storage/publish_queue.ts";
+import { wakeAll } from "./context.ts";
 import { Outbox } from "./outbox.ts";
 import type { Partition } from "./partition.ts";
-import { wakeAll } from "./shared.ts";
 import type { NatsTopic } from "./topic.ts";
 
-export class Intake {
+export class Producer {
   readonly outbox: Outbox;
   readonly #topic: NatsTopic;
 
   constructor(topic: NatsTopic) {
     this.#topic = topic;
-    this.outbox = new Outbox(topic.shared.api, topic, this);
+    this.outbox = new Outbox(topic.context.api, topic, this);
   }
 
   offer(publish: PendingPublish, partition: Partition): void {
@@ -22,11 +22,11 @@ export class Intake {
     this.outbox.add(publish, partition);
     const { config: { capacity }, purger } = this.#topic;
     // Early, so that a steady publisher finds room without a pause.
-    if (partition.room === Math.floor(capacity / 2) && partition.room > 100) purger.hurry();
+    if (partition.room === Math.floor(capacity / 2) && partition.room > 100) purger.sweepNow();
   }
 
   #wait(publish: PendingPublish, partition: Partition, first: boolean): void {
-    const { shared, purger } = this.#topic;
+    const { context, purger } = this.#topic;
     const { queue } = partition;
     const patient = queue.mayWait(publish.options);
     if (!patient) partition.impatient.push(publish);
@@ -34,17 +34,17 @@ export class Intake {
     if (queue.size === 1) {
       partition.full = false;
       // Batches stop lingering, and a drain stops holding cursors back.
-      if (shared.aiming > 0) wakeAll(shared);
+      if (context.aiming > 0) wakeAll(context);
       else partition.wake();
     }
-    if (queue.size === 1 || !patient) purger.hurry();
+    if (queue.size === 1 || !patient) purger.sweepNow();
   }
 
   /** Lets in the publishes that there is room for. */
   admit(partition: Partition): void {
     for (let publish; partition.room > 0 && (publish = partition.queue.shift());) {
       this.outbox.add(publish, partition);
-      this.#topic.purger.soon();
+      this.#topic.purger.resetBackoff();
     }
     if (partition.queue.size === 0) partition.impatient = [];
   }
@@ -56,9 +56,9 @@ export class Intake {
     entry.offset = offset;
     partition.end = Math.max(partition.end, offset + 1);
     for (const cursor of partition.cursors) cursor.expect(offset);
-    if (this.#topic.shared.aiming > 0) partition.wake();
+    if (this.#topic.context.aiming > 0) partition.wake();
     this.#topic.countPublished(1);
-    this.#topic.purger.tidy();
+    this.#topic.purger.sweepLater();
     publish.resolve();
   }
 
@@ -66,6 +66,6 @@ export class Intake {
   bounced(publishes: PendingPublish[], partition: Partition): void {
     partition.room = 0;
     for (const publish of publishes.reverse()) this.#wait(publish, partition, true);
-    this.#topic.purger.hurry();
+    this.#topic.purger.sweepNow();
   }
 }
