@@ -1,4 +1,4 @@
-// Requests to the server, with timeouts and retries. All time here is real time.
+// Requests to the server, with timeouts and retries. They go by real time, never a fake clock.
 
 import type { Cancel } from "../../base/queue.ts";
 import { show } from "../../base/show.ts";
@@ -27,7 +27,7 @@ export const CODES = {
   sequenceInProcess: 10164,
 } as const;
 
-/** Unavailable, offline, or overloaded. */
+/** The codes that are worth a retry: JetStream is unavailable, offline, or overloaded. */
 const TRANSIENT = [10008, 10118, 10163, 10167];
 
 export interface ApiError {
@@ -38,7 +38,7 @@ export interface ApiError {
 export type ApiResponse<T> = T & { error?: ApiError };
 export type HeaderFields = Record<string, string>;
 
-/** The server's answer was no. */
+/** JetStream has answered a request with an error. */
 export class Refused extends Error {
   constructor({ err_code, description }: ApiError) {
     super(`NATS refused: ${show(description)} (code ${err_code})`);
@@ -49,14 +49,14 @@ export function unanswered(): Error {
   return new Error(`NATS JetStream did not answer for ${RETRY_FOR_MS / 1000} s`);
 }
 
-/** What JetStream said, unless it said nothing or nothing lasting. */
+/** Parses JetStream's reply. Returns `undefined` if there is none, or its error is transient. */
 export function responseOf<T>(reply: NatsMessage | undefined): ApiResponse<T> | undefined {
   if (reply === undefined || reply.headers?.code) return undefined;
-  const answer: ApiResponse<T> = JSON.parse(textOf(reply.data) || "{}");
-  return answer.error && TRANSIENT.includes(answer.error.err_code) ? undefined : answer;
+  const response: ApiResponse<T> = JSON.parse(textOf(reply.data) || "{}");
+  return response.error && TRANSIENT.includes(response.error.err_code) ? undefined : response;
 }
 
-interface Pending {
+interface PendingRequest {
   readonly deadline: number;
   resolve(reply: NatsMessage | undefined): void;
 }
@@ -66,7 +66,7 @@ export class Api {
   readonly #headers: () => NatsHeaders;
   readonly #inbox = `_INBOX.${randomToken()}`;
   /** By reply subject, oldest first. They share one timer. */
-  readonly #pending = new Map<string, Pending>();
+  readonly #pending = new Map<string, PendingRequest>();
   readonly #subscriptions = new Set<NatsSubscription>();
   readonly #closed = new AbortController();
   #replies: NatsSubscription | undefined;
@@ -82,7 +82,7 @@ export class Api {
     return this.#connection.info?.max_payload ?? 2 ** 20;
   }
 
-  /** Why no request can succeed any more, if that is so. */
+  /** The error for any request, once the broker or the connection is closed. */
   get closedError(): Error | undefined {
     if (this.#closed.signal.aborted) return brokerClosed("use NATS");
     return this.#connection.isClosed() ? new Error("The NATS connection is closed") : undefined;
@@ -101,17 +101,21 @@ export class Api {
     return `${this.#inbox}-${this.#count++}`;
   }
 
-  /** Listens until it is cancelled or the broker closes. */
+  /** The subscription ends with the broker, if not before. */
   subscribe(subject: string, onMessage: (message: NatsMessage) => void): NatsSubscription {
     const { closedError } = this;
     if (closedError) throw closedError;
     const subscription = this.#connection.subscribe(subject, {
-      callback: (error, message) => void (error || onMessage(message)),
+      callback: (error, message) => {
+        if (!error) onMessage(message);
+      },
     });
     const forget = () => this.#subscriptions.delete(subscription);
     this.#subscriptions.add(subscription);
     return {
-      unsubscribe: () => void (forget() && subscription.unsubscribe()),
+      unsubscribe: () => {
+        if (forget()) subscription.unsubscribe();
+      },
       drain: () => subscription.drain().catch(() => {}).finally(forget),
     };
   }
@@ -125,7 +129,7 @@ export class Api {
     }
   }
 
-  /** One try. Resolves with nothing on a timeout, and throws if it cannot be sent. */
+  /** Tries once. Resolves with `undefined` on a timeout, and throws if it cannot be sent. */
   request(subject: string, data: Encoded, fields?: HeaderFields): Promise<NatsMessage | undefined> {
     const { closedError } = this;
     if (closedError) throw closedError;
@@ -159,39 +163,37 @@ export class Api {
     }
   }
 
-  /** Tries until JetStream answers, so it must be safe to repeat. A refusal is an answer. */
+  /** Tries until JetStream answers, if only with an error. The request must be safe to repeat. */
   async requestWithRetry<T>(
     subject: string,
     data: Encoded,
     fields?: HeaderFields,
   ): Promise<ApiResponse<T>> {
-    for (let deadline: number | undefined;; await this.sleep(RETRY_DELAY_MS)) {
+    let deadline: number | undefined;
+    while (true) {
       const reply = await this.request(subject, data, fields);
-      const answer = responseOf<T>(reply);
-      if (answer) return answer;
+      const response = responseOf<T>(reply);
+      if (response) return response;
       const { info } = this.#connection;
       if (reply && info && !info.jetstream) {
         throw new Error("The NATS server has no JetStream: start it with -js");
       }
-      if (
-        realNow() > (deadline ??= realNow() + RETRY_FOR_MS - (reply ? 0 : TIMEOUT_MS))
-      ) {
-        throw unanswered();
-      }
+      // If the first try timed out, the wait for it counts too.
+      deadline ??= realNow() + RETRY_FOR_MS - (reply ? 0 : TIMEOUT_MS);
+      if (realNow() > deadline) throw unanswered();
+      await this.sleep(RETRY_DELAY_MS);
     }
   }
 
-  /** Calls the JetStream API. Returns nothing if it refuses with a `tolerated` code. */
+  /** Calls the JetStream API. Returns `undefined` if it refuses with a `tolerated` code. */
   async call<T>(endpoint: string, body?: object, ...tolerated: number[]): Promise<T | undefined> {
-    const answer = await this.requestWithRetry<T>(
-      `$JS.API.${endpoint}`,
-      body ? JSON.stringify(body) : "",
-    );
-    if (answer.error === undefined) return answer;
-    if (!tolerated.includes(answer.error.err_code)) throw new Refused(answer.error);
+    const data = body ? JSON.stringify(body) : "";
+    const response = await this.requestWithRetry<T>(`$JS.API.${endpoint}`, data);
+    if (response.error === undefined) return response;
+    if (!tolerated.includes(response.error.err_code)) throw new Refused(response.error);
   }
 
-  /** Leaves nothing on the connection, which stays open. */
+  /** Ends its sleeps, requests and subscriptions. The connection stays open. */
   close(): void {
     this.#closed.abort();
     this.#timer?.cancel();

@@ -5,16 +5,14 @@ import type { NatsMessage } from "./client.ts";
 import { type DeliveryInfo, metadataOf } from "./format.ts";
 import type { ConsumerInfo } from "./jetstream.ts";
 import type { Partition } from "./partition.ts";
-import type { Ticking } from "./scheduler.ts";
 import type { NatsTopic } from "./topic.ts";
 
 /** What the cursors of groups and of lone subscriptions have in common. */
-export abstract class NatsCursor implements Cursor, Ticking {
+export abstract class NatsCursor implements Cursor {
   readonly subscriber: Subscriber;
-  protected listener!: CursorListener;
   protected readonly topic: NatsTopic;
   protected readonly log: Partition;
-  protected closed = false;
+  #listener: CursorListener | undefined;
   #checking = false;
 
   constructor(topic: NatsTopic, log: Partition, subscriber: Subscriber) {
@@ -36,29 +34,34 @@ export abstract class NatsCursor implements Cursor, Ticking {
   abstract commit(offset: number): void;
   abstract handBack(delay: number): boolean;
   abstract close(): void;
+  /** Called by the scheduler, several times a second. */
   abstract tick(now: number): void;
   /** This broker has had a message accepted at `offset`. */
-  abstract expect(offset: number): void;
-  /** Resolves once the server knows all that is settled. Never rejects. */
-  abstract sync(): Promise<unknown> | undefined;
-  /** Takes in what the server says of the consumer. */
-  abstract observe(info: ConsumerInfo): void;
+  abstract published(offset: number): void;
+  /** Resolves once the server has confirmed the acks so far, or has failed to. Never rejects. */
+  abstract flushAcks(): Promise<unknown> | undefined;
+  /** Brings its figures up to date with the server's. */
+  abstract update(info: ConsumerInfo): void;
 
   /** The server counts deliveries itself. */
   delivered(): void {}
 
   listen(listener: CursorListener): void {
-    this.listener = listener;
+    this.#listener = listener;
   }
 
-  /** Wakes its listener, if it has been attached. */
+  /** Unset until the cursor is attached to its subscriber. */
+  protected get listener(): CursorListener | undefined {
+    return this.#listener;
+  }
+
   wake(): void {
-    this.listener?.wake();
+    this.#listener?.wake();
   }
 
-  /** It begins after `count` messages that it was asked for, and that are gone. */
+  /** Reports as skipped `count` messages that the subscriber asked for, but that were gone. */
   missed(count: number): void {
-    this.listener.skip(count, this.position);
+    this.#listener!.skip(count, this.position);
   }
 
   get partition(): number {
@@ -69,40 +72,43 @@ export abstract class NatsCursor implements Cursor, Ticking {
     return this.log.end;
   }
 
-  /** Marks are always asked for, so nothing lowers them. */
+  /** A drain asks the server for the end instead, and this must not lower the answer. */
   get due(): number {
     return Infinity;
   }
 
   /**
-   * A drain leaves what others publish after it began. Not while this broker's publishers wait,
-   * since they may be waiting for that very room, or for a broker that is.
+   * Whether the message at `offset` is to be left unread. During a drain, that includes what other
+   * brokers have published since it began. The exception is while this broker's publishers wait:
+   * they may need the room that those messages take, or be waiting for a broker that does.
    */
   protected isPastLimit(offset: number, limit: number): boolean {
-    const { aiming, topics } = this.topic.context;
+    const { endsFrozen, topics } = this.topic.context;
     if (offset >= limit) return true;
-    return aiming > 0 && offset >= this.log.end &&
-      [...topics].every(({ waiting }) => waiting === 0);
+    if (!endsFrozen || offset < this.log.end) return false;
+    return [...topics].every(({ waiting }) => waiting === 0);
   }
 
   /**
-   * `count` messages lay from `next` on, and one is now accepted at `offset`. The server may have
-   * counted it already, which only dense offsets can tell.
+   * Returns how many messages lie from `next` on, given that there were `count` and one is now
+   * stored at `offset`. `count` may include it already if it came from the server. That shows only
+   * with a single partition, whose offsets have no gaps.
    */
-  protected including(offset: number, count: number, next: number): number {
+  protected countWith(offset: number, count: number, next: number): number {
     if (offset < next) return count;
     return this.topic.config.partitions === 1 ? Math.max(count, offset + 1 - next) : count + 1;
   }
 
-  /** How many messages follow a delivery. This broker may know of later ones than the server did. */
-  protected behind({ offset, pending }: DeliveryInfo): number {
+  /** How many messages follow a delivery. This broker may know of more than the server did. */
+  protected countAfter({ offset, pending }: DeliveryInfo): number {
     return this.topic.config.partitions === 1
       ? Math.max(pending, this.log.end - offset - 1)
       : pending;
   }
 
+  /** The server has delivered the message at `offset`. */
   protected arrived(offset: number): void {
-    if (this.topic.context.aiming === 0 && offset >= this.log.end) this.log.end = offset + 1;
+    if (!this.topic.context.endsFrozen) this.log.extendTo(offset + 1);
   }
 
   protected entryOf(message: NatsMessage, delivery: DeliveryInfo): Entry {
@@ -125,13 +131,25 @@ export abstract class NatsCursor implements Cursor, Ticking {
     return decode(stored, context.codec, config.clone);
   }
 
-  /** Runs a check with the server in the background, unless one is running. */
-  protected check(work: () => Promise<void>): void {
-    if (this.#checking) return;
-    this.#checking = true;
-    this.topic.context.scheduler.run(work()).then(() => this.#checking = false);
+  /** Sends an ack and resolves with the server's reply, if one comes. Never rejects. */
+  protected async requestAck(subject: string): Promise<NatsMessage | undefined> {
+    try {
+      return await this.topic.context.api.request(subject, "+ACK");
+    } catch {
+      return undefined; // The connection is closed or closing, which a tick will report.
+    }
   }
 
+  /** Runs a check with the server in the background, unless one is running. */
+  protected runCheck(work: () => Promise<void>): void {
+    if (this.#checking) return;
+    this.#checking = true;
+    this.topic.context.scheduler.run(work()).then(() => {
+      this.#checking = false;
+    });
+  }
+
+  /** The connection is closed for good. There are no more ticks. */
   disconnect(error: Error): void {
     this.subscriber.fail(error);
   }

@@ -5,27 +5,29 @@ import { cannot, isObject } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
 import { type Entry, NO_HEADERS } from "../../storage/entry.ts";
 import { bytesOf, type Codec, encode } from "../codec/codec.ts";
-import type { HeaderFields } from "./api.ts";
+import type { Api, HeaderFields } from "./api.ts";
 import type { NatsMessage } from "./client.ts";
+import { type ConsumerInfo, listConsumers } from "./jetstream.ts";
 
 const VERSION = 1;
 /** The server allows 64 KiB of headers, and counts them as payload. */
 const MAX_FIELD_BYTES = 60_000;
+/** Left free for the headers that are added on sending. */
 const OWN_FIELD_BYTES = 256;
 
-/** Any name as one token of a subject, which is also fit for a stream or consumer name. */
+/** Turns any name into one token of a subject, which is also valid in a stream or consumer name. */
 export function tokenOf(name: string): string {
   if (/^[\w.-]{1,80}$/.test(name)) return name.replaceAll(".", "~");
   const hash = createHash("sha256").update(name, "utf16le").digest("hex").slice(0, 32);
   return `${name.slice(0, 32).replace(/\W/g, "_")}=${hash}`;
 }
 
-/** A stream's description, which says that it is ours. `null` is `Infinity`. */
+/** Returns a stream's description, which marks it as ours. `Infinity` is stored as `null`. */
 export function describe(settings: object = {}): string {
   return JSON.stringify({ sluice: VERSION, ...settings });
 }
 
-/** Throws unless the stream is ours, and of this format. */
+/** Parses a stream's description. Throws unless the stream is ours, and of this format. */
 export function settingsOf<T>(stream: { name: string; description?: string }): T {
   let settings;
   try {
@@ -34,19 +36,37 @@ export function settingsOf<T>(stream: { name: string; description?: string }): T
     // Refused below.
   }
   if (settings?.sluice === VERSION) return settings;
-  throw new Error(
-    `Cannot use the NATS stream ${show(stream.name)}: ` +
-      (settings?.sluice > VERSION
-        ? `it has format ${settings.sluice}, and this release reads format ${VERSION}`
-        : 'Sluice did not make it. Choose another "prefix"'),
-  );
+  const reason = settings?.sluice > VERSION
+    ? `it has format ${settings.sluice}, and this release reads format ${VERSION}`
+    : 'Sluice did not make it. Choose another "prefix"';
+  throw new Error(`Cannot use the NATS stream ${show(stream.name)}: ${reason}`);
 }
 
-/** The first letter of a consumer's name: a group, a subscription, one that skips, or a probe. */
+/** How a consumer's name begins: g for a group, s a subscription, k one that skips, x a seek. */
 export type ConsumerKind = "g" | "s" | "k" | "x";
 
 export function consumerName(kind: ConsumerKind, token: string, partition: number): string {
   return `${kind}_${token}_${partition}`;
+}
+
+/** The consumer of a group or subscription, as the server has listed it. */
+export interface OwnConsumer {
+  readonly kind: ConsumerKind;
+  readonly partition: number;
+  /** The name of its group or subscription. */
+  readonly name: string;
+  readonly info: ConsumerInfo;
+}
+
+/** Lists the consumers of every broker's groups and subscriptions, and leaves out any others. */
+export async function listOwnConsumers(api: Api, stream: string): Promise<OwnConsumer[]> {
+  return (await listConsumers(api, stream)).flatMap((info) => {
+    const [, kind, partition] = /^([gsk])_.+_(\d+)$/.exec(info.name) ?? [];
+    const { description } = info.config;
+    if (!kind || !description?.startsWith('"')) return [];
+    const name = JSON.parse(description);
+    return { kind: kind as ConsumerKind, partition: Number(partition), name, info };
+  });
 }
 
 /** JSON in ASCII, because a header's value is trimmed and cannot hold a line end. */
@@ -62,7 +82,7 @@ export function fieldsOf({ key, headers }: Entry): HeaderFields {
   return fields;
 }
 
-/** The payload's bytes. Throws unless the whole message fits in `limit`. */
+/** Returns the payload's bytes. Throws unless the whole message fits in `limit`. */
 export function bodyOf(entry: Entry, codec: Codec | undefined, limit: number): Uint8Array {
   const size = Object.values(fieldsOf(entry)).reduce((sum, { length }) => sum + length, 0);
   if (size <= MAX_FIELD_BYTES) return bytesOf(encode(entry, codec, limit - size - OWN_FIELD_BYTES));
@@ -70,7 +90,7 @@ export function bodyOf(entry: Entry, codec: Codec | undefined, limit: number): U
   throw new RangeError(`${cannot("publish to", entry.topic)}: ${reason}`);
 }
 
-function parsed(json: string): unknown {
+function parseOrKeep(json: string): unknown {
   try {
     return JSON.parse(json);
   } catch {
@@ -92,10 +112,12 @@ export function metadataOf(
   for (const name of fields?.keys() ?? []) {
     if (name.startsWith("Nats-")) continue;
     const value = fields!.get(name);
-    if (name === "Sluice-Time") metadata.timestamp = /^\d{1,15}$/.test(value) ? +value : time;
-    else if (name === "Sluice-Key") metadata.key = asText(parsed(value));
-    else {
-      const given = name === "Sluice-Headers" && parsed(value);
+    if (name === "Sluice-Time") {
+      metadata.timestamp = /^\d{1,15}$/.test(value) ? Number(value) : time;
+    } else if (name === "Sluice-Key") {
+      metadata.key = asText(parseOrKeep(value));
+    } else {
+      const given = name === "Sluice-Headers" && parseOrKeep(value);
       headers = (headers ?? []).concat(isObject(given) ? Object.entries(given) : [[name, value]]);
     }
   }
@@ -107,6 +129,7 @@ export function metadataOf(
 
 /** What the server says of one delivery, in the subject that acknowledges it. */
 export interface DeliveryInfo {
+  /** That subject. */
   readonly reply: string;
   /** How often the consumer has delivered this message. */
   readonly count: number;
@@ -114,6 +137,7 @@ export interface DeliveryInfo {
   readonly offset: number;
   /** The consumer's own sequence number. */
   readonly sequence: number;
+  /** When the server stored the message, in milliseconds since the epoch. */
   readonly time: number;
   /** How many messages the consumer has yet to deliver. */
   readonly pending: number;

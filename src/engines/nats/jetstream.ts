@@ -31,18 +31,18 @@ export interface ConsumerInfo {
   num_pending: number;
 }
 
-/** Creates the stream if it is missing and there is a `config`. Another broker may win that race. */
+/** Creates the stream if it is missing and there is a `config`. Another broker may be first. */
 export async function openStream(
   api: Api,
   name: string,
   config: StreamConfig | undefined,
   query?: object,
 ): Promise<StreamInfo | undefined> {
-  const look = () => api.call<StreamInfo>(`STREAM.INFO.${name}`, query, CODES.noStream);
-  const found = await look();
+  const fetchInfo = () => api.call<StreamInfo>(`STREAM.INFO.${name}`, query, CODES.noStream);
+  const found = await fetchInfo();
   if (found || !config) return found;
   const made = await api.call<StreamInfo>(`STREAM.CREATE.${name}`, config, CODES.streamExists);
-  return made ?? await eventually(api, look);
+  return made ?? await retryUntilFound(api, fetchInfo);
 }
 
 export async function readMessage(
@@ -100,7 +100,7 @@ export function lagOf(consumer: ConsumerInfo): number {
   return consumer.num_pending + consumer.num_ack_pending;
 }
 
-/** Every consumer of a stream. To miss one would be to purge what it has not read. */
+/** Lists every consumer of a stream. If one were missed, what it has not read would be purged. */
 export function listConsumers(api: Api, stream: string): Promise<ConsumerInfo[]> {
   return list<ConsumerInfo>(api, `CONSUMER.LIST.${stream}`, {}, "consumers", ({ name }) => name);
 }
@@ -109,7 +109,7 @@ export function listStreams(api: Api, subject: string): Promise<StreamInfo[]> {
   return list<StreamInfo>(api, "STREAM.LIST", { subject }, "streams", ({ config }) => config.name);
 }
 
-/** Pages overlap by one item, which shows if the list has shifted between them. */
+/** Pages overlap by one item, to show if the list has shifted. If so, it starts again. */
 function list<T>(
   api: Api,
   endpoint: string,
@@ -118,22 +118,25 @@ function list<T>(
   nameOf: (item: T) => string,
 ): Promise<T[]> {
   type Page = { total: number; missing?: string[] } & Record<string, T[] | null>;
-  return eventually(api, async () => {
+  return retryUntilFound(api, async () => {
     const all: T[] = [];
     while (true) {
       const last = all.pop();
       const page = await api.call<Page>(endpoint, { ...query, offset: all.length }, CODES.noStream);
       if (page === undefined) return [];
       const items = page[field] ?? [];
-      if (page.missing?.length || last && (!items[0] || nameOf(items[0]) !== nameOf(last))) return;
-      if (all.push(...items) >= page.total) return all;
-      if (items.length < 2) return;
+      const shifted = last && (!items[0] || nameOf(items[0]) !== nameOf(last));
+      if (shifted || page.missing?.length) return undefined;
+      all.push(...items);
+      if (all.length >= page.total) return all;
+      if (items.length < 2) return undefined; // The next page would be this one again.
     }
   });
 }
 
-async function eventually<T>(api: Api, attempt: () => Promise<T | undefined>): Promise<T> {
-  for (const deadline = realNow() + RETRY_FOR_MS; realNow() < deadline;) {
+async function retryUntilFound<T>(api: Api, attempt: () => Promise<T | undefined>): Promise<T> {
+  const deadline = realNow() + RETRY_FOR_MS;
+  while (realNow() < deadline) {
     const result = await attempt();
     if (result !== undefined) return result;
     await api.sleep(RETRY_DELAY_MS);

@@ -36,15 +36,13 @@ export class KeyValue {
     return bytes && JSON.parse(textOf(bytes));
   }
 
-  /** The values of the keys that match a pattern, oldest first, as JSON. */
+  /** Yields the values of the keys that match a pattern, oldest first, parsed as JSON. */
   async *scan<T>(pattern: string): AsyncGenerator<T> {
     const next_by_subj = this.#root + pattern;
-    for (
-      let seq = 1, found;
-      (found = await this.#read({ seq, next_by_subj }));
-      seq = found.seq + 1
-    ) {
+    let found = await this.#read({ seq: 1, next_by_subj });
+    while (found) {
       yield JSON.parse(textOf(fromBase64(found.data!)));
+      found = await this.#read({ seq: found.seq + 1, next_by_subj });
     }
   }
 
@@ -52,15 +50,14 @@ export class KeyValue {
     if (this.#exists || await this.info()) return readMessage(this.#api, this.#config.name, query);
   }
 
-  /** Returns `false` if an expectation among `fields` does not hold. */
+  /** Returns `false` if a `Nats-Expected-…` header among `fields` does not hold. */
   async put(key: string, value: Encoded, fields?: HeaderFields): Promise<boolean> {
     if (!this.#exists) await this.info(true);
-    const { error } = await this.#api.requestWithRetry(this.#root + key, value, fields).catch(
-      (error) => {
-        this.#exists = false;
-        throw error;
-      },
-    );
+    const request = this.#api.requestWithRetry(this.#root + key, value, fields);
+    const { error } = await request.catch((error) => {
+      this.#exists = false; // No answer may mean that the stream was deleted.
+      throw error;
+    });
     if (error === undefined) return true;
     if (error.err_code === CODES.wrongLastSequence || error.err_code === CODES.sequenceInProcess) {
       return false;

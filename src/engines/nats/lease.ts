@@ -1,6 +1,6 @@
-// The server counts deliveries, not attempts. So a message that is given back leaves a record of
-// its attempts, and only deliveries beyond that record count as crashes. The first of those is
-// forgiven, since it may never have reached a member.
+// The server counts deliveries, not attempts. So a message that is handed back leaves a record of
+// its attempts, and only deliveries after that record count as crashes. The first of those is not
+// counted, since it may never have reached a member.
 
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
 import type { NatsMessage } from "./client.ts";
@@ -13,73 +13,94 @@ import type { Partition } from "./partition.ts";
 /** About 30 years. The server counts nanoseconds in 64 bits. */
 const MAX_DELAY_MS = 1e12;
 
-interface Attempts {
+/** What is stored of the message that a group last handed back in a partition. */
+interface AttemptsRecord {
   id: string;
   deliveries: number;
   spent: number;
   error: Thrown;
 }
 
-/** What the leases of one group's partition have in common. */
-export interface Terms {
-  readonly context: Context;
-  readonly log: Partition;
-  readonly recordKey: string;
-  /** How long the server waits for word of a message before it gives it to another member. */
-  ackWait: number;
-}
+/** Its earlier attempts are being looked up, it waits for a member, or a member has it. */
+type LeaseState = "loading" | "ready" | "taken";
 
-/** A group's message, while this broker has it. */
+/**
+ * A group's message, while this broker has it. The server sends it to another member once it has
+ * heard nothing of it for the consumer's `ackWait`.
+ */
 export class Lease {
   readonly message: NatsMessage;
   readonly delivery: DeliveryInfo;
-  state: "counting" | "ready" | "taken";
-  spent = 0;
-  error: unknown;
-  /** When it came, or once it is taken, when the server last heard of it. */
-  at: number = realNow();
-  readonly #terms: Terms;
+  readonly #context: Context;
+  readonly #log: Partition;
+  readonly #recordKey: string;
+  #state: LeaseState;
+  #spent = 0;
+  #error: unknown;
+  #renewedAt = realNow();
 
-  constructor(message: NatsMessage, terms: Terms) {
+  constructor(message: NatsMessage, context: Context, log: Partition, recordKey: string) {
     this.message = message;
     this.delivery = deliveryInfoOf(message.reply!);
-    this.state = this.delivery.count === 1 ? "ready" : "counting";
-    this.#terms = terms;
+    this.#context = context;
+    this.#log = log;
+    this.#recordKey = recordKey;
+    this.#state = this.delivery.count === 1 ? "ready" : "loading";
+  }
+
+  get state(): LeaseState {
+    return this.#state;
+  }
+
+  /** When the message came, or when the server was last told that work on it goes on. */
+  get renewedAt(): number {
+    return this.#renewedAt;
   }
 
   /** Finds out how many attempts earlier deliveries have spent. Never rejects. */
-  async count(): Promise<void> {
-    const { context: { records }, recordKey, log } = this.#terms;
-    const found = await records.getJson<Attempts>(recordKey).catch(() => {});
-    const record = found?.id === log.ids.at(this.delivery.offset) ? found : undefined;
+  async loadAttempts(): Promise<void> {
+    const { records } = this.#context;
+    const found = await records.getJson<AttemptsRecord>(this.#recordKey).catch(() => {});
+    const record = found?.id === this.#log.ids.at(this.delivery.offset) ? found : undefined;
     const crashes = Math.max(0, this.delivery.count - (record?.deliveries ?? 0) - 2);
-    this.spent = (record?.spent ?? 0) + crashes;
-    this.error = crashes > 0
+    this.#spent = (record?.spent ?? 0) + crashes;
+    this.#error = crashes > 0
       ? new Error("A member was lost while the message was in hand")
       : unpackThrown(record?.error ?? null);
-    this.state = "ready";
+    this.#state = "ready";
   }
 
-  /** Tells the server, often enough, that work on it goes on. */
-  renew(now: number): void {
-    if (now - this.at < this.#terms.ackWait / 5) return;
-    this.at = now;
-    this.#terms.context.api.publish(this.delivery.reply, "+WPI");
+  /** A member takes the message. Returns the attempts spent on it, and why the last one failed. */
+  take(): { spent: number; error: unknown } {
+    this.#state = "taken";
+    return { spent: this.#spent, error: this.#error };
   }
 
-  /** Has it come again after `delay`, to any member. */
-  async handBack(delay: number): Promise<void> {
-    const { context: { api, records }, recordKey, log, ackWait } = this.#terms;
-    if (this.state === "counting") await this.count();
-    if (realNow() - this.at > ackWait) return; // It is no longer ours.
-    const { delivery: { offset, count, reply }, spent, error } = this;
-    const record: Attempts = {
-      id: log.ids.at(offset),
+  failed(spent: number, error: unknown): void {
+    this.#spent = spent;
+    this.#error = error;
+  }
+
+  /** Tells the server that work goes on, at most five times in each `ackWait`. */
+  renew(now: number, ackWait: number): void {
+    if (now - this.#renewedAt < ackWait / 5) return;
+    this.#renewedAt = now;
+    this.#context.api.publish(this.delivery.reply, "+WPI");
+  }
+
+  /** Records its attempts, and has the server deliver it again after `delay`, to any member. */
+  async handBack(delay: number, ackWait: number): Promise<void> {
+    const { api, records } = this.#context;
+    if (this.#state === "loading") await this.loadAttempts();
+    if (realNow() - this.#renewedAt > ackWait) return; // The server has taken it back already.
+    const { offset, count, reply } = this.delivery;
+    const record: AttemptsRecord = {
+      id: this.#log.ids.at(offset),
       deliveries: count,
-      spent,
-      error: packThrown(error),
+      spent: this.#spent,
+      error: packThrown(this.#error),
     };
-    await records.put(recordKey, JSON.stringify(record));
+    await records.put(this.#recordKey, JSON.stringify(record));
     const nanos = Math.ceil(Math.min(delay, MAX_DELAY_MS)) * NANOS_PER_MS;
     await api.request(reply, delay > 0 ? `-NAK {"delay":${nanos}}` : "-NAK");
   }

@@ -10,10 +10,10 @@ import type { Context } from "./context.ts";
 import { tokenOf } from "./format.ts";
 import { KeyValue } from "./key_value.ts";
 
-/** How long the knowledge that no broker has some subscription is trusted. */
+/** Once no broker has answered for a subscription, how long it is before they are asked again. */
 const ABSENT_MS = 1000;
 
-interface Stored extends Receipt {
+interface StoredLetter extends Receipt {
   key?: string | undefined;
   headers: Entry["headers"];
   subscription: string;
@@ -22,10 +22,10 @@ interface Stored extends Receipt {
   failedAt: number;
 }
 
+/** A part that is left out matches any. */
 function keyOf(topic?: string, subscription?: string, id?: string): string {
-  return [topic, subscription, id].map((part) => part === undefined ? "*" : tokenOf(part)).join(
-    ".",
-  );
+  const parts = [topic, subscription, id];
+  return parts.map((part) => part === undefined ? "*" : tokenOf(part)).join(".");
 }
 
 const keyOfLetter = ({ entry, subscription }: Letter) => keyOf(entry.topic, subscription, entry.id);
@@ -33,6 +33,7 @@ const keyOfLetter = ({ entry, subscription }: Letter) => keyOf(entry.topic, subs
 export class NatsLetters implements LetterStore {
   readonly #context: Context;
   readonly #store: KeyValue;
+  /** The subscriptions that no broker has answered for, and until when that is trusted. */
   readonly #absent = new Map<string, number>();
   #serving = false;
 
@@ -41,7 +42,7 @@ export class NatsLetters implements LetterStore {
     this.#store = new KeyValue(context.api, context.prefix, "letters", context.replicas);
   }
 
-  /** Calls take turns, so that each sees what those before it did. */
+  /** Runs calls one at a time, so that each sees what those before it did. */
   #serialize<T>(work: () => Promise<T>): Promise<T> {
     return this.#context.scheduler.inOrder("letters", (earlier) => earlier?.then(work) ?? work());
   }
@@ -54,7 +55,7 @@ export class NatsLetters implements LetterStore {
     const { entry, subscription, attempts, failedAt } = letter;
     const { key, headers, encoded } = entry;
     const error = packThrown(letter.error);
-    const stored: Stored = {
+    const stored: StoredLetter = {
       ...receiptOf(entry),
       key,
       headers,
@@ -64,18 +65,20 @@ export class NatsLetters implements LetterStore {
       failedAt,
     };
     const { records } = this.#context;
-    const at = keyOfLetter(letter);
+    const letterKey = keyOfLetter(letter);
     return this.#serialize(async () => {
-      for (let written = false;; written = true) {
+      let payloadWritten = false;
+      while (true) {
         const { messages, last_seq } = (await this.#store.info(true))!.state;
-        if (messages >= capacity && !await this.#store.get(at)) {
-          if (written) await records.remove(`payload.${at}`);
+        if (messages >= capacity && !await this.#store.get(letterKey)) {
+          if (payloadWritten) await records.remove(`payload.${letterKey}`);
           return false;
         }
-        if (!written) await records.put(`payload.${at}`, bytesOf(encoded!));
-        // Only if no other broker has taken the room meanwhile.
+        if (!payloadWritten) await records.put(`payload.${letterKey}`, bytesOf(encoded!));
+        payloadWritten = true;
+        // The put fails if another broker has added a letter since, perhaps taking the room.
         const unchanged = { "Nats-Expected-Last-Sequence": String(last_seq) };
-        if (await this.#store.put(at, JSON.stringify(stored), unchanged)) return true;
+        if (await this.#store.put(letterKey, JSON.stringify(stored), unchanged)) return true;
       }
     });
   }
@@ -83,7 +86,7 @@ export class NatsLetters implements LetterStore {
   list({ topic, subscription, id }: DeadLetterFilter, limit: number): Promise<Letter[]> {
     return this.#serialize(async () => {
       const letters: Letter[] = [];
-      for await (const stored of this.#store.scan<Stored>(keyOf(topic, subscription, id))) {
+      for await (const stored of this.#store.scan<StoredLetter>(keyOf(topic, subscription, id))) {
         if (letters.length >= limit) break;
         const letter = await this.#load(stored);
         if (letter) letters.push(letter);
@@ -93,7 +96,7 @@ export class NatsLetters implements LetterStore {
   }
 
   async #load(
-    { subscription, error, attempts, failedAt, key, headers, ...receipt }: Stored,
+    { subscription, error, attempts, failedAt, key, headers, ...receipt }: StoredLetter,
   ): Promise<Letter | undefined> {
     const { records, codec, host } = this.#context;
     const encoded = await records.get(`payload.${keyOf(receipt.topic, subscription, receipt.id)}`);
@@ -117,46 +120,53 @@ export class NatsLetters implements LetterStore {
     });
   }
 
-  /** Asks every broker who has the subscription, and gives the letter to the first that answers. */
+  /** Asks which brokers have the subscription, and hands the letter to the first that answers. */
   async forward(letter: Letter): Promise<boolean> {
     const { api, prefix } = this.#context;
-    const wanted = JSON.stringify([letter.subscription, letter.entry.topic]);
+    const target = JSON.stringify([letter.subscription, letter.entry.topic]);
     for (const [key, until] of this.#absent) {
       if (realNow() > until) this.#absent.delete(key);
     }
-    if (!this.#absent.has(wanted)) {
-      const offer = await api.request(`${prefix}.redrive`, wanted);
+    if (!this.#absent.has(target)) {
+      const offer = await api.request(`${prefix}.redrive`, target);
       if (offer?.reply) {
-        return (await api.request(offer.reply, keyOfLetter(letter)))?.data.length === 1;
+        const taken = await api.request(offer.reply, keyOfLetter(letter));
+        return taken?.data.length === 1;
       }
     }
-    this.#absent.set(wanted, realNow() + ABSENT_MS);
+    this.#absent.set(target, realNow() + ABSENT_MS);
     return false;
   }
 
   /** Takes the letters that other brokers forward, from now on. */
   serve(): void {
-    const { api, prefix, host, scheduler } = this.#context;
+    const { api, prefix, host } = this.#context;
     if (this.#serving || api.closedError) return;
     this.#serving = true;
     const inbox = api.newInbox();
-    const take = async (key: string) => {
-      const stored = await this.#store.getJson<Stored>(key);
-      const letter = stored && await this.#load(stored);
-      return letter !== undefined && host.redrive(letter);
-    };
-    // Anyone can publish on these subjects, so a request that makes no sense must not throw.
-    const handle = (subject: string, answer: (request: string, reply: string) => unknown) =>
-      api.subscribe(subject, ({ data, reply }) => {
-        if (reply) scheduler.run((async () => await answer(textOf(data), reply))());
-      });
-    handle(
-      inbox,
-      async (key, reply) => api.publish(reply, await this.#serialize(() => take(key)) ? "1" : ""),
-    );
-    handle(`${prefix}.redrive`, (wanted, reply) => {
-      const [subscription, topic] = JSON.parse(wanted);
+    this.#answer(inbox, async (key, reply) => {
+      const taken = await this.#serialize(() => this.#redrive(key));
+      api.publish(reply, taken ? "1" : "");
+    });
+    this.#answer(`${prefix}.redrive`, (target, reply) => {
+      const [subscription, topic] = JSON.parse(target);
       if (host.reads(subscription, topic)) api.publish(reply, "", inbox);
+    });
+  }
+
+  /** Returns whether a subscription in this broker took the letter that is stored under `key`. */
+  async #redrive(key: string): Promise<boolean> {
+    const stored = await this.#store.getJson<StoredLetter>(key);
+    const letter = stored && await this.#load(stored);
+    return letter !== undefined && this.#context.host.redrive(letter);
+  }
+
+  /** Anyone can publish on `subject`, so a malformed request is reported rather than thrown. */
+  #answer(subject: string, handler: (request: string, reply: string) => unknown): void {
+    const { api, scheduler } = this.#context;
+    const handle = async (data: Uint8Array, reply: string) => await handler(textOf(data), reply);
+    api.subscribe(subject, ({ data, reply }) => {
+      if (reply) scheduler.run(handle(data, reply));
     });
   }
 }

@@ -25,8 +25,7 @@ import { type Engine, OPEN } from "../../storage/engine.ts";
 import { CODEC, type Codec } from "../codec/codec.ts";
 import { Api } from "./api.ts";
 import type { NatsConnection, NatsHeaders } from "./client.ts";
-import { KeyValue } from "./key_value.ts";
-import { Scheduler } from "./scheduler.ts";
+import { Context } from "./context.ts";
 import { NatsStore } from "./store.ts";
 
 export type { Codec };
@@ -71,21 +70,7 @@ export function jetstream(options: JetStreamOptions): Engine {
   return {
     [OPEN](host): NatsStore {
       const api = new Api(connection, headers);
-      const [scheduler, records] = [
-        new Scheduler(api, host),
-        new KeyValue(api, prefix, "records", replicas),
-      ];
-      return new NatsStore({
-        api,
-        prefix,
-        replicas,
-        codec,
-        host,
-        scheduler,
-        records,
-        topics: new Set(),
-        aiming: 0,
-      });
+      return new NatsStore(new Context(api, host, prefix, replicas, codec));
     },
   };
 }

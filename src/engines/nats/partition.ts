@@ -1,5 +1,6 @@
-// What this broker knows of one partition. The server has the last word on room, but waiting for
-// its refusals would waste a pipeline each time, so publishes are let in on an estimate.
+// What this broker knows of one partition. Only the server knows for sure whether there is room,
+// but each refusal wastes the rest of a batch. So publishes are admitted on an estimate, which
+// every sweep of the purger corrects.
 
 import type { Blocker } from "../../storage/engine.ts";
 import { Ids } from "../../storage/ids.ts";
@@ -8,8 +9,15 @@ import {
   PublishQueue,
   type QueuedPartition,
 } from "../../storage/publish_queue.ts";
-import type { BaseTopic } from "../../storage/topic.ts";
 import type { NatsCursor } from "./cursor.ts";
+import type { NatsTopic } from "./topic.ts";
+
+/** A partition's counts as a sweep begins, to tell what has changed by the time it ends. */
+export interface Snapshot {
+  readonly finished: number;
+  readonly releases: number;
+  readonly impatient: number;
+}
 
 export class Partition implements QueuedPartition {
   readonly index: number;
@@ -17,63 +25,154 @@ export class Partition implements QueuedPartition {
   readonly epoch: string;
   readonly ids: Ids;
   readonly queue: PublishQueue;
-  readonly cursors: Set<NatsCursor> = new Set();
-  /** The offset after the newest message that is known of. */
-  end = 0;
-  /** How many more publishes should fit. */
-  room = 0;
-  /** Publishes that have been let in, and those of them that are over, ever. */
-  admitted = 0;
-  finished = 0;
-  /** Whether a look found it full, and nothing here has been settled since. */
-  full = false;
-  /** Whether the last look found any consumer, and how many looks there have been. */
-  followed = false;
-  looks = 0;
-  /** Counts the times that something was settled here. */
-  releases = 0;
-  /** Everything before this is purged. */
-  purged = 0;
-  /** Publishes that may not wait, but are in the queue until a look confirms that it is full. */
-  impatient: PendingPublish[] = [];
+  readonly #cursors = new Set<NatsCursor>();
+  #end = 0;
+  #purgedUpTo = 0;
+  #room: number;
+  /** How many publishes have ever been admitted to the outbox, and how many have left it. */
+  #admitted = 0;
+  #finished = 0;
+  /** Whether a sweep found it full, and this broker has released nothing since. */
+  #full = false;
+  /** Whether the last sweep found any consumer. */
+  #hasConsumers = false;
+  #sweeps = 0;
+  #releases = 0;
+  /** Publishes that may not wait, but are in the queue until a sweep confirms that it is full. */
+  #impatient: PendingPublish[] = [];
   #blockers: Blocker[] = [];
 
-  constructor(topic: BaseTopic, index: number, subject: string, epoch: string) {
+  constructor(topic: NatsTopic, index: number, epoch: string, room: number) {
     this.index = index;
-    this.subject = subject;
+    this.subject = topic.stream.subject(index);
     this.epoch = epoch;
     this.ids = new Ids(epoch, index);
     this.queue = new PublishQueue(topic, this);
+    this.#room = room;
   }
 
-  /** Whether publishes wait that may well have room. */
-  get undecided(): boolean {
-    return this.queue.size > 0 && (!this.full || this.impatient.length > 0);
+  /** The offset after the newest message that this broker knows of. */
+  get end(): number {
+    return this.#end;
   }
 
-  /** Returns a test of whether the publishes made so far are over, or wait for a subscriber. */
+  extendTo(end: number): void {
+    this.#end = Math.max(this.#end, end);
+  }
+
+  // Cursors.
+
+  get cursors(): ReadonlySet<NatsCursor> {
+    return this.#cursors;
+  }
+
+  attach(cursor: NatsCursor): void {
+    this.#cursors.add(cursor);
+  }
+
+  detach(cursor: NatsCursor): void {
+    this.#cursors.delete(cursor);
+  }
+
+  wake(): void {
+    for (const cursor of this.#cursors) cursor.wake();
+  }
+
+  /** A message was settled or a consumer has gone, so a sweep may find room. */
+  released(): void {
+    this.#releases++;
+    this.#full = false;
+  }
+
+  // Publishing.
+
+  /** An estimate of how many more publishes fit. */
+  get room(): number {
+    return this.#room;
+  }
+
+  /** The server has refused a publish for lack of room. */
+  clearRoom(): void {
+    this.#room = 0;
+  }
+
+  countAdmitted(): void {
+    this.#room--;
+    this.#admitted++;
+  }
+
+  /** `count` admitted publishes are stored, rejected or back in the queue. */
+  countFinished(count: number): void {
+    this.#finished += count;
+  }
+
+  /** Queues a publish until the next sweep at least. Returns whether it may wait longer. */
+  enqueue(publish: PendingPublish, front: boolean): boolean {
+    const mayWait = this.queue.mayWait(publish.options);
+    if (!mayWait) this.#impatient.push(publish);
+    this.queue.add(publish, front);
+    if (this.queue.size === 1) this.#full = false;
+    return mayWait;
+  }
+
+  /** Takes out the oldest queued publish, if there is room for it. */
+  dequeue(): PendingPublish | undefined {
+    const publish = this.#room > 0 ? this.queue.shift() : undefined;
+    if (this.queue.size === 0) this.#impatient = [];
+    return publish;
+  }
+
+  /** Whether publishes are queued that the next sweep may admit or refuse. */
+  get awaitsSweep(): boolean {
+    return this.queue.size > 0 && (!this.#full || this.#impatient.length > 0);
+  }
+
+  /** Returns a test of whether the publishes made so far are finished, or wait for a subscriber. */
   checkpoint(): () => boolean {
-    const { admitted, looks } = this;
-    return () =>
-      this.followed && this.queue.size > 0 && this.looks > looks + 1
-        ? this.finished >= admitted
-        : this.finished === this.admitted && !this.undecided;
+    const admitted = this.#admitted;
+    const sweeps = this.#sweeps;
+    return () => {
+      // What is still queued after a sweep that began after the checkpoint waits for a subscriber.
+      const heldBack = this.#hasConsumers && this.queue.size > 0 && this.#sweeps > sweeps + 1;
+      if (heldBack) return this.#finished >= admitted;
+      return this.#finished === this.#admitted && !this.awaitsSweep;
+    };
   }
 
   blockers(): Blocker[] {
     return this.#blockers;
   }
 
-  /** A look has found it full, behind `blockers`. `asked` were impatient before it began. */
-  block(blockers: Blocker[], current: boolean, asked: number): void {
-    this.#blockers = blockers;
-    if (current) this.full = true;
-    for (const publish of this.impatient.splice(0, asked)) {
-      if (publish.queued) publish.reject(this.queue.refusal(publish.options));
-    }
+  // Sweeps.
+
+  /** Everything before this offset is purged. */
+  get purgedUpTo(): number {
+    return this.#purgedUpTo;
   }
 
-  wake(): void {
-    for (const cursor of this.cursors) cursor.wake();
+  purged(offset: number): void {
+    this.#purgedUpTo = offset;
+  }
+
+  snapshot(): Snapshot {
+    const impatient = this.#impatient.length;
+    return { finished: this.#finished, releases: this.#releases, impatient };
+  }
+
+  /** A sweep found `free` places. Publishes unfinished `before` it may still take some of them. */
+  swept(before: Snapshot, free: number, hasConsumers: boolean): void {
+    this.#room = free - (this.#admitted - before.finished);
+    this.#full = false;
+    this.#hasConsumers = hasConsumers;
+    this.#sweeps++;
+  }
+
+  /** A sweep found it full. Refuses the publishes that may not wait and were queued `before` it. */
+  block(before: Snapshot, blockers: Blocker[]): void {
+    this.#blockers = blockers;
+    if (before.releases === this.#releases) this.#full = true;
+    for (const publish of this.#impatient.splice(0, before.impatient)) {
+      if (publish.queued) publish.reject(this.queue.refusal(publish.options));
+    }
   }
 }

@@ -2,20 +2,15 @@ import type { Cancel } from "../../base/queue.ts";
 import type { Host } from "../../storage/engine.ts";
 import { type Api, RETRY_FOR_MS } from "./api.ts";
 import { realNow, startRealTimer } from "./clock.ts";
+import type { NatsCursor } from "./cursor.ts";
 
 const TICK_MS = 100;
 
-export interface Ticking {
-  tick(now: number): void;
-  /** The connection is closed for good. There are no more ticks. */
-  disconnect(error: Error): void;
-}
-
-/** The work that no caller waits for: one timer for all that is periodic, and loose requests. */
+/** Runs the work that no caller waits for: the ticks of all cursors, and background requests. */
 export class Scheduler {
   readonly #api: Api;
   readonly #host: Host;
-  readonly #ticking = new Set<Ticking>();
+  readonly #cursors = new Set<NatsCursor>();
   readonly #running = new Set<Promise<unknown>>();
   /** The latest work under each key. */
   readonly #latest = new Map<string, Promise<unknown>>();
@@ -28,29 +23,31 @@ export class Scheduler {
     this.#host = host;
   }
 
-  start(ticking: Ticking): void {
+  startTicking(cursor: NatsCursor): void {
     if (this.#closed) return;
-    this.#ticking.add(ticking);
+    this.#cursors.add(cursor);
     this.#timer ??= startRealTimer(TICK_MS, () => this.#tick());
   }
 
-  stop(ticking: Ticking): void {
-    this.#ticking.delete(ticking);
+  stopTicking(cursor: NatsCursor): void {
+    this.#cursors.delete(cursor);
   }
 
   #tick(): void {
     const { closedError } = this.#api;
     const now = realNow();
-    for (const ticking of this.#ticking) {
-      closedError ? ticking.disconnect(closedError) : ticking.tick(now);
+    for (const cursor of this.#cursors) {
+      if (closedError) cursor.disconnect(closedError);
+      else cursor.tick(now);
     }
-    if (closedError) this.#ticking.clear();
-    this.#timer = this.#ticking.size === 0
-      ? undefined
-      : startRealTimer(TICK_MS, () => this.#tick());
+    if (closedError) this.#cursors.clear();
+    this.#timer = this.#cursors.size > 0 ? startRealTimer(TICK_MS, () => this.#tick()) : undefined;
   }
 
-  /** Closing waits for `work`. A failure is reported, but not once for every partition. */
+  /**
+   * Tracks `work`, so that closing waits for it. A failure is reported unless another just was,
+   * since an outage fails the work of every partition. The promise that it returns never rejects.
+   */
   run(work: Promise<unknown>): Promise<unknown> {
     const done = work.catch((error) => {
       if (this.#api.closedError || realNow() - this.#reportedAt < RETRY_FOR_MS) return;
@@ -61,7 +58,7 @@ export class Scheduler {
     return done;
   }
 
-  /** Gives `work` what it has to wait for to follow all earlier work under `key`. */
+  /** Calls `work` at once, with a promise for the end of all earlier work under `key`, if any. */
   inOrder<T>(key: string, work: (earlier: Promise<unknown> | undefined) => Promise<T>): Promise<T> {
     const earlier = this.#latest.get(key);
     const result = work(earlier);
@@ -72,6 +69,7 @@ export class Scheduler {
     return result;
   }
 
+  /** Resolves once the work so far under `key` has ended, if there is any. */
   latest(key: string): Promise<unknown> | undefined {
     return this.#latest.get(key);
   }

@@ -10,26 +10,31 @@ type Step = () => Promise<unknown> | void;
  * one of those is under way, everything after it queues.
  */
 export class SerialQueue {
-  busy = false;
   readonly #steps = new Queue<Step>();
   readonly #publishes = new Set<PendingPublish>();
+  #busy = false;
+
+  /** Whether a step is under way. */
+  get busy(): boolean {
+    return this.#busy;
+  }
 
   add(step: Step): Cancel {
     const place = this.#steps.push(step);
-    if (!this.busy) this.#run();
+    if (!this.#busy) this.#run();
     return place;
   }
 
-  /** Queues a publish behind a call. It is `waiting` until `step` or an abort cancels that. */
-  hold(publish: PendingPublish, step: Step): void {
+  /** Queues a publish behind a call. It is `queued` until `step` dequeues it or it is rejected. */
+  addPublish(publish: PendingPublish, step: Step): void {
     const { signal } = publish.options;
-    const watch = signal && onAbort(signal, () => publish.reject(signal.reason));
+    const abortWatch = signal && onAbort(signal, () => publish.reject(signal.reason));
     const place = this.add(step);
     this.#publishes.add(publish);
     publish.enqueued(() => {
       this.#publishes.delete(publish);
       place.cancel();
-      watch?.cancel();
+      abortWatch?.cancel();
     });
   }
 
@@ -38,11 +43,12 @@ export class SerialQueue {
   }
 
   async #run(): Promise<void> {
-    this.busy = true;
-    for (let step; (step = this.#steps.shift());) {
+    this.#busy = true;
+    while (this.#steps.size > 0) {
+      const step = this.#steps.shift()!;
       const pending = step();
       if (pending) await pending;
     }
-    this.busy = false;
+    this.#busy = false;
   }
 }

@@ -1,9 +1,9 @@
 import type { Subscriber, TopicState } from "../../storage/engine.ts";
+import type { OwnConsumer } from "./format.ts";
 import { lagOf } from "./jetstream.ts";
-import type { OwnConsumer } from "./purger.ts";
 import type { StreamState, TopicStream } from "./stream.ts";
 
-/** A topic's figures for `stats`. */
+/** Returns a topic's figures for `stats`. */
 export async function statsOf(
   stream: TopicStream,
   state: StreamState,
@@ -11,14 +11,14 @@ export async function statsOf(
   subscribers: Iterable<Subscriber>,
 ): Promise<TopicState> {
   const partitions = Array.from({ length: state.limits.partitions }, async (_, index) => {
-    // Offsets run through the whole stream, so an empty partition's next is at least its end.
+    // Partitions share the stream's offsets, so an empty one goes on from its end or later.
     const end = await stream.endOf(state, index) ?? state.end;
     return { start: await stream.startOf(state, index) ?? end, end };
   });
-  const here = new Set([...subscribers].map(({ group }) => group?.name));
+  const localGroups = new Set([...subscribers].map(({ group }) => group?.name));
   const lags = new Map<string, number>();
   for (const { kind, name, info } of consumers) {
-    if (kind === "g" && !here.has(name)) lags.set(name, (lags.get(name) ?? 0) + lagOf(info));
+    if (kind === "g" && !localGroups.has(name)) lags.set(name, (lags.get(name) ?? 0) + lagOf(info));
   }
   return {
     held: state.info.state.messages,

@@ -4,7 +4,7 @@ import { select } from "../../channel/select.ts";
 import type { StatedConfig } from "../../storage/config.ts";
 import type { GroupSpec, SharedStorage, Store } from "../../storage/engine.ts";
 import type { Letter } from "../../storage/entry.ts";
-import { type Context, wakeAll } from "./context.ts";
+import type { Context } from "./context.ts";
 import { settingsOf } from "./format.ts";
 import { deleteGroup } from "./groups.ts";
 import { listStreams } from "./jetstream.ts";
@@ -53,7 +53,7 @@ export class NatsStore implements Store, SharedStorage {
     this.letters.serve();
   }
 
-  // The server holds messages for a group, and its cursors register it.
+  // Neither has anything to do: the server holds a group's messages, and subscribing records it.
   groups(): GroupSpec[] {
     return [];
   }
@@ -81,12 +81,12 @@ export class NatsStore implements Store, SharedStorage {
 
   freezeEnds(): Cancel & { known: Promise<void> } {
     const context = this.#context;
-    const wake = () => wakeAll(context);
-    const followed = [...context.topics].filter(({ subscribers }) => subscribers.size > 0);
-    context.aiming++;
-    const known = Promise.all(followed.map((topic) => topic.ends(false))).then(wake);
-    known.catch(() => {}); // The drain may have been aborted.
-    return { known, cancel: () => (context.aiming--, wake()) };
+    const subscribed = [...context.topics].filter(({ subscribers }) => subscribers.size > 0);
+    const { cancel } = context.freezeEnds();
+    const ends = Promise.all(subscribed.map((topic) => topic.ends(false)));
+    const known = ends.then(() => context.wakeCursors());
+    known.catch(() => {}); // If the drain is aborted, no one awaits it.
+    return { known, cancel };
   }
 
   async close(deadline?: AbortSignal): Promise<void> {

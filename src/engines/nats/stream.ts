@@ -15,8 +15,8 @@ import {
 
 /** Longer than any publish is retried for. */
 const DUPLICATE_WINDOW_MS = 40_000;
-/** The most messages that one look at a partition's history walks past. */
-const MAX_WALK = 20_000;
+/** The most messages that one `seek` reads past. */
+const MAX_READ_PAST = 20_000;
 
 export type Limits = Omit<TopicConfig, "clone">;
 
@@ -28,6 +28,7 @@ export interface StreamState {
   /** The oldest offset and the next one, over all partitions. */
   readonly start: number;
   readonly end: number;
+  /** How many messages a partition holds. */
   held(partition: number): number;
 }
 
@@ -58,7 +59,7 @@ export class TopicStream {
     return this.#root + partition;
   }
 
-  /** If it is missing, creates it with the options that are `stated`, if any. */
+  /** If the stream is missing and options are `stated`, creates it with those. */
   async fetchState(stated?: Partial<TopicConfig>): Promise<StreamState | undefined> {
     const limits = stated && limitsOf({ ...DEFAULT_CONFIG, ...stated });
     const config = limits && {
@@ -85,9 +86,15 @@ export class TopicStream {
     };
   }
 
-  /** The server's own limit never falls, since it would discard unread messages to meet it. */
-  #settings(epoch: string, limits: Limits, before: number): object {
-    const room = Math.max(limits.capacity + limits.retainMessages, before < 0 ? Infinity : before);
+  /**
+   * The server's limit never falls below its `current` one, since it would discard unread messages
+   * to meet it. A limit of -1 is none.
+   */
+  #settings(epoch: string, limits: Limits, current: number): object {
+    const room = Math.max(
+      limits.capacity + limits.retainMessages,
+      current < 0 ? Infinity : current,
+    );
     const bounded = Number.isSafeInteger(room);
     return {
       description: describe({ topic: this.#topic, epoch, ...limits }),
@@ -121,10 +128,9 @@ export class TopicStream {
   /** The oldest offset of a partition, if it holds any. */
   async startOf(state: StreamState, partition: number): Promise<number | undefined> {
     if (state.limits.partitions === 1) return state.start;
+    if (state.held(partition) === 0) return undefined;
     const query = { seq: state.start + 1, next_by_subj: this.subject(partition) };
-    const found = state.held(partition) > 0
-      ? await readMessage(this.#api, this.name, query)
-      : undefined;
+    const found = await readMessage(this.#api, this.name, query);
     return found && found.seq - 1;
   }
 
@@ -132,8 +138,8 @@ export class TopicStream {
   async endOf(state: StreamState, partition: number): Promise<number | undefined> {
     if (state.limits.partitions === 1) return state.end;
     if (state.held(partition) === 0) return undefined;
-    return (await readMessage(this.#api, this.name, { last_by_subj: this.subject(partition) }))
-      ?.seq;
+    const query = { last_by_subj: this.subject(partition) };
+    return (await readMessage(this.#api, this.name, query))?.seq;
   }
 
   /** Where a partition's history starts. It may err towards keeping more. */
@@ -150,8 +156,8 @@ export class TopicStream {
   }
 
   /**
-   * The first offset of a partition that was stored at or after `time`, and is among its
-   * `newest`. Only a consumer can tell, so one is made for the purpose.
+   * Returns the first offset of a partition that was stored at or after `time`, and is among its
+   * `newest` messages. Only a consumer can tell, so a temporary one is made.
    */
   async seek(partition: number, time: number, newest = Infinity): Promise<number> {
     const name = consumerName("x", randomToken(), partition);
@@ -166,21 +172,24 @@ export class TopicStream {
       inactive_threshold: 10_000 * NANOS_PER_MS,
     });
     try {
-      const excess = Math.min(probe.num_pending - newest, MAX_WALK);
-      return Math.max(probe.delivered.stream_seq, excess > 0 ? await this.#walk(name, excess) : 0);
+      const excess = Math.min(probe.num_pending - newest, MAX_READ_PAST);
+      const afterExcess = excess > 0 ? await this.#readPast(name, excess) : 0;
+      return Math.max(probe.delivered.stream_seq, afterExcess);
     } finally {
       await deleteConsumer(this.#api, this.name, name);
     }
   }
 
   /** The offset after a consumer's next `count` messages, or after those that came in time. */
-  async #walk(consumer: string, count: number): Promise<number> {
+  async #readPast(consumer: string, count: number): Promise<number> {
     const inbox = this.#api.newInbox();
     const done = Promise.withResolvers<void>();
     let offset = 0;
     const subscription = this.#api.subscribe(inbox, ({ reply }) => {
-      if (reply) offset = deliveryInfoOf(reply).offset + 1;
-      if (!reply || --count === 0) done.resolve();
+      if (!reply) return done.resolve(); // A status, which says that there are no more.
+      offset = deliveryInfoOf(reply).offset + 1;
+      count--;
+      if (count === 0) done.resolve();
     });
     const request = JSON.stringify({ batch: count, no_wait: true });
     this.#api.publish(`$JS.API.CONSUMER.MSG.NEXT.${this.name}.${consumer}`, request, inbox);

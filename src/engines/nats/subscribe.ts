@@ -8,8 +8,9 @@ import { registerGroup } from "./groups.ts";
 import { LoneCursor } from "./lone_cursor.ts";
 import type { NatsTopic } from "./topic.ts";
 
+/** Whether the subscriber has not left, nor the topic been forgotten, during the set-up. */
 function isWanted(topic: NatsTopic, subscriber: Subscriber): boolean {
-  return topic.subscribers.has(subscriber) && !topic.purger.stopped;
+  return topic.subscribers.has(subscriber) && !topic.forgotten;
 }
 
 /** Where each partition starts, and how many messages are missed by starting there. */
@@ -35,10 +36,11 @@ async function startsOf(
     );
     return { offsets: [offset], missed };
   }
-  // Never before a partition's own start: a cursor moves only by what is delivered.
+  // A cursor must not start before its partition does, since only a delivery moves it on.
   const offsets = partitions.map(async ({ index }) => {
     const oldest = from === "latest" ? end : await stream.startOf(state, index) ?? end;
-    return from instanceof Date ? Math.max(oldest, await stream.seek(index, +from)) : oldest;
+    if (!(from instanceof Date)) return oldest;
+    return Math.max(oldest, await stream.seek(index, from.getTime()));
   });
   return { offsets: await Promise.all(offsets), missed: 0 };
 }
@@ -71,16 +73,15 @@ export async function subscribeAsGroup(
   const cursors = topic.partitions.map((partition) =>
     new GroupCursor(topic, partition, subscriber)
   );
-  const found = await Promise.all(cursors.map((cursor) => cursor.find()));
+  const found = await Promise.all(cursors.map((cursor) => cursor.load()));
   const starts = found.includes(false) ? await startsOf(topic, subscriber, from) : undefined;
   await registerGroup(topic.context, subscriber.group!);
-  await Promise.all(
-    cursors.map((cursor, index) => found[index] || cursor.create(starts!.offsets[index]!)),
-  );
+  const missing = cursors.filter((cursor) => !found[cursor.partition]);
+  await Promise.all(missing.map((cursor) => cursor.create(starts!.offsets[cursor.partition]!)));
   if (!isWanted(topic, subscriber)) return;
   for (const cursor of cursors) {
-    topic.partitions[cursor.partition]!.cursors.add(cursor);
-    topic.context.scheduler.start(cursor);
+    topic.partitions[cursor.partition]!.attach(cursor);
+    topic.context.scheduler.startTicking(cursor);
     subscriber.attach(cursor);
   }
 }

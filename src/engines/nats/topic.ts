@@ -20,30 +20,43 @@ import { statsOf } from "./stats.ts";
 import { type StreamState, TopicStream } from "./stream.ts";
 import { subscribeAlone, subscribeAsGroup } from "./subscribe.ts";
 
-/** A topic that is a stream. Nothing is known of it until the first call has opened that. */
+/** A topic that is kept in a stream. Nothing is known of the stream until a call opens it. */
 export class NatsTopic extends BaseTopic implements Topic {
-  config: TopicConfig;
   readonly context: Context;
   readonly stream: TopicStream;
   readonly purger: Purger;
-  /** Empty until the stream is open. */
-  partitions: readonly Partition[] = [];
   readonly producer: Producer;
   readonly #calls = new SerialQueue();
+  #config: TopicConfig;
+  #partitions: readonly Partition[] = [];
   #stated: StatedConfig;
-  /** Whether those have been applied. Stats read a topic without doing so. */
+  /** Whether the stated options have been applied. Stats read a topic without doing so. */
   #opened = false;
+  #forgotten = false;
   #epoch: string | undefined;
   #change: PromiseWithResolvers<void> | undefined;
 
   constructor(context: Context, name: string, stated: StatedConfig) {
     super(name, context.host);
-    this.config = { ...DEFAULT_CONFIG, ...changesOf(stated) };
+    this.#config = { ...DEFAULT_CONFIG, ...changesOf(stated) };
     this.context = context;
     this.stream = new TopicStream(context, name);
-    this.purger = new Purger(context, this);
+    this.purger = new Purger(this);
     this.producer = new Producer(this);
     this.#stated = stated;
+  }
+
+  get config(): TopicConfig {
+    return this.#config;
+  }
+
+  /** Empty until the stream is open. */
+  get partitions(): readonly Partition[] {
+    return this.#partitions;
+  }
+
+  get forgotten(): boolean {
+    return this.#forgotten;
   }
 
   get provisional(): boolean {
@@ -55,16 +68,19 @@ export class NatsTopic extends BaseTopic implements Topic {
     if (closedError) throw closedError;
   }
 
-  /** Runs `work` in the order of calls, counting those on an earlier handle of the topic. */
+  /**
+   * Runs `work` after all earlier calls, including those on an earlier handle of the topic, and
+   * after the earlier publishes that do not wait for a subscriber.
+   */
   #serialize<T>(work: () => Promise<T>): Promise<T> {
-    if (!this.purger.stopped) this.context.topics.add(this);
+    if (!this.#forgotten) this.context.addTopic(this);
     return this.context.scheduler.inOrder(
       `topic ${this.name}`,
       (earlier) =>
         new Promise<T>((resolve, reject) => {
           this.#calls.add(async () => {
             await earlier;
-            for (const passed of this.partitions.map((partition) => partition.checkpoint())) {
+            for (const passed of this.#partitions.map((partition) => partition.checkpoint())) {
               while (!passed()) await this.#nextChange();
             }
             await work().then(resolve, reject);
@@ -75,14 +91,16 @@ export class NatsTopic extends BaseTopic implements Topic {
   }
 
   get #sending(): boolean {
-    return this.producer.outbox.busy ||
-      this.waiting > 0 && this.partitions.some((log) => log.undecided);
+    if (this.producer.outbox.busy) return true;
+    return this.waiting > 0 && this.#partitions.some((partition) => partition.awaitsSweep);
   }
 
   #nextChange(): Promise<void> {
-    return (this.#change ??= Promise.withResolvers()).promise;
+    this.#change ??= Promise.withResolvers();
+    return this.#change.promise;
   }
 
+  /** Wakes whatever waits for publishes to move on. */
   changed(): void {
     this.#change?.resolve();
     this.#change = undefined;
@@ -99,38 +117,39 @@ export class NatsTopic extends BaseTopic implements Topic {
     const changes = changesOf(stated, state.limits);
     const conflict = this.conflictWith(changes, state.limits.partitions);
     if (conflict) throw conflict;
-    this.#adopt(await this.stream.update(state, changes));
-    this.config = { ...this.config, clone: changes.clone ?? false };
+    this.#applyState(await this.stream.update(state, changes));
+    this.#config = { ...this.#config, clone: changes.clone ?? false };
     this.#stated = stated;
     this.#opened = true;
   }
 
-  #adopt(state: StreamState): void {
-    this.config = { ...this.config, ...state.limits };
+  #applyState(state: StreamState): void {
+    this.#config = { ...this.#config, ...state.limits };
     if (state.epoch === this.#epoch) return;
-    if (this.#epoch !== undefined) this.#lose();
+    if (this.#epoch !== undefined) this.#onDeleted();
     this.#epoch = state.epoch;
-    this.partitions = Array.from({ length: state.limits.partitions }, (_, index) => {
-      const partition = new Partition(this, index, this.stream.subject(index), state.epoch);
-      partition.room = this.config.capacity + this.config.retainMessages - state.held(index);
-      return partition;
+    this.#partitions = Array.from({ length: state.limits.partitions }, (_, index) => {
+      const room = this.#config.capacity + this.#config.retainMessages - state.held(index);
+      return new Partition(this, index, state.epoch, room);
     });
   }
 
+  /** Fetches the stream's state. If the stream was deleted, ends its publishes and subscribers. */
   async refresh(): Promise<StreamState | undefined> {
     const state = await this.stream.fetchState();
     if (state && (this.#epoch === undefined || state.epoch === this.#epoch)) {
-      return this.#adopt(state), state;
+      this.#applyState(state);
+      return state;
     }
-    if (this.#epoch !== undefined) this.#lose();
+    if (this.#epoch !== undefined) this.#onDeleted();
   }
 
   /** Another broker has deleted the stream. */
-  #lose(): void {
+  #onDeleted(): void {
     this.rejectPending(() =>
       new Error(`${cannot("publish to", this.name)}: the topic was deleted`)
     );
-    this.partitions = [];
+    this.#partitions = [];
     this.#epoch = undefined;
     this.#opened = false;
     for (const subscriber of [...this.subscribers]) subscriber.deleted("topic");
@@ -139,48 +158,60 @@ export class NatsTopic extends BaseTopic implements Topic {
   append(entry: Entry, options: AppendOptions): PendingPublish {
     entry.encoded = bodyOf(entry, this.context.codec, this.context.api.maxPayload);
     const publish = new PendingPublish(entry, options);
-    const offer = () => this.producer.offer(publish, this.partitions[this.route(entry.key)]!);
-    if (this.#opened && !this.#calls.busy) return offer(), publish;
+    if (this.#opened && !this.#calls.busy) this.#produce(publish);
+    else this.#produceWhenOpen(publish);
+    return publish;
+  }
+
+  #produce(publish: PendingPublish): void {
+    this.producer.add(publish, this.#partitions[this.route(publish.entry.key)]!);
+  }
+
+  /** Queues a publish behind the calls that are under way, and opens the stream for it. */
+  #produceWhenOpen(publish: PendingPublish): void {
     const fail = (error: Error) => this.rejectPending(() => error);
-    const pass = () => {
-      if (!publish.queued) return;
+    const proceed = () => {
+      if (!publish.queued) return; // It has been rejected meanwhile.
       publish.dequeue();
-      offer();
+      this.#produce(publish);
     };
     if (!this.#calls.busy) this.#serialize(() => this.#open().catch(fail));
-    // What came before it may not have needed the stream, or may have failed to open it.
-    this.#calls.hold(publish, () => this.#opened ? pass() : this.#open().then(pass, fail));
-    return publish;
+    // The calls before it may not have needed the stream, or may have failed to open it.
+    this.#calls.addPublish(
+      publish,
+      () => this.#opened ? proceed() : this.#open().then(proceed, fail),
+    );
   }
 
   /** Room is made a whole purge at a time, so there is nothing to gain by waiting. */
   awaitRoom(): undefined {}
 
+  /** A message of `partition` was settled or a consumer has gone, so there may be more to purge. */
   released(partition: Partition): void {
-    partition.releases++;
-    partition.full = false;
+    partition.released();
     if (partition.queue.size > 0) this.purger.sweepNow();
     else this.purger.sweepLater();
   }
 
   rejectPending(error: () => Error): void {
     this.#calls.rejectPending(error);
-    for (const { queue } of this.partitions) queue.rejectAll(error);
+    for (const { queue } of this.#partitions) queue.rejectAll(error);
     this.producer.outbox.rejectPending(error);
     this.changed();
   }
 
   protected connect(subscriber: Subscriber, from: StartPosition): Promise<void> {
-    const follow = (earlier?: Promise<unknown>) =>
+    const subscribe = (earlier?: Promise<unknown>) =>
       this.#serialize(async () => {
         await earlier;
         if (!this.subscribers.has(subscriber)) return;
         if (!this.#opened) await this.#open();
-        await (subscriber.group ? subscribeAsGroup : subscribeAlone)(this, subscriber, from);
+        if (subscriber.group) await subscribeAsGroup(this, subscriber, from);
+        else await subscribeAlone(this, subscriber, from);
       });
     return subscriber.group
-      ? this.context.scheduler.inOrder(`group ${subscriber.group.name}`, follow)
-      : follow();
+      ? this.context.scheduler.inOrder(`group ${subscriber.group.name}`, subscribe)
+      : subscribe();
   }
 
   configure(stated: StatedConfig): Promise<void> {
@@ -190,21 +221,23 @@ export class NatsTopic extends BaseTopic implements Topic {
     });
   }
 
-  async ends(patient: boolean): Promise<number[]> {
-    const waiting = () => this.partitions.map(({ queue }) => queue.newest);
-    const [ends, newest] = await this.#serialize(async () =>
-      [await this.#ends(), waiting()] as const
-    );
-    if (!patient || !newest.some(Boolean)) return ends;
+  /** Asks where each partition ends. If `due`, after the publishes that now wait for room. */
+  async ends(due: boolean): Promise<number[]> {
+    const { ends, newest } = await this.#serialize(async () => {
+      const ends = await this.#fetchEnds();
+      return { ends, newest: this.#partitions.map(({ queue }) => queue.newest) };
+    });
+    if (!due || !newest.some(Boolean)) return ends;
     await Promise.allSettled(newest.map((publish) => publish?.promise));
-    return await this.#serialize(() => this.#ends());
+    return await this.#serialize(() => this.#fetchEnds());
   }
 
-  async #ends(): Promise<number[]> {
+  async #fetchEnds(): Promise<number[]> {
     const state = await this.refresh();
-    return await Promise.all(this.partitions.map(async (partition) => {
+    return await Promise.all(this.#partitions.map(async (partition) => {
       const end = await this.stream.endOf(state!, partition.index) ?? 0;
-      return partition.end = Math.max(partition.end, end);
+      partition.extendTo(end);
+      return partition.end;
     }));
   }
 
@@ -228,11 +261,15 @@ export class NatsTopic extends BaseTopic implements Topic {
     });
   }
 
-  /** Stops all work on it, once what is in flight is through. */
+  /** Stops all work on it, except for the publishes that are being sent. */
   forget(): void {
+    this.#forgotten = true;
     this.purger.stop();
-    this.context.topics.delete(this);
-    for (const { cursors } of this.partitions) for (const cursor of [...cursors]) cursor.close();
+    this.context.removeTopic(this);
+    for (const { cursors } of this.#partitions) {
+      for (const cursor of [...cursors]) cursor.close();
+    }
+    // An empty call makes closing, and any later handle of the topic, wait for those publishes.
     if (this.producer.outbox.busy) this.#serialize(async () => {});
   }
 }
