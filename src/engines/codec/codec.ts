@@ -21,7 +21,7 @@ export const CODEC: Rule = {
     typeof (value as Codec).decode === "function",
 };
 
-/** Text if it is the default codec's. */
+/** A stored payload: text from the default codec, or bytes. */
 export type Encoded = string | Uint8Array;
 
 const encoder = new TextEncoder();
@@ -35,7 +35,7 @@ export function textOf(encoded: Encoded): string {
   return typeof encoded === "string" ? encoded : decoder.decode(encoded);
 }
 
-/** The payload as it is to be stored, in at most `limit` bytes. */
+/** Returns the payload as it is to be stored. Throws if that takes more than `limit` bytes. */
 export function encode(
   { topic, payload }: Entry,
   codec: Codec | undefined,
@@ -71,12 +71,12 @@ export interface Stored extends Receipt {
   readonly encoded: Encoded;
 }
 
-/** An entry that cannot be decoded, or cloned, has its bytes for a payload, and no attempts left. */
+/** An entry that cannot be decoded or cloned has its bytes for a payload, and no attempts left. */
 export function decode(stored: Stored, codec: Codec | undefined, clone: boolean): Entry {
   const { id, topic, partition, offset, timestamp, key, headers, encoded } = stored;
   try {
     let payload = codec ? codec.decode(bytesOf(encoded)) : fromJson(textOf(encoded));
-    // Each delivery will clone it, and by then a failure would have no one to go to.
+    // Each delivery will clone it. Trying that now turns a failure into a dead letter.
     if (clone) payload = structuredClone(payload);
     return { id, topic, partition, offset, timestamp, key, headers, payload, clone, encoded };
   } catch (cause) {

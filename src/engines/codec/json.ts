@@ -34,7 +34,7 @@ function tagged(kind: string, value?: unknown): object {
 class Packer {
   readonly #limit: number;
   readonly #ancestors: object[] = [];
-  /** At most the size of the text so far. */
+  /** A lower bound on the size of the text so far. */
   #size = 0;
 
   constructor(limit: number) {
@@ -42,10 +42,11 @@ class Packer {
   }
 
   #count(size: number): void {
-    if ((this.#size += size) > this.#limit) throw tooLarge(this.#limit);
+    this.#size += size;
+    if (this.#size > this.#limit) throw tooLarge(this.#limit);
   }
 
-  /** `value` as JSON data. What needs no tag is not copied. */
+  /** Returns `value` as JSON data. What needs no tag is not copied. */
   pack(value: unknown): unknown {
     this.#count(typeof value === "string" ? value.length + 2 : 1);
     switch (typeof value) {
@@ -60,7 +61,7 @@ class Packer {
       case "bigint":
         return tagged("bigint", String(value));
       case "object":
-        return value && this.#nested(value);
+        return value === null ? null : this.#nested(value);
       default:
         throw new Unstorable(`a ${typeof value} cannot be stored`);
     }
@@ -69,7 +70,8 @@ class Packer {
   #nested(value: object): unknown {
     const ancestors = this.#ancestors;
     if (ancestors.includes(value)) throw new Unstorable("a cycle cannot be stored");
-    if (ancestors.push(value) > MAX_DEPTH) {
+    ancestors.push(value);
+    if (ancestors.length > MAX_DEPTH) {
       throw new Unstorable(`it is nested more than ${MAX_DEPTH} deep`);
     }
     const packed = this.#byKind(value);
@@ -117,7 +119,9 @@ class Packer {
     let copy = array;
     for (let i = 0; i < array.length; i++) {
       const packed = this.#child(i, array[i]);
-      if (packed !== array[i]) (copy = copy === array ? array.slice() : copy)[i] = packed;
+      if (packed === array[i]) continue;
+      if (copy === array) copy = array.slice();
+      copy[i] = packed;
     }
     return copy;
   }
@@ -132,8 +136,10 @@ class Packer {
       this.#count(key.length + 3);
       const value = record[key];
       const packed = this.#child(key, value);
+      if (packed === value) continue;
+      if (copy === record) copy = { ...record };
       // The copy owns every key already, so that even `__proto__` is assigned as data.
-      if (packed !== value) (copy = copy === record ? { ...record } : copy)[key] = packed;
+      copy[key] = packed;
     }
     return Object.hasOwn(record, TAG) ? tagged("object", Object.entries(copy)) : copy;
   }

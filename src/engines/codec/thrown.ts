@@ -18,15 +18,17 @@ export function packThrown(error: unknown): Thrown {
       };
     }
     if (error === undefined) return null;
-    const wordless = isObject(error) && error.toString === Object.prototype.toString;
-    return text(wordless ? JSON.stringify(error) : error);
+    // `String` would make "[object Object]" of such an object.
+    const lacksText = isObject(error) && error.toString === Object.prototype.toString;
+    return text(lacksText ? JSON.stringify(error) : error);
   } catch {
     return show(error);
   }
 }
 
 export function unpackThrown(thrown: Thrown): unknown {
-  if (thrown === null || typeof thrown === "string") return thrown ?? undefined;
+  if (thrown === null) return undefined;
+  if (typeof thrown === "string") return thrown;
   const { name, message, stack } = thrown;
   return Object.assign(new Error(message), { name, stack });
 }
