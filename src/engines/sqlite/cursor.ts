@@ -7,12 +7,13 @@ import type { SqlitePartition } from "./partition.ts";
 import { Position } from "./position.ts";
 import { contentOf, type ContentRow, MAX_OFFSET, RANGE } from "./schema.ts";
 
-/** A page ends at whichever of these it reaches first. It is all that a backlog costs in heap. */
+/** A page ends at whichever of these it reaches first. No more of a backlog is in memory. */
 const PAGE_ROWS = 256;
 const PAGE_BYTES = 65_536;
 
 const SELECT = `SELECT id & ${MAX_OFFSET} AS offset, timestamp, key, headers, payload ${RANGE}`;
-const WEIGH = `SELECT total(length(payload)) + total(length(headers)) + total(length(key)) AS bytes
+const SELECT_BYTES =
+  `SELECT total(length(payload)) + total(length(headers)) + total(length(key)) AS bytes
   ${RANGE}`;
 
 /** Reads a partition from the file, a page at a time. */
@@ -66,8 +67,10 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
     const { db } = topic.store;
     let rows = Math.min(this.#rows * 2, PAGE_ROWS, end - offset);
     const range = () => [id, offset, id, offset + rows - 1];
-    // Weighing first is cheaper than iterating, which costs three times as much as `all`.
-    while (rows > 1 && db.get<{ bytes: number }>(WEIGH, ...range())!.bytes > PAGE_BYTES) rows >>= 1;
+    const bytes = () => db.get<{ bytes: number }>(SELECT_BYTES, ...range())!.bytes;
+    // Asking for the size first is cheaper than stopping midway, since iterating over rows costs
+    // three times as much as fetching them all.
+    while (rows > 1 && bytes() > PAGE_BYTES) rows >>= 1;
     this.#rows = rows;
     this.#page = db.tuples<ContentRow>(SELECT, ...range()).reverse();
     return this.#page.pop();

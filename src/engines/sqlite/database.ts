@@ -17,7 +17,8 @@ export class Database {
     this.#path = path;
     let db: DatabaseSync | undefined;
     try {
-      db = this.#db = new DatabaseSync(path);
+      db = new DatabaseSync(path);
+      this.#db = db;
       db.exec("PRAGMA locking_mode = EXCLUSIVE");
       const fresh = this.#identify();
       db.exec(`PRAGMA journal_mode = WAL; PRAGMA synchronous = ${sync};
@@ -44,8 +45,8 @@ export class Database {
       );
     }
     // SQLite takes a file of one byte for an empty one.
-    const stray = pages === 0 && statSync(this.#path, { throwIfNoEntry: false })?.size;
-    if (id || version || objects || stray) throw new Error("it is not a Sluice store");
+    const hasStrayByte = pages === 0 && statSync(this.#path, { throwIfNoEntry: false })?.size;
+    if (id || version || objects || hasStrayByte) throw new Error("it is not a Sluice store");
     return true;
   }
 
@@ -56,7 +57,10 @@ export class Database {
 
   prepare(sql: string): StatementSync {
     let statement = this.#statements.get(sql);
-    if (statement === undefined) this.#statements.set(sql, statement = this.#db.prepare(sql));
+    if (statement === undefined) {
+      statement = this.#db.prepare(sql);
+      this.#statements.set(sql, statement);
+    }
     return statement;
   }
 
@@ -111,7 +115,7 @@ export class Database {
   }
 }
 
-/** Not every runtime gives SQLite's error code, so its fixed wording has to serve. */
+/** Not every runtime exposes SQLite's error code, so this goes by the wording of the message. */
 function hintFor(cause: unknown): string {
   const text = String(cause);
   if (text.includes("is locked")) return " (another broker or program has it open)";

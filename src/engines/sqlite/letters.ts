@@ -1,7 +1,7 @@
-import { decode, encodeHeaders } from "../codec/codec.ts";
-import { packThrown, unpackThrown } from "../codec/thrown.ts";
 import type { DeadLetterFilter, LetterStore } from "../../storage/engine.ts";
 import type { Letter } from "../../storage/entry.ts";
+import { decode, encodeHeaders } from "../codec/codec.ts";
+import { packThrown, unpackThrown } from "../codec/thrown.ts";
 import { contentOf, type ContentRow, type Exact, fromExact, toExact } from "./schema.ts";
 import type { SqliteStore } from "./store.ts";
 
@@ -26,9 +26,8 @@ export class SqliteLetters implements LetterStore {
 
   count(): number {
     const { db } = this.#store;
-    return this.#count ??= db.read(() =>
-      db.get<{ n: number }>("SELECT count(*) n FROM letters")!.n
-    );
+    this.#count ??= db.read(() => db.get<{ n: number }>("SELECT count(*) n FROM letters")!.n);
+    return this.#count;
   }
 
   put(letter: Letter, capacity: number): boolean {
@@ -59,10 +58,10 @@ export class SqliteLetters implements LetterStore {
 
   list({ id, topic, subscription }: DeadLetterFilter, limit: number): Letter[] {
     const { db, codec, host } = this.#store;
-    const terms = Object.entries({ message_id: id, topic, subscription })
-      .filter((term): term is [string, string] => term[1] !== undefined);
-    const where = terms.map(([column]) => `AND ${column} = ?`).join(" ");
-    const values = [...terms.map(([, text]) => toExact(text)), Math.min(limit, 2 ** 31)];
+    const conditions = Object.entries({ message_id: id, topic, subscription })
+      .filter((pair): pair is [string, string] => pair[1] !== undefined);
+    const where = conditions.map(([column]) => `AND ${column} = ?`).join(" ");
+    const values = [...conditions.map(([, text]) => toExact(text)), Math.min(limit, 2 ** 31)];
     const sql = `SELECT ${COLUMNS} FROM letters WHERE true ${where} ORDER BY id LIMIT ?`;
     return db.read(() =>
       db.tuples<Row>(sql, ...values).map((row) => {

@@ -26,8 +26,8 @@
 import { fileURLToPath } from "node:url";
 import { check, checkOptions, type Rule, type Rules } from "../../base/check.ts";
 import { oneOf } from "../../base/rules.ts";
-import { CODEC, type Codec } from "../codec/codec.ts";
 import { type Engine, OPEN } from "../../storage/engine.ts";
+import { CODEC, type Codec } from "../codec/codec.ts";
 import { Database } from "./database.ts";
 import { SqliteStore } from "./store.ts";
 

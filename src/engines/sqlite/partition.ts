@@ -2,12 +2,12 @@
 // - The file has every entry from `start` to `end`, and may still have some before `start`.
 // - Staged publishes get their offsets in the commit, so one that fails uses none.
 
-import { encodeHeaders } from "../codec/codec.ts";
-import type { Entry } from "../../storage/entry.ts";
-import type { Subscriber } from "../../storage/engine.ts";
-import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import type { LocalCursor } from "../../log/cursor.ts";
 import { LocalPartition } from "../../log/partition.ts";
+import type { Subscriber } from "../../storage/engine.ts";
+import type { Entry } from "../../storage/entry.ts";
+import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
+import { encodeHeaders } from "../codec/codec.ts";
 import { SqliteCursor } from "./cursor.ts";
 import { MAX_OFFSET, RANGE, ROWID, toExact } from "./schema.ts";
 import type { SqliteTopic } from "./topic.ts";
@@ -16,7 +16,7 @@ import type { Change } from "./writer.ts";
 /** The most rows that one commit deletes, so that dropping a backlog does not stop timers. */
 const DELETE_STEP = 10_000;
 
-/** Rows that share a statement cost a third as much. */
+/** Inserting many rows with one statement costs a third as much for each. */
 const ROWS_AT_ONCE = 32;
 const INSERT_ONE = `INSERT INTO messages VALUES (${ROWID}, ?, ?, ?, ?)`;
 const INSERT_MANY = INSERT_ONE + `, (${ROWID}, ?, ?, ?, ?)`.repeat(ROWS_AT_ONCE - 1);
@@ -31,9 +31,9 @@ export class SqlitePartition extends LocalPartition implements Change {
   declare readonly topic: SqliteTopic;
   #id = -1;
   #stored = false;
-  /** Those that are staged. */
+  /** The staged publishes: those that have room, and wait for the next commit. */
   readonly #publishes: PendingPublish[] = [];
-  /** How many of them the last commit inserted. Concluding another partition can stage more. */
+  /** How many of them the last commit inserted. More can be staged before `conclude` is called. */
   #inserted = 0;
   /** The oldest offset that has a row. */
   #kept = 0;
@@ -63,21 +63,23 @@ export class SqlitePartition extends LocalPartition implements Change {
     const { writer } = this.topic.store;
     publish ??= new PendingPublish(entry, options);
     if (!this.#stored) writer.add(this);
-    if (this.#publishes.push(publish) === 1) writer.append(this);
+    this.#publishes.push(publish);
+    if (this.#publishes.length === 1) writer.append(this);
     return publish;
   }
 
   /** Stamps and inserts the staged publishes, inside a commit. */
   insert(now: number): void {
-    const total = this.#inserted = this.#publishes.length;
+    const total = this.#publishes.length;
+    this.#inserted = total;
     if (this.end + total > MAX_OFFSET) throw new RangeError("a partition is out of offsets");
-    for (let done = 0; done < total;) {
+    let done = 0;
+    while (done < total) {
       const rows = total - done >= ROWS_AT_ONCE ? ROWS_AT_ONCE : 1;
       const values = [];
-      const stop = done + rows;
-      for (; done < stop; done++) {
-        const { entry } = this.#publishes[done]!;
-        this.stamp(entry, this.end + done, now);
+      for (let i = done; i < done + rows; i++) {
+        const { entry } = this.#publishes[i]!;
+        this.stamp(entry, this.end + i, now);
         const key = entry.key === undefined ? null : toExact(entry.key);
         values.push(
           this.#id,
@@ -89,6 +91,7 @@ export class SqlitePartition extends LocalPartition implements Change {
         );
       }
       this.topic.store.db.prepare(rows === 1 ? INSERT_ONE : INSERT_MANY).run(...values);
+      done += rows;
     }
   }
 
@@ -119,7 +122,7 @@ export class SqlitePartition extends LocalPartition implements Change {
       return db.get<{ timestamp: number }>(sql, this.#id, offset)!.timestamp;
     } catch (cause) {
       host.report(db.failure("read", cause));
-      return Date.now(); // What cannot be dated is young, and so is kept.
+      return Date.now(); // Taking it for new means that retention keeps it.
     }
   }
 

@@ -5,8 +5,8 @@
 // clean stop resets it. If it is still ahead on opening, the process crashed, and any message below
 // it may be the cause. Only those have their attempts committed before they are delivered.
 
-import { packThrown, unpackThrown } from "../codec/thrown.ts";
 import type { Entry } from "../../storage/entry.ts";
+import { packThrown, unpackThrown } from "../codec/thrown.ts";
 import type { SqlitePartition } from "./partition.ts";
 import { type Exact, toExact } from "./schema.ts";
 import type { Change } from "./writer.ts";
@@ -41,7 +41,7 @@ export class Position implements Change {
   /** The offsets whose attempts the file has yet to learn of. */
   readonly #changed = new Set<number>();
   /** Messages before this may have been in hand in a crash. */
-  readonly #suspects: number = 0;
+  readonly #suspectBefore: number = 0;
   #settled: number;
   #reach = 0;
   #unsaved = false;
@@ -57,7 +57,8 @@ export class Position implements Change {
       this.#markUnsaved();
       return;
     }
-    this.#reach = this.#suspects = Math.min(load(log, group)?.reach ?? 0, log.end);
+    this.#reach = Math.min(load(log, group)?.reach ?? 0, log.end);
+    this.#suspectBefore = this.#reach;
     const sql = `SELECT offset, spent, error FROM attempts ${WHERE}`;
     for (const row of store.db.all<Spent & { offset: number }>(sql, ...this.#key)) {
       if (row.offset >= settled) this.#attempts.set(row.offset, row);
@@ -72,7 +73,7 @@ export class Position implements Change {
   }
 
   delivered({ offset, spent = 0 }: Entry): void {
-    if (offset < this.#suspects) this.#set(offset, { spent: spent + 1, error: CRASH });
+    if (offset < this.#suspectBefore) this.#set(offset, { spent: spent + 1, error: CRASH });
     else if (offset < this.#reach) return;
     const { store } = this.#log.topic;
     this.#reach = Math.max(this.#reach, offset + REACH_AHEAD);

@@ -50,13 +50,16 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
     this.#conflict = row && this.conflictWith(changes, this.config.partitions);
     if (!this.#conflict) this.config = { ...this.config, ...changes };
     this.#saved = STORED.every((key) => stored?.[key] === this.config[key]);
+    if (row === undefined) return;
     const sql = "SELECT id, number, start FROM partitions WHERE topic = ?";
-    for (const partition of row ? store.db.all<PartitionRow>(sql, exact) : []) {
-      (this.logs[partition.number] = this.createPartition(partition.number)).load(partition);
+    for (const partition of store.db.all<PartitionRow>(sql, exact)) {
+      const log = this.createPartition(partition.number);
+      this.logs[partition.number] = log;
+      log.load(partition);
     }
   }
 
-  /** Once it is, nothing of it is saved any more. */
+  /** Nothing of a deleted topic is saved any more. */
   get deleted(): boolean {
     return this.#deleted;
   }

@@ -61,7 +61,8 @@ export class Writer {
       for (const change of changes) change.save();
       work?.();
     });
-    this.#failing = this.#behind = false;
+    this.#failing = false;
+    this.#behind = false;
     this.#changes.clear();
     for (const change of changes) change.saved();
   }
