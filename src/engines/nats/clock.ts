@@ -10,10 +10,8 @@ import { CASE, PENDING, type Selectable } from "../../channel/case.ts";
 
 const TIMERS: Timers = { setTimeout, clearTimeout };
 
-/** Milliseconds on a clock that never goes back. */
-export function realNow(): number {
-  return performance.now();
-}
+/** Milliseconds on a clock that never goes back. Bound at load, since Sinon replaces the method. */
+export const realNow: () => number = performance.now.bind(performance);
 
 export function startRealTimer(delay: number, callback: () => void): Cancel {
   return startTimer(delay, callback, TIMERS);
