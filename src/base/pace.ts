@@ -6,11 +6,14 @@
 // that stands still no slice ever ends.
 
 const SLICE_MS = 4;
+/** The most work that shares one reading of the clock, which costs as much as a publish. */
+const MAX_STRIDE = 28;
+
 /**
- * The most operations that share one reading of the clock, which costs as much as an operation.
- * If each suddenly blocks, a timer waits for all of them, and for the first of the next slice.
+ * What handing a value to user code counts for, where other operations count for 1. If that code
+ * suddenly blocks, a timer waits for seven values, and perhaps for the first of the next slice.
  */
-const MAX_STRIDE = 7;
+export const HAND_OVER = 4;
 
 /** `SETTLED.then(f)` queues a microtask at a third of the cost of `queueMicrotask`. */
 export const SETTLED: Promise<void> = Promise.resolve();
@@ -47,7 +50,7 @@ let paused = false;
 /** Whether the slice before this one was used up. */
 let flooded = false;
 let lastReading = 0;
-/** How many operations share the last reading, and how many of those are still to come. */
+/** How much work shares the last reading, and how much of that is still to come. */
 let stride = 0;
 let countdown = 0;
 
@@ -65,8 +68,9 @@ export function nextTurn(): Promise<boolean> {
 }
 
 /** Counts one operation, and returns the turn to wait for if the slice is used up. */
-export function pace(): Promise<unknown> | undefined {
-  return --countdown > 0 ? undefined : readClock();
+export function pace(weight = 1): Promise<unknown> | undefined {
+  countdown -= weight;
+  return countdown > 0 ? undefined : readClock();
 }
 
 function readClock(): Promise<unknown> | undefined {
@@ -89,8 +93,8 @@ function readClock(): Promise<unknown> | undefined {
 }
 
 /** Counts one operation, and holds back its outcome for a turn if the slice is used up. */
-export function paced<T>(outcome: Promise<T>): Promise<T> {
-  const turn = pace();
+export function paced<T>(outcome: Promise<T>, weight = 1): Promise<T> {
+  const turn = pace(weight);
   return turn === undefined ? outcome : outcome.finally(() => turn);
 }
 

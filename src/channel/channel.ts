@@ -1,5 +1,5 @@
 import { checkOptions, isObject, number, ONLY_SIGNAL, type Rules } from "../base/check.ts";
-import { paced, SETTLED } from "../base/pace.ts";
+import { HAND_OVER, paced, SETTLED } from "../base/pace.ts";
 import { CASE, type Case, DONE, PENDING, type Selectable, waitOn } from "./case.ts";
 import { Chan, Send } from "./chan.ts";
 import { closedToReceiver, closedToSender } from "./errors.ts";
@@ -104,9 +104,10 @@ export class Channel<T> implements Selectable<T>, AsyncIterable<T>, Disposable, 
       if (options !== undefined) checkWaitOptions(options, "receive");
       const value = this.#chan.poll();
       if (value === DONE) throw closedToReceiver();
-      return paced(
-        value === PENDING ? waitOn(this.#chan, options?.signal) : Promise.resolve(value),
-      );
+      const outcome = value === PENDING
+        ? waitOn(this.#chan, options?.signal)
+        : Promise.resolve(value);
+      return paced(outcome, HAND_OVER);
     } catch (error) {
       return paced(Promise.reject(error));
     }

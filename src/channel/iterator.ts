@@ -1,4 +1,4 @@
-import { paced } from "../base/pace.ts";
+import { HAND_OVER, paced } from "../base/pace.ts";
 import { Queue } from "../base/queue.ts";
 import { DONE, PENDING } from "./case.ts";
 import type { Chan } from "./chan.ts";
@@ -21,7 +21,8 @@ export class ChanIterator<T> implements AsyncIterableIterator<T, undefined> {
     try {
       const value = this.#done ? DONE : this.#chan.poll();
       if (value === DONE) return this.return();
-      return paced(value === PENDING ? this.#wait() : Promise.resolve({ value, done: false }));
+      const step = value === PENDING ? this.#wait() : Promise.resolve({ value, done: false });
+      return paced(step as Promise<IteratorResult<T, undefined>>, HAND_OVER);
     } catch (reason) {
       this.#done = true;
       return Promise.reject(reason);

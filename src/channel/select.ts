@@ -3,7 +3,7 @@
 
 import { BOOLEAN, checkOptions, isObject, type Rules, SIGNAL } from "../base/check.ts";
 import { refuseOtherVersion } from "../base/copies.ts";
-import { paced, SETTLED } from "../base/pace.ts";
+import { HAND_OVER, paced, SETTLED } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { CASE, type Case, DONE, PENDING, type Selectable, type Waiter, waitOn } from "./case.ts";
@@ -77,7 +77,7 @@ export function select<Cases extends { [Key in keyof Cases]: SelectCase }>(
   } catch (error) {
     outcome = Promise.reject(error);
   }
-  return paced(outcome as Promise<SelectResult<Cases>>);
+  return paced(outcome as Promise<SelectResult<Cases>>, HAND_OVER);
 }
 
 /**

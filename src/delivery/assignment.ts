@@ -149,7 +149,7 @@ export class Assignment implements Subscriber {
 
   attach(cursor: Cursor): void {
     const Reader = this.order === "key" ? KeySorter : PartitionSource;
-    const reader = new Reader(this, cursor, this.consumer.bounded ? 0 : Infinity);
+    const reader = new Reader(this, cursor);
     this.#readers = withItem(this.#readers, reader);
     if (cursor.pending()) reader.wake();
   }

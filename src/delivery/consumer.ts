@@ -68,6 +68,11 @@ export class Consumer implements GroupSpec {
     this.changed();
   }
 
+  /** Whether a lane may go straight from one message to the next, with no one else to be served. */
+  get uncontended(): boolean {
+    return this.ready.unused && this.#watchers === undefined && this.context.halted === false;
+  }
+
   // Topics.
 
   get assignments(): Assignment[] {
@@ -172,9 +177,9 @@ export class Consumer implements GroupSpec {
     const { bounded } = this;
     const barriers = bounded ? this.members.map((member) => member.barrier) : [];
     for (const reader of this.assignments.flatMap(({ readers }) => readers)) {
-      let limit = bounded ? 0 : Infinity;
+      let limit = 0;
       for (const barrier of barriers) limit = Math.max(limit, barrier?.goalOf(reader) ?? 0);
-      reader.limitTo(limit);
+      reader.limitTo(bounded ? limit : undefined);
     }
   }
 

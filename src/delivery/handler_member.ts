@@ -1,4 +1,4 @@
-import { pace, SETTLED } from "../base/pace.ts";
+import { HAND_OVER, pace, SETTLED } from "../base/pace.ts";
 import { itemsOf, sizeOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
 import { type Failure, Member } from "./member.ts";
 import { Message } from "./message.ts";
@@ -27,7 +27,7 @@ export class HandlerMember extends Member {
     await SETTLED;
     while (this.active) {
       let calls = 0;
-      let turn = pace();
+      let turn = pace(HAND_OVER);
       if (turn !== undefined) {
         await turn;
         // One that skips takes a step in every slice, or publishers would take it for stuck.
@@ -38,7 +38,7 @@ export class HandlerMember extends Member {
         const message = this.#full ? undefined : this.take(undefined);
         if (message === undefined) break;
         this.#call(handler, message);
-      } while (++calls < BURST && !consumer.ready.empty && (turn = pace()) === undefined);
+      } while (++calls < BURST && !consumer.ready.empty && (turn = pace(HAND_OVER)) === undefined);
 
       if (calls > 0) {
         await SETTLED;

@@ -98,7 +98,7 @@ export class KeySorter extends PartitionReader {
     }
     source.take();
     this.#stopWaiting(sorted);
-    return this.assignment.skips ? this.takeSkipping(entry) : entry;
+    return this.skips ? this.takeSkipping(entry) : entry;
   }
 
   #stopWaiting(sorted: Sorted): void {

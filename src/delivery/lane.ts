@@ -11,7 +11,7 @@ import { pace } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { Countdown, startTimer } from "../base/timer.ts";
-import type { Entry } from "../storage/entry.ts";
+import { type Entry, payloadOf } from "../storage/entry.ts";
 import type { Assignment } from "./assignment.ts";
 import type { Member } from "./member.ts";
 import { attemptOf, Message } from "./message.ts";
@@ -92,27 +92,34 @@ export class Lane {
 
   /** Hands a message, or a batch, to the member that has received the lane, if one is due. */
   deliver(member: Member, batching: Batching | undefined): Message | undefined {
-    const entry = this.#assignment.closed ? undefined : this.#next();
+    const assignment = this.#assignment;
+    let entry: Entry | undefined;
+    if (!assignment.closed) {
+      entry = this.#backlog.length > 0 ? this.#backlog.shift() : this.#source.next();
+    }
     if (entry === undefined) {
       this.#state = IDLE;
       return undefined;
     }
     if (entry.spent !== undefined && !this.#mayRetry(member, entry)) return undefined;
-    if (batching !== undefined) return this.#deliverBatch(member, entry, batching);
-    this.#source.delivered(entry);
-    return this.#begin(member, new Message(this, entry, entry), 1);
-  }
 
-  #next(): Entry | undefined {
-    return this.#backlog.length > 0 ? this.#backlog.shift() : this.#source.next();
-  }
-
-  #begin(member: Member, message: Message, size: number): Message {
+    let message: Message;
+    if (batching === undefined) {
+      this.#source.delivered(entry);
+      assignment.countInFlight(1);
+      message = new Message(this, entry, entry, payloadOf(entry));
+    } else {
+      const batch = this.#gather(member, entry, batching);
+      if (batch === undefined) return undefined;
+      for (const entry of batch) this.#source.delivered(entry);
+      assignment.countInFlight(batch.length);
+      message = new Message(this, batch, entry, undefined);
+    }
     if (this.#delay !== undefined) this.#clearDelay();
     this.#state = IN_FLIGHT;
     this.#member = member;
-    this.#assignment.countInFlight(size);
-    if (member.policy.ackTimeout !== Infinity) this.#startAckTimer(member, message);
+    const { ackTimeout } = member.policy;
+    if (ackTimeout !== undefined) this.#startAckTimer(member, message, ackTimeout);
     return message;
   }
 
@@ -143,8 +150,11 @@ export class Lane {
     this.#backlog = entries.concat(this.#backlog);
   }
 
-  /** All of a batch are at the same attempt, and one that has failed is never topped up. */
-  #deliverBatch(member: Member, first: Entry, { size, linger }: Batching): Message | undefined {
+  /**
+   * Returns the batch that begins with `first`, unless the lane lingers. All of a batch are at the
+   * same attempt, and one that has failed is never topped up.
+   */
+  #gather(member: Member, first: Entry, { size, linger }: Batching): Entry[] | undefined {
     const { spent } = first;
     const entries = [first].concat(this.#backlog);
     let count = 1;
@@ -163,8 +173,7 @@ export class Lane {
       return undefined;
     }
     this.#backlog = entries.splice(count);
-    for (const entry of entries) this.#source.delivered(entry);
-    return this.#begin(member, new Message(this, first, entries), count);
+    return entries;
   }
 
   /** Returns whether the lane waits for a fuller batch. */
@@ -184,6 +193,19 @@ export class Lane {
   // The ways in which a delivery ends. `message` must be open.
 
   ack(message: Message): void {
+    this.#settle(message);
+    this.#end(message);
+  }
+
+  /** `ack` and then `deliver`, for a member that would be sure to receive this lane again. */
+  ackAndDeliver(message: Message, member: Member): Message | undefined {
+    this.#settle(message);
+    this.#commit();
+    return this.deliver(member, undefined);
+  }
+
+  #settle(message: Message): void {
+    if (this.#timer !== undefined) this.#cancelTimer();
     const delivered = Message.close(message);
     let size = 1;
     if (Array.isArray(delivered)) {
@@ -193,7 +215,6 @@ export class Lane {
       this.#source.settled(delivered);
     }
     this.#assignment.countAcknowledged(size);
-    this.#end(message);
   }
 
   /** Retries after `delay` or the backoff, or makes dead letters if no attempt is left. */
@@ -254,6 +275,7 @@ export class Lane {
   #takeBack(message: Message): Entry[] {
     const entries = Message.entriesOf(message);
     Message.close(message);
+    this.#cancelTimer();
     this.#assignment.countInFlight(-entries.length);
     return entries;
   }
@@ -291,7 +313,6 @@ export class Lane {
 
   #end(message: Message): void {
     const member = this.#member!;
-    if (this.#timer !== undefined) this.#cancelTimer();
     this.#advance();
     member.release(message);
   }
@@ -309,9 +330,13 @@ export class Lane {
       return;
     }
     if (!this.#assignment.served) this.#handBack();
+    this.#commit();
+    this.#schedule();
+  }
+
+  #commit(): void {
     const backlog = this.#backlog;
     this.#source.commit(backlog.length > 0 ? backlog[0] : undefined);
-    this.#schedule();
   }
 
   #schedule(): void {
@@ -370,9 +395,8 @@ export class Lane {
     this.#assignment.consumer.removeSleeper(this);
   }
 
-  #startAckTimer(member: Member, message: Message): void {
+  #startAckTimer(member: Member, message: Message, ackTimeout: number): void {
     if (this.#assignment.consumer.context.closed) return;
-    const { ackTimeout } = member.policy;
     this.#timer = startTimer(ackTimeout, () => {
       const error = new DOMException(`Not acknowledged within ${ackTimeout} ms`, "TimeoutError");
       this.nack(message, error);

@@ -1,4 +1,4 @@
-import { pace } from "../base/pace.ts";
+import { HAND_OVER, pace } from "../base/pace.ts";
 import { DONE, PENDING, type Waiter } from "../channel/case.ts";
 import type { Batching } from "./lane.ts";
 import type { PullMember } from "./pull_member.ts";
@@ -20,6 +20,12 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined> {
   }
 
   next(): Promise<Step<T>> {
+    const turn = pace(HAND_OVER);
+    const value = turn === undefined && this.batching === undefined ? this.#member?.continue(this) as T : undefined;
+    return value === undefined ? this.#ask(turn) : Promise.resolve({ value, done: false });
+  }
+
+  #ask(turn: Promise<unknown> | undefined): Promise<Step<T>> {
     const member = this.#member;
     if (member === undefined) return this.return();
     try {
@@ -30,7 +36,6 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined> {
       return Promise.reject(error);
     }
     member.enter(this);
-    const turn = pace();
     try {
       const value = turn === undefined ? member.poll() : PENDING;
       if (typeof value !== "symbol") return Promise.resolve({ value: value as T, done: false });

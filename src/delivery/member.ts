@@ -75,13 +75,13 @@ export abstract class Member {
 
   // Taking messages.
 
-  get #stopped(): boolean {
+  #stopped(): boolean {
     return !this.#active || this.consumer.context.halted && this.attended;
   }
 
   /** Receives lanes until one delivers. Returns `undefined` if none is ready. */
   protected take(batching: Batching | undefined): Message | undefined {
-    while (!this.#stopped) {
+    while (!this.#stopped()) {
       const lane = this.#received ?? this.consumer.ready.tryReceive();
       if (lane === undefined) return undefined;
       this.#received = undefined;
@@ -93,7 +93,7 @@ export abstract class Member {
 
   /** Waits on the ready channel, after `take` has found nothing. */
   protected waitForLane(): void {
-    if (!this.#stopped) this.consumer.ready.wait(this);
+    if (!this.#stopped()) this.consumer.ready.wait(this);
   }
 
   /** Called by the ready channel. */

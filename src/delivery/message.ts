@@ -16,7 +16,11 @@ export function attemptOf(entry: Entry): number {
 
 type Data = Omit<Public.BatchMessage, "signal" | "deadLetter">;
 
-function copyData(message: { -readonly [Name in keyof Data]: Data[Name] }, entry: Entry): void {
+function copyData(
+  message: { -readonly [Name in keyof Data]: Data[Name] },
+  entry: Entry,
+  payload: unknown,
+): void {
   message.id = entry.id;
   message.topic = entry.topic;
   message.partition = entry.partition;
@@ -24,8 +28,8 @@ function copyData(message: { -readonly [Name in keyof Data]: Data[Name] }, entry
   message.timestamp = entry.timestamp;
   message.key = entry.key;
   message.headers = entry.headers;
-  message.payload = payloadOf(entry);
-  message.attempt = attemptOf(entry);
+  message.payload = payload;
+  message.attempt = (entry.spent ?? 0) + 1;
   message.skipped = entry.skipped ?? 0;
 }
 
@@ -42,10 +46,10 @@ export class Message implements Public.Message {
   #controller: AbortController | undefined;
   #acknowledged = false;
 
-  constructor(lane: Lane, first: Entry, delivered: Entry | Entry[]) {
+  constructor(lane: Lane, delivered: Entry | Entry[], first: Entry, payload: unknown) {
     this.#lane = lane;
     this.#delivered = delivered;
-    copyData(this, first);
+    copyData(this, first, payload);
   }
 
   get signal(): AbortSignal {
@@ -112,7 +116,10 @@ export class Message implements Public.Message {
 export function batchOf(whole: Message): Public.Batch {
   const entries = Message.entriesOf(whole);
   const messages = new Array<BatchMessage>(entries.length);
-  for (let i = 0; i < entries.length; i++) messages[i] = new BatchMessage(whole, entries[i]!);
+  for (let i = 0; i < entries.length; i++) {
+    const entry = entries[i]!;
+    messages[i] = new BatchMessage(whole, entry, payloadOf(entry));
+  }
   // Not enumerable, so that a batch compares and prints as the plain array that it is.
   return Object.defineProperties(messages, {
     ack: { value: whole.ack },
@@ -128,10 +135,10 @@ class BatchMessage implements Public.BatchMessage {
   readonly #whole: Message;
   readonly #entry: Entry;
 
-  constructor(whole: Message, entry: Entry) {
+  constructor(whole: Message, entry: Entry, payload: unknown) {
     this.#whole = whole;
     this.#entry = entry;
-    copyData(this, entry);
+    copyData(this, entry, payload);
   }
 
   get signal(): AbortSignal {

@@ -8,18 +8,20 @@ import { Lane, type Source } from "./lane.ts";
 export abstract class PartitionReader implements CursorListener, Progress {
   readonly assignment: Assignment;
   readonly cursor: Cursor;
+  protected readonly skips: boolean;
   /** Where it began. */
   readonly origin: number;
   /** Entries from this offset on are left unread, for `until: "end"`. */
-  #limit: number;
+  #limit: number | undefined;
   /** Skips that no message has told of yet. */
   #skipped = 0;
 
-  constructor(assignment: Assignment, cursor: Cursor, limit: number) {
+  constructor(assignment: Assignment, cursor: Cursor) {
     this.assignment = assignment;
     this.cursor = cursor;
     this.origin = cursor.position;
-    this.#limit = limit;
+    this.skips = assignment.skips;
+    this.#limit = assignment.consumer.bounded ? 0 : undefined;
     cursor.listen(this);
   }
 
@@ -36,13 +38,17 @@ export abstract class PartitionReader implements CursorListener, Progress {
   }
 
   get urgent(): boolean {
-    return this.cursor.urgent || this.cursor.position >= this.#limit;
+    return this.cursor.urgent || this.#atLimit();
   }
 
-  limitTo(limit: number): void {
-    const raised = limit > this.#limit;
+  #atLimit(): boolean {
+    return this.#limit !== undefined && this.cursor.position >= this.#limit;
+  }
+
+  limitTo(limit: number | undefined): void {
+    const stopped = this.#atLimit();
     this.#limit = limit;
-    if (raised) this.lane.wake();
+    if (stopped && !this.#atLimit()) this.lane.wake();
   }
 
   wake(): void {
@@ -58,7 +64,8 @@ export abstract class PartitionReader implements CursorListener, Progress {
   }
 
   protected read(): Entry | undefined {
-    const entry = this.cursor.next(this.#limit);
+    if (this.#limit !== undefined && this.#atLimit()) return undefined;
+    const entry = this.cursor.next();
     if (entry !== undefined) this.assignment.countRead(1);
     return entry;
   }
@@ -73,8 +80,7 @@ export abstract class PartitionReader implements CursorListener, Progress {
 
   /** A consumer that skips must hold no one back, so it commits what it has in flight too. */
   protected commitCursor(): void {
-    const { closed, skips } = this.assignment;
-    if (!closed) this.cursor.commit(skips ? this.firstUntaken : this.settledUpTo);
+    if (!this.assignment.closed) this.cursor.commit(this.skips ? this.firstUntaken : this.settledUpTo);
   }
 }
 
@@ -100,7 +106,7 @@ export class PartitionSource extends PartitionReader implements Source {
     const entry = this.read();
     if (entry === undefined) return undefined;
     if (this.#oldest < 0) this.#oldest = entry.offset;
-    return this.assignment.skips ? this.takeSkipping(entry) : entry;
+    return this.skips ? this.takeSkipping(entry) : entry;
   }
 
   delivered(entry: Entry): void {

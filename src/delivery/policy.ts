@@ -15,7 +15,7 @@ export type Retry = { readonly [Name in keyof RetryOptions]-?: NonNullable<Retry
 /** How one member treats the messages that it takes. */
 export interface Policy {
   readonly retry: Retry;
-  readonly ackTimeout: number;
+  readonly ackTimeout: number | undefined;
   readonly manual: boolean;
 }
 
@@ -28,7 +28,7 @@ const DEFAULT_RETRY: Retry = {
   isRetriable: () => true,
 };
 
-const DEFAULT_POLICY: Policy = { retry: DEFAULT_RETRY, ackTimeout: Infinity, manual: false };
+const DEFAULT_POLICY: Policy = { retry: DEFAULT_RETRY, ackTimeout: undefined, manual: false };
 
 const OPTIONS: Rules = {
   group: NAME,
@@ -81,7 +81,7 @@ export function policyOf(options: HandlerOptions, hasHandler: boolean, subject: 
   // The default cap gives way to a longer first wait.
   const defaults = { ...DEFAULT_RETRY, maxTimeout: Math.max(DEFAULT_RETRY.maxTimeout, minTimeout) };
   const retry = overlay(defaults, options.retry as Partial<Retry>);
-  return { retry, ackTimeout: options.ackTimeout ?? Infinity, manual: options.ack === "manual" };
+  return { retry, ackTimeout: options.ackTimeout, manual: options.ack === "manual" };
 }
 
 /** The wait after attempt number `attempt`. */

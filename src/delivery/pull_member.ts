@@ -40,6 +40,15 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     this.review();
   }
 
+  /** `enter` and `poll` in one step, if the lane of the last message would be received again. */
+  continue(loop: Loop<unknown>): Message | undefined {
+    const last = this.#last;
+    if (last === undefined || loop !== this.#loop || this.policy.manual === true) return undefined;
+    const lane = Message.laneOf(last);
+    if (lane === undefined || this.active === false || !this.consumer.uncontended) return undefined;
+    return this.#last = lane.ackAndDeliver(last, this);
+  }
+
   ready(): boolean {
     return !this.active || !this.consumer.ready.empty;
   }

@@ -19,6 +19,11 @@ export class ReadyChannel {
     return this.#firstLane === undefined;
   }
 
+  /** Whether neither a lane nor a member is waiting. */
+  get unused(): boolean {
+    return this.#firstLane === undefined && this.#firstMember === undefined;
+  }
+
   /** Gives `lane` to the member that has waited longest, or queues it. */
   send(lane: Lane): void {
     const member = this.#firstMember;

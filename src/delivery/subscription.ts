@@ -2,7 +2,7 @@
 // member's.
 
 import { cannot, checkOptions, DELAY, ONLY_SIGNAL, type Rules } from "../base/check.ts";
-import { pace, SETTLED } from "../base/pace.ts";
+import { HAND_OVER, pace, SETTLED } from "../base/pace.ts";
 import { integer } from "../base/rules.ts";
 import { CASE, type Case, type Selectable, waitOn } from "../channel/case.ts";
 import { after } from "../channel/cases.ts";
@@ -157,7 +157,7 @@ export class Subscription extends SubscriptionHandle implements Public.Subscript
     // Never at once: a second call would acknowledge a message that no one has seen.
     return waitOn<unknown>({
       wait: ({ resolve, reject }) =>
-        member.read({ resolve, reject, end: () => resolve(undefined) }, pace() ?? SETTLED),
+        member.read({ resolve, reject, end: () => resolve(undefined) }, pace(HAND_OVER) ?? SETTLED),
     }, options?.signal) as Promise<Public.Message | undefined>;
   }
 

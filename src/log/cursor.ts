@@ -73,8 +73,8 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
     this.listener.wake();
   }
 
-  next(limit: number): Entry | undefined {
-    if (this.#position >= limit || !this.pending()) return undefined;
+  next(): Entry | undefined {
+    if (!this.pending()) return undefined;
     const entry = this.read(this.#position);
     if (entry !== undefined) this.#position++;
     return entry;
@@ -119,6 +119,8 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   }
 
   close(): void {
+    this.#waiting = false;
+    this.#committed = this.#hold; // It has nothing more to release.
     this.log.detach(this);
   }
 }

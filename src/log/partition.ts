@@ -22,9 +22,6 @@ import {
 import type { LocalCursor } from "./cursor.ts";
 import type { LocalTopic } from "./topic.ts";
 
-/** Shared by the partitions that have never had a cursor. Nothing is added to it. */
-const NO_CURSORS = new Set<LocalCursor>();
-
 /** How a cursor that skips used the last turn that publishers gave it to catch up. */
 interface Skipper {
   /** Its hold at the end of that turn, or since then by being skipped. */
@@ -40,7 +37,9 @@ export abstract class LocalPartition implements QueuedPartition {
   readonly queue: PublishQueue;
   #start = 0;
   #end = 0;
-  #cursors = NO_CURSORS;
+  #attached: Set<LocalCursor> | undefined;
+  /** The same as a list, which is quicker to walk. It is dropped whenever the set changes. */
+  #listed: LocalCursor[] | undefined;
   /** Whether any cursor may be waiting for a change. */
   #awaited = false;
   #floor = Infinity;
@@ -51,13 +50,14 @@ export abstract class LocalPartition implements QueuedPartition {
   #grace: Promise<void> | undefined;
   #roomWait: PromiseWithResolvers<void> | undefined;
   #admitting = false;
-  #lastTimestamp = 0;
+  #lastTimestamp: number;
   /** The oldest entry that is young enough for history, and when it was accepted. */
   #young: { offset: number; timestamp: number } | undefined;
 
   constructor(topic: LocalTopic, index: number) {
     this.topic = topic;
     this.index = index;
+    this.#lastTimestamp = 0;
     this.ids = new Ids(topic.epoch, index);
     this.queue = new PublishQueue(topic, this);
   }
@@ -125,14 +125,14 @@ export abstract class LocalPartition implements QueuedPartition {
   protected grow(count: number): void {
     this.#end += count;
     this.topic.countPublished(count);
-    if (this.#skippers) this.#skipOverflow(this.#skippers);
+    if (this.#skippers !== undefined) this.#skipOverflow(this.#skippers);
     if (this.#start < this.#floor) this.#trim();
     if (this.#awaited) this.wake();
   }
 
   /** If it is over half full, resolves once it no longer is, or on the event loop's next turn. */
   awaitRoom(): Promise<void> | undefined {
-    if (this.#halfEmpty) return undefined;
+    if (this.#halfEmpty()) return undefined;
     if (this.#roomWait === undefined) {
       this.#roomWait = Promise.withResolvers();
       this.topic.host.nextTurn().then(() => this.#endRoomWait());
@@ -149,8 +149,9 @@ export abstract class LocalPartition implements QueuedPartition {
 
   attach(subscriber: Subscriber, position: number): LocalCursor {
     const cursor = this.createCursor(subscriber, position);
-    if (this.#cursors === NO_CURSORS) this.#cursors = new Set();
-    this.#cursors.add(cursor);
+    this.#attached ??= new Set();
+    this.#attached.add(cursor);
+    this.#listed = undefined;
     if (subscriber.skips) {
       this.#skippers ??= new Map();
       this.#skippers.set(cursor, { hold: -1, stuck: false });
@@ -161,10 +162,15 @@ export abstract class LocalPartition implements QueuedPartition {
   }
 
   detach(cursor: LocalCursor): void {
-    if (!this.#cursors.delete(cursor)) return;
+    if (!this.#attached!.delete(cursor)) return;
+    this.#listed = undefined;
     this.#skippers?.delete(cursor);
     if (this.#skippers?.size === 0) this.#skippers = undefined;
     this.released(cursor.hold);
+  }
+
+  #cursors(): readonly LocalCursor[] {
+    return this.#listed ??= [...this.#attached ?? []];
   }
 
   wakeOnChange(): void {
@@ -174,7 +180,8 @@ export abstract class LocalPartition implements QueuedPartition {
   /** Wakes the cursors that wait. Every cursor reads every entry, so visiting all costs little. */
   wake(): void {
     this.#awaited = false;
-    for (const cursor of this.#cursors) cursor.wake();
+    const cursors = this.#cursors();
+    for (let i = 0; i < cursors.length; i++) cursors[i]!.wake();
   }
 
   /** A cursor that held `offset` no longer does. */
@@ -183,9 +190,10 @@ export abstract class LocalPartition implements QueuedPartition {
     // constant for each delivery.
     if (offset === this.#floor && --this.#atFloor === 0) {
       this.#floor = Infinity;
-      for (const cursor of this.#cursors) this.#countHold(cursor.hold);
+      const cursors = this.#cursors();
+      for (let i = 0; i < cursors.length; i++) this.#countHold(cursors[i]!.hold);
       this.#trim();
-      if (this.#roomWait && this.#halfEmpty) this.#endRoomWait();
+      if (this.#roomWait !== undefined && this.#halfEmpty()) this.#endRoomWait();
     } else if (this.#skippers === undefined) {
       return;
     }
@@ -207,7 +215,7 @@ export abstract class LocalPartition implements QueuedPartition {
   }
 
   #cursorsBefore(offset: number): LocalCursor[] {
-    return [...this.#cursors].filter((cursor) => cursor.hold < offset);
+    return this.#cursors().filter((cursor) => cursor.hold < offset);
   }
 
   // Retention.
@@ -221,7 +229,7 @@ export abstract class LocalPartition implements QueuedPartition {
 
   /** Lets go of all that can go. */
   compact(): void {
-    for (const cursor of this.#cursors) cursor.release();
+    for (const cursor of this.#cursors()) cursor.release();
     this.#trim();
   }
 
@@ -271,7 +279,7 @@ export abstract class LocalPartition implements QueuedPartition {
     return this.#floor >= this.#neededFloor() + count - 1;
   }
 
-  get #halfEmpty(): boolean {
+  #halfEmpty(): boolean {
     return this.#hasRoom(this.topic.config.capacity >>> 1);
   }
 

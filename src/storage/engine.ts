@@ -110,8 +110,8 @@ export interface Cursor {
   listen(listener: CursorListener): void;
   /** Whether `next` is worth calling. If not, the listener is woken once it is. */
   pending(): boolean;
-  /** Reads the next entry below `limit`. If there is none yet, the listener is woken for it. */
-  next(limit: number): Entry | undefined;
+  /** Reads the next entry. If there is none yet, the listener is woken for it. */
+  next(): Entry | undefined;
   /** Reads an uncommitted entry again. If storage fails, so does the subscriber. */
   reread(offset: number): Entry | undefined;
   /** `entry` is about to be handed to a member. */

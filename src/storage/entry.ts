@@ -63,7 +63,7 @@ export function letterKey({ subscription, entry }: Letter): string {
 }
 
 export function payloadOf(entry: Entry): unknown {
-  return entry.clone ? structuredClone(entry.payload) : entry.payload;
+  return entry.clone === true ? structuredClone(entry.payload) : entry.payload;
 }
 
 export function receiptOf({ id, topic, partition, offset, timestamp }: Entry): Receipt {

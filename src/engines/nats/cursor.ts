@@ -27,7 +27,7 @@ export abstract class NatsCursor implements Cursor {
   abstract readonly unread: number;
   abstract readonly urgent: boolean;
   abstract pending(): boolean;
-  abstract next(limit: number): Entry | undefined;
+  abstract next(): Entry | undefined;
   abstract reread(offset: number): Entry | undefined;
   abstract failed(entry: Entry): void;
   abstract settled(entry: Entry): void;
@@ -82,9 +82,8 @@ export abstract class NatsCursor implements Cursor {
    * brokers have published since it began. The exception is while this broker's publishers wait:
    * they may need the room that those messages take, or be waiting for a broker that does.
    */
-  protected isPastLimit(offset: number, limit: number): boolean {
+  protected isPastFrozenEnd(offset: number): boolean {
     const { endsFrozen, topics } = this.topic.context;
-    if (offset >= limit) return true;
     if (!endsFrozen || offset < this.log.end) return false;
     return [...topics].every(({ waiting }) => waiting === 0);
   }

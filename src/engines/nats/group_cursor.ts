@@ -114,8 +114,8 @@ export class GroupCursor extends NatsCursor {
     return this.#lease ? this.#lease.state === "ready" : this.#pullDeadline === undefined;
   }
 
-  next(limit: number): Entry | undefined {
-    if (this.#closed || !this.pending() || this.isPastLimit(this.#position, limit)) {
+  next(): Entry | undefined {
+    if (this.#closed || !this.pending() || this.isPastFrozenEnd(this.#position)) {
       return undefined;
     }
     // If this process has been frozen, another member may have the message by now.

@@ -116,8 +116,8 @@ export class LoneCursor extends NatsCursor {
     return this.#read < this.#held.size;
   }
 
-  next(limit: number): Entry | undefined {
-    if (!this.pending() || this.isPastLimit(this.position, limit)) return undefined;
+  next(): Entry | undefined {
+    if (!this.pending() || this.isPastFrozenEnd(this.position)) return undefined;
     const { message, delivery } = this.#held.at(this.#read);
     this.#read++;
     return this.entryOf(message, delivery);
