@@ -133,7 +133,17 @@ function createEntry(
   const { schema } = handle.settings;
   if (schema !== undefined) validate(topic, payload, schema);
   if (clone) payload = snapshot(topic, payload);
-  return { id: "", topic, partition: 0, offset: 0, timestamp: undefined as never, key, headers, payload, clone };
+  return {
+    id: "",
+    topic,
+    partition: 0,
+    offset: 0,
+    timestamp: undefined as never,
+    key,
+    headers,
+    payload,
+    clone,
+  };
 }
 
 function validate(topic: string, payload: unknown, schema: Schema): void {

@@ -29,6 +29,8 @@ interface Sorted {
 /** Sorts one partition's entries by key, and knows how far they are all settled. */
 export class KeySorter extends PartitionReader {
   readonly #byKey = new Map<string | undefined, KeySource>();
+  /** The lane that was last given a key. A quick handler is done before it has to enter the map. */
+  #newest: KeySource | undefined;
   /** By offset. */
   readonly #unsettled = new Queue<Sorted>();
   /** The first of those that still waits. */
@@ -52,34 +54,38 @@ export class KeySorter extends PartitionReader {
   /** The next entry for the lane of `source`. */
   next(source: KeySource): Entry | undefined {
     if (source !== this.#spare) return this.#take(source);
-    if (!this.#sortUntilNewKey()) return undefined;
+    const entry = this.#sortUntilNewKey();
+    if (entry === undefined) return undefined;
+    source.begin(
+      entry.key,
+      this.#unsettled.push({ offset: entry.offset, entry, waitsIn: undefined }),
+    );
+    this.#newest = source;
     this.#spare = this.#retired ?? new KeySource(this);
     this.#retired = undefined;
-    const entry = this.#take(source);
+    const taken = this.skips ? this.takeSkipping(entry) : entry;
     if (this.cursor.pending()) this.lane.wake();
-    return entry;
+    return taken;
   }
 
-  /** Returns whether the spare has been given a key. */
-  #sortUntilNewKey(): boolean {
+  /** Returns the first entry whose key has no lane. */
+  #sortUntilNewKey(): Entry | undefined {
+    const newest = this.#newest;
+    this.#newest = undefined;
+    if (newest?.key !== undefined) this.#byKey.set(newest.key, newest);
     while (true) {
       const entry = this.read();
-      if (entry === undefined) return false;
-      const { key, offset } = entry;
-      const known = this.#byKey.get(key);
-      const source = known ?? this.#spare;
+      if (entry === undefined || this.#byKey.size === 0) return entry;
+      const source = this.#byKey.get(entry.key);
+      if (source === undefined) return entry;
       const kept = source.waiting < KEPT_PER_KEY ? entry : undefined;
-      const place = this.#unsettled.push({ offset, entry: kept, waitsIn: source });
+      const place = this.#unsettled.push({ offset: entry.offset, entry: kept, waitsIn: source });
       this.#firstWaiting ??= place;
-      source.add(key, place);
-      if (known === undefined) {
-        if (key !== undefined) this.#byKey.set(key, source);
-        return true;
-      }
+      source.add(place);
       const turn = pace();
       if (turn !== undefined) {
         turn.then(() => this.lane.wake());
-        return false;
+        return undefined;
       }
     }
   }
@@ -116,7 +122,8 @@ export class KeySorter extends PartitionReader {
   }
 
   #retire(source: KeySource): void {
-    this.#byKey.delete(source.key);
+    if (source === this.#newest) this.#newest = undefined;
+    else this.#byKey.delete(source.key);
     this.#retired = source;
   }
 
@@ -165,8 +172,13 @@ class KeySource implements Source {
     return true;
   }
 
-  add(key: string | undefined, place: Place<Sorted>): void {
+  /** The lane is now that of `key`, and has taken its first entry. */
+  begin(key: string | undefined, taken: Place<Sorted>): void {
     this.#key = key;
+    this.#taken = taken;
+  }
+
+  add(place: Place<Sorted>): void {
     this.#waiting.push(place);
   }
 

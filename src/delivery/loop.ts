@@ -21,7 +21,9 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined> {
 
   next(): Promise<Step<T>> {
     const turn = pace(HAND_OVER);
-    const value = turn === undefined && this.batching === undefined ? this.#member?.continue(this) as T : undefined;
+    const value = turn === undefined && this.batching === undefined
+      ? this.#member?.continue(this) as T
+      : undefined;
     return value === undefined ? this.#ask(turn) : Promise.resolve({ value, done: false });
   }
 

@@ -80,7 +80,9 @@ export abstract class PartitionReader implements CursorListener, Progress {
 
   /** A consumer that skips must hold no one back, so it commits what it has in flight too. */
   protected commitCursor(): void {
-    if (!this.assignment.closed) this.cursor.commit(this.skips ? this.firstUntaken : this.settledUpTo);
+    if (!this.assignment.closed) {
+      this.cursor.commit(this.skips ? this.firstUntaken : this.settledUpTo);
+    }
   }
 }
 
