@@ -14,7 +14,7 @@ export const REAL_TIMERS: Timers = { setTimeout, clearTimeout };
 
 /** Real timers that do not keep the process alive. A browser's never do, and have no `unref`. */
 export const BACKGROUND_TIMERS: Timers = {
-  ...REAL_TIMERS,
+  clearTimeout,
   setTimeout(callback, delay): unknown {
     const { setTimeout } = REAL_TIMERS;
     const id = setTimeout(callback, delay) as { unref?(): void };

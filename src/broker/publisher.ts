@@ -133,6 +133,7 @@ function createEntry(
   const { schema } = handle.settings;
   if (schema !== undefined) validate(topic, payload, schema);
   if (clone) payload = snapshot(topic, payload);
+  // The engine fills in its place. A timestamp that starts as a number would get a box of its own.
   return {
     id: "",
     topic,

@@ -26,27 +26,31 @@ export class HandlerMember extends Member {
     if (consumer.order === "key") concurrency ??= KEY_CONCURRENCY;
     await SETTLED;
     while (this.active) {
-      let calls = 0;
-      let turn = pace(HAND_OVER);
+      const turn = pace(HAND_OVER);
       if (turn !== undefined) {
         await turn;
         // One that skips takes a step in every slice, or publishers would take it for stuck.
         if (!consumer.skips) continue;
       }
-      do {
-        this.#full = sizeOf(this.#running) >= (concurrency ?? (consumer.partitions || 1));
-        const message = this.#full ? undefined : this.take(undefined);
-        if (message === undefined) break;
-        this.#call(handler, message);
-      } while (++calls < BURST && !consumer.ready.empty && (turn = pace(HAND_OVER)) === undefined);
-
-      if (calls > 0) {
+      if (this.#callSeveral(handler, concurrency ?? (consumer.partitions || 1))) {
         await SETTLED;
       } else if (this.active) {
         if (!this.#full) this.waitForLane();
         await new Promise<void>((resolve) => this.#resume = resolve);
       }
     }
+  }
+
+  /** Calls the handler for the messages that are ready, up to a burst. Returns whether any was. */
+  #callSeveral(handler: Handler, concurrency: number): boolean {
+    for (let calls = 0; calls < BURST; calls++) {
+      this.#full = sizeOf(this.#running) >= concurrency;
+      const message = this.#full ? undefined : this.take(undefined);
+      if (message === undefined) return calls > 0;
+      this.#call(handler, message);
+      if (this.consumer.ready.empty || pace(HAND_OVER) !== undefined) break;
+    }
+    return true;
   }
 
   #call(handler: Handler, message: Message): void {

@@ -11,6 +11,7 @@
 import { nextTurn, pace } from "../base/pace.ts";
 import { type Place, Queue } from "../base/queue.ts";
 import { Ring } from "../base/ring.ts";
+import type { Cursor } from "../storage/engine.ts";
 import type { Entry } from "../storage/entry.ts";
 import { Lane, type Source } from "./lane.ts";
 import { PartitionReader } from "./partition_source.ts";
@@ -56,10 +57,8 @@ export class KeySorter extends PartitionReader {
     if (source !== this.#spare) return this.#take(source);
     const entry = this.#sortUntilNewKey();
     if (entry === undefined) return undefined;
-    source.begin(
-      entry.key,
-      this.#unsettled.push({ offset: entry.offset, entry, waitsIn: undefined }),
-    );
+    const place = this.#unsettled.push({ offset: entry.offset, entry, waitsIn: undefined });
+    source.begin(entry.key, place);
     this.#newest = source;
     this.#spare = this.#retired ?? new KeySource(this);
     this.#retired = undefined;
@@ -149,6 +148,8 @@ export class KeySorter extends PartitionReader {
 /** Fills one lane with the entries of one key. */
 class KeySource implements Source {
   readonly lane: Lane;
+  readonly cursor: Cursor;
+  readonly urgent = true;
   readonly #sorter: KeySorter;
   readonly #waiting = new Ring<Place<Sorted>>();
   #key: string | undefined;
@@ -157,6 +158,7 @@ class KeySource implements Source {
 
   constructor(sorter: KeySorter) {
     this.#sorter = sorter;
+    this.cursor = sorter.cursor;
     this.lane = new Lane(sorter.assignment, this);
   }
 
@@ -166,10 +168,6 @@ class KeySource implements Source {
 
   get waiting(): number {
     return this.#waiting.size;
-  }
-
-  get urgent(): boolean {
-    return true;
   }
 
   /** The lane is now that of `key`, and has taken its first entry. */
@@ -200,18 +198,6 @@ class KeySource implements Source {
 
   next(): Entry | undefined {
     return this.#sorter.next(this);
-  }
-
-  delivered(entry: Entry): void {
-    this.#sorter.cursor.delivered(entry);
-  }
-
-  failed(entry: Entry): void {
-    this.#sorter.cursor.failed(entry);
-  }
-
-  settled(entry: Entry): void {
-    this.#sorter.cursor.settled(entry);
   }
 
   commit(oldest: Entry | undefined): void {

@@ -11,6 +11,7 @@ import { pace } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { Countdown, startTimer } from "../base/timer.ts";
+import type { Cursor } from "../storage/engine.ts";
 import { type Entry, payloadOf } from "../storage/entry.ts";
 import type { Assignment } from "./assignment.ts";
 import type { Member } from "./member.ts";
@@ -37,14 +38,13 @@ const NO_ENTRIES: Entry[] = [];
 
 /** Where a lane gets its entries, and reports what becomes of them. */
 export interface Source {
+  /** Hears of each attempt at an entry, and of how it ends. */
+  readonly cursor: Pick<Cursor, "delivered" | "failed" | "settled">;
   /** Whether a batch should go out as it is, rather than linger. */
   readonly urgent: boolean;
   /** Whether `next` is worth calling. If not, the source wakes the lane once it is. */
   pending(): boolean;
   next(): Entry | undefined;
-  delivered(entry: Entry): void;
-  failed(entry: Entry): void;
-  settled(entry: Entry): void;
   /** All that the lane has read is settled, up to the `oldest` entry that it still has. */
   commit(oldest: Entry | undefined): void;
   /** No member is left to take `entries`. Returns whether the source takes them back. */
@@ -105,13 +105,13 @@ export class Lane {
 
     let message: Message;
     if (batching === undefined) {
-      this.#source.delivered(entry);
+      this.#source.cursor.delivered(entry);
       assignment.countInFlight(1);
       message = new Message(this, entry, entry, payloadOf(entry));
     } else {
       const batch = this.#gather(member, entry, batching);
       if (batch === undefined) return undefined;
-      for (const entry of batch) this.#source.delivered(entry);
+      for (const entry of batch) this.#source.cursor.delivered(entry);
       assignment.countInFlight(batch.length);
       message = new Message(this, batch, entry, undefined);
     }
@@ -159,12 +159,12 @@ export class Lane {
     const entries = [first].concat(this.#backlog);
     let count = 1;
     while (count < size) {
-      if (count === entries.length) {
-        const entry = spent === undefined ? this.#source.next() : undefined;
-        if (entry === undefined) break;
-        entries.push(entry);
+      let entry = count < entries.length ? entries[count] : undefined;
+      if (entry === undefined && spent === undefined) {
+        entry = this.#source.next();
+        if (entry !== undefined) entries.push(entry);
       }
-      if (entries[count]!.spent !== spent) break;
+      if (entry === undefined || entry.spent !== spent) break;
       count++;
     }
     const mayGrow = count < size && count === entries.length && spent === undefined;
@@ -197,7 +197,7 @@ export class Lane {
     this.#end(message);
   }
 
-  /** `ack` and then `deliver`, for a member that would be sure to receive this lane again. */
+  /** `ack` and then `deliver`, without the ready channel, when that would only hand the lane back. */
   ackAndDeliver(message: Message, member: Member): Message | undefined {
     this.#settle(message);
     this.#commit();
@@ -210,9 +210,9 @@ export class Lane {
     let size = 1;
     if (Array.isArray(delivered)) {
       size = delivered.length;
-      for (let i = 0; i < size; i++) this.#source.settled(delivered[i]!);
+      for (let i = 0; i < size; i++) this.#source.cursor.settled(delivered[i]!);
     } else {
-      this.#source.settled(delivered);
+      this.#source.cursor.settled(delivered);
     }
     this.#assignment.countAcknowledged(size);
   }
@@ -244,7 +244,7 @@ export class Lane {
   /** Undoes a delivery, without spending the attempt. */
   withdraw(message: Message): void {
     const entries = this.#takeBack(message);
-    for (const entry of entries) this.#source.failed(entry);
+    for (const entry of entries) this.#source.cursor.failed(entry);
     this.#putBack(entries);
     this.#end(message);
   }
@@ -286,7 +286,7 @@ export class Lane {
     this.#putBack(retries);
     if (assignment.closed) return;
     for (const entry of retries) {
-      this.#source.failed(entry);
+      this.#source.cursor.failed(entry);
       assignment.consumer.context.monitor.retried(this.#member!.name, entry, delay);
     }
     assignment.countRetried(retries.length);
@@ -301,7 +301,7 @@ export class Lane {
     for (const entry of entries) {
       const letter = { entry, subscription: name, error, attempts, failedAt: Date.now() };
       assignment.consumer.context.deadLetters.add(letter, assignment, () => {
-        this.#source.settled(entry);
+        this.#source.cursor.settled(entry);
         assignment.countDeadLettered();
         this.#letters--;
         if (this.#state === DEAD_LETTERING) this.#resume();
@@ -312,7 +312,7 @@ export class Lane {
   // From in flight to whatever comes next.
 
   #end(message: Message): void {
-    const member = this.#member!;
+    const member = this.#member!; // Advancing may hand the lane to another.
     this.#advance();
     member.release(message);
   }

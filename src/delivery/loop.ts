@@ -21,12 +21,14 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined> {
 
   next(): Promise<Step<T>> {
     const turn = pace(HAND_OVER);
-    const value = turn === undefined && this.batching === undefined
-      ? this.#member?.continue(this) as T
-      : undefined;
-    return value === undefined ? this.#ask(turn) : Promise.resolve({ value, done: false });
+    if (turn === undefined && this.batching === undefined) {
+      const value = this.#member?.keepLane(this) as T | undefined;
+      if (value !== undefined) return Promise.resolve({ value, done: false });
+    }
+    return this.#ask(turn);
   }
 
+  /** With a `turn` to wait for, it acknowledges now and takes a message only after that. */
   #ask(turn: Promise<unknown> | undefined): Promise<Step<T>> {
     const member = this.#member;
     if (member === undefined) return this.return();
@@ -40,6 +42,7 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined> {
     member.enter(this);
     try {
       const value = turn === undefined ? member.poll() : PENDING;
+      // Comparing an unknown value with a symbol is slow, and asking for its type is not.
       if (typeof value !== "symbol") return Promise.resolve({ value: value as T, done: false });
       return value === DONE ? this.return() : this.#wait(member, turn);
     } catch (error) {

@@ -25,11 +25,13 @@ function copyData(
   message.topic = entry.topic;
   message.partition = entry.partition;
   message.offset = entry.offset;
+  // A field that starts as a number gets a box of its own. This way all share that of the entry.
+  message.timestamp = undefined as never;
   message.timestamp = entry.timestamp;
   message.key = entry.key;
   message.headers = entry.headers;
   message.payload = payload;
-  message.attempt = (entry.spent ?? 0) + 1;
+  message.attempt = attemptOf(entry);
   message.skipped = entry.skipped ?? 0;
 }
 
@@ -46,6 +48,7 @@ export class Message implements Public.Message {
   #controller: AbortController | undefined;
   #acknowledged = false;
 
+  /** The caller makes `payload`, since a call in here would make every message slower to build. */
   constructor(lane: Lane, delivered: Entry | Entry[], first: Entry, payload: unknown) {
     this.#lane = lane;
     this.#delivered = delivered;

@@ -111,18 +111,6 @@ export class PartitionSource extends PartitionReader implements Source {
     return this.skips ? this.takeSkipping(entry) : entry;
   }
 
-  delivered(entry: Entry): void {
-    this.cursor.delivered(entry);
-  }
-
-  failed(entry: Entry): void {
-    this.cursor.failed(entry);
-  }
-
-  settled(entry: Entry): void {
-    this.cursor.settled(entry);
-  }
-
   commit(oldest: Entry | undefined): void {
     this.#oldest = oldest === undefined ? -1 : oldest.offset;
     this.commitCursor();

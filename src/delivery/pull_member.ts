@@ -40,8 +40,11 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     this.review();
   }
 
-  /** `enter` and `poll` in one step, if the lane of the last message would be received again. */
-  continue(loop: Loop<unknown>): Message | undefined {
+  /**
+   * `enter` and `poll` in one step, for a loop whose lane no one else is waiting for. If it returns
+   * no message, the loop goes on with those two.
+   */
+  keepLane(loop: Loop<unknown>): Message | undefined {
     const last = this.#last;
     if (last === undefined || loop !== this.#loop || this.policy.manual === true) return undefined;
     const lane = Message.laneOf(last);

@@ -12,6 +12,12 @@ import { Lane, type Source } from "./lane.ts";
 export class RedriveSource implements Source, Progress {
   readonly assignment: Assignment;
   readonly urgent = true;
+  /** Attempts at a redriven letter are not stored. Settling it removes the letter. */
+  readonly cursor: Source["cursor"] = {
+    delivered(): void {},
+    failed(): void {},
+    settled: ({ letter }) => this.#deadLetters.redriven(letter!),
+  };
   readonly #deadLetters: DeadLetterQueue;
   readonly #lane: Lane;
   readonly #waiting = new Queue<Letter>();
@@ -50,14 +56,6 @@ export class RedriveSource implements Source, Progress {
     const letter = this.#waiting.shift()!;
     this.#taken = true;
     return { ...letter.entry, letter };
-  }
-
-  // The attempts at a redriven letter are not stored.
-  delivered(): void {}
-  failed(): void {}
-
-  settled({ letter }: Entry): void {
-    this.#deadLetters.redriven(letter!);
   }
 
   commit(oldest: Entry | undefined): void {

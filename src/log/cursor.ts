@@ -92,9 +92,13 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   commit(offset: number): void {
     const { log } = this;
     this.#committed = offset;
-    if (offset - this.#hold >= RELEASE_STEP || offset === log.end || log.queue.size > 0) {
-      this.release();
-    }
+    if (offset - this.#hold >= RELEASE_STEP || log.wantsRoom) this.release();
+    else if (offset === log.end) this.caughtUp();
+  }
+
+  /** All is committed, and there may be no further commit for a long time. */
+  protected caughtUp(): void {
+    this.release();
   }
 
   /** Lets the partition free all that is committed. */

@@ -50,6 +50,7 @@ export abstract class LocalPartition implements QueuedPartition {
   #grace: Promise<void> | undefined;
   #roomWait: PromiseWithResolvers<void> | undefined;
   #admitting = false;
+  /** Not initialized here, so that entries share the number rather than each get a copy. */
   #lastTimestamp: number;
   /** The oldest entry that is young enough for history, and when it was accepted. */
   #young: { offset: number; timestamp: number } | undefined;
@@ -128,6 +129,11 @@ export abstract class LocalPartition implements QueuedPartition {
     if (this.#skippers !== undefined) this.#skipOverflow(this.#skippers);
     if (this.#start < this.#floor) this.#trim();
     if (this.#awaited) this.wake();
+  }
+
+  /** Whether a publisher is waiting. */
+  get wantsRoom(): boolean {
+    return this.queue.size > 0 || this.#roomWait !== undefined;
   }
 
   /** If it is over half full, resolves once it no longer is, or on the event loop's next turn. */

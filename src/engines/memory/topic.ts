@@ -57,7 +57,21 @@ class MemoryPartition extends LocalPartition {
 }
 
 class MemoryCursor extends LocalCursor<MemoryPartition> {
+  #releasePlanned = false;
+
   protected read(offset: number): Entry {
     return this.log.at(offset);
+  }
+
+  /** A quick reader catches up after every message, so it releases once a turn instead. */
+  protected override caughtUp(): void {
+    if (!this.#releasePlanned) this.#planRelease();
+  }
+
+  async #planRelease(): Promise<void> {
+    this.#releasePlanned = true;
+    await this.log.topic.host.nextTurn();
+    this.#releasePlanned = false;
+    this.release();
   }
 }
