@@ -1,7 +1,7 @@
 // A simulated subscriber. It takes messages in one of the ways a user can, and holds each
 // until the scenario tells it what to do, or deals with it on the spot.
 //
-// Most users never read `message.signal`, and the broker may take a shorter path for them. So a
+// Most users never read `message.signal`, and the broker makes one only when it is read. So a
 // member that is not `watchful` reads it only late, once a timeout, a departure or a close may
 // have ended the attempt.
 

@@ -135,6 +135,7 @@ class World {
     }
     this.restedAt = Date.now();
     if (this.#failures.length > 0) throw this.#failures[0];
+    for (const consumer of this.consumers) consumer.atRest();
   }
 
   #live() {
