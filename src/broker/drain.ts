@@ -64,7 +64,7 @@ export class Drain implements Wait {
       if (member.active && !passed.has(consumer)) {
         passed.add(consumer);
         const barrier = new Barrier(consumer, "end");
-        const reached = () => !member.active || context.halted || barrier.reached;
+        const reached = () => !member.active || consumer.paused || barrier.reached;
         if (!reached()) yield consumer.drain(reached, this.#signal);
       }
       const done = () => !member.attended || member.idle || !context.members.has(member);

@@ -68,9 +68,14 @@ export class Consumer implements GroupSpec {
     this.changed();
   }
 
+  /** Whether its handlers and loops get no more messages for now. */
+  get paused(): boolean {
+    return this.context.halted;
+  }
+
   /** Whether a lane may go straight from one message to the next, with no one else to be served. */
   get uncontended(): boolean {
-    return this.ready.unused && this.#watchers === undefined && this.context.halted === false;
+    return this.ready.unused && this.#watchers === undefined && !this.paused;
   }
 
   // Topics.

@@ -76,7 +76,7 @@ export abstract class Member {
   // Taking messages.
 
   #stopped(): boolean {
-    return !this.#active || this.consumer.context.halted && this.attended;
+    return !this.#active || this.consumer.paused && this.attended;
   }
 
   /** Receives lanes until one delivers. Returns `undefined` if none is ready. */
