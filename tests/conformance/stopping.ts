@@ -234,3 +234,23 @@ test("what is abandoned under one name adds up", async (t) => {
   const [{ count, subscriptions }] = t.events("abandoned");
   assertEquals([count, subscriptions], [5, ["worker"]]);
 });
+
+test("close without a drain stops a loop in its backlog, while it waits for another", async (t) => {
+  const broker = t.open();
+  const [slowGate, loopGate] = [Promise.withResolvers(), Promise.withResolvers()];
+  const slow = record(broker, "t", {}, () => slowGate.promise);
+  const seen = [];
+  const loop = track(loopOver(broker.subscribe("t"), ({ payload }) => {
+    seen.push(payload);
+    return loopGate.promise;
+  }));
+  await broker.publishAll("t", range(3));
+  await until(() => slow.seen.length === 1 && seen.length === 1);
+  const closed = broker.close({ drain: false });
+  await t.quiet();
+  loopGate.resolve();
+  await t.quiet();
+  slowGate.resolve();
+  assertEquals([(await closed).abandoned, seen], [4, [0]]);
+  await assertRejects(() => loop.promise, BrokerClosedError);
+});
