@@ -29,6 +29,28 @@ async function idleSubscriber(): Promise<number> {
   return (after - before) / IDLE;
 }
 
+/** The least that a waiting `for await` can hold: its frame, and a promise to be woken by. */
+async function bareLoop(): Promise<number> {
+  const wakers: ((step: IteratorResult<void>) => void)[] = new Array(IDLE).fill(undefined);
+  let waiting = 0;
+  const source: AsyncIterableIterator<void> = {
+    next: () => new Promise((resolve) => wakers[waiting++] = resolve),
+    [Symbol.asyncIterator]: () => source,
+  };
+  const before = await heap();
+  let ended = 0;
+  const listen = async (): Promise<void> => {
+    for await (const _ of source) throw new Error("It never has a value");
+    ended++;
+  };
+  for (let n = 0; n < IDLE; n++) listen();
+  const after = await heap();
+  for (const wake of wakers) wake({ value: undefined, done: true });
+  await nextTurn();
+  expect(ended, IDLE);
+  return (after - before) / IDLE;
+}
+
 async function idleTopic(): Promise<number> {
   const broker = open();
   const before = await heap();
@@ -93,7 +115,10 @@ function row(work: string, unit: string, limit: number, trial: () => Promise<num
 }
 
 export const rows: Row[] = [
-  row("Heap per idle subscriber, with its loop", "bytes", 1500, idleSubscriber),
+  {
+    ...row("Heap per idle subscriber, with its loop", "bytes", 1500, idleSubscriber),
+    peers: { "(the loop alone)": bareLoop },
+  },
   row("Heap per idle topic", "bytes", 1500, idleTopic),
   row(`Heap growth over ${LONG_RUN / 1e6} M messages`, "kB", 1000, () => growth(LONG_RUN, false)),
   row(
