@@ -11,12 +11,12 @@ const MAX_STRIDE = 28;
 
 /**
  * What handing a value to user code counts for, where other operations count for 1. If that code
- * suddenly blocks, a timer waits for seven values, and perhaps for the first of the next slice.
+ * suddenly blocks, a timer waits for `MAX_STRIDE / HAND_OVER` values, and perhaps for one more.
  */
 export const HAND_OVER = 4;
 
-/** `SETTLED.then(f)` queues a microtask at a third of the cost of `queueMicrotask`. */
-export const SETTLED: Promise<void> = Promise.resolve();
+/** `RESOLVED.then(f)` queues a microtask at a third of the cost of `queueMicrotask`. */
+export const RESOLVED: Promise<void> = Promise.resolve();
 
 /** The fake timers of Jest, Vitest and Sinon have a `clock`, and the others have other names. */
 export function isFake(timer: { name: string }, name: string): boolean {
@@ -46,7 +46,7 @@ function onNextTurn(callback: () => void): void {
 let turn: Promise<boolean> | undefined;
 let sliceStart: number | undefined;
 /** Whether this slice is used up. */
-let paused = false;
+let spent = false;
 /** Whether the slice before this one was used up. */
 let flooded = false;
 let lastReading = 0;
@@ -58,10 +58,10 @@ let countdown = 0;
 export function nextTurn(): Promise<boolean> {
   return turn ??= new Promise((resolve) => {
     onNextTurn(() => {
-      resolve(paused);
+      resolve(spent);
       turn = sliceStart = undefined;
-      flooded = paused;
-      paused = false;
+      flooded = spent;
+      spent = false;
       countdown = stride = 0;
     });
   });
@@ -74,14 +74,14 @@ export function pace(weight = 1): Promise<unknown> | undefined {
 }
 
 function readClock(): Promise<unknown> | undefined {
-  if (paused) return turn;
+  if (spent) return turn;
   const now = Date.now();
   if (sliceStart === undefined) {
     sliceStart = now;
     stride = 1;
     nextTurn();
   } else if (Math.abs(now - sliceStart) >= SLICE_MS) {
-    paused = true;
+    spent = true;
     stride = 0;
     return turn;
   } else {

@@ -1,4 +1,5 @@
 const MAX_LENGTH = 300;
+const MAX_LISTED = 5;
 
 /** Any value as one short line that is safe in a log. Never throws. */
 export function show(value: unknown): string {
@@ -13,6 +14,12 @@ export function show(value: unknown): string {
     /[\p{Cc}\u2028\u2029]/gu,
     (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`,
   );
+}
+
+/** The first few of `items`, and how many more there are. */
+export function list<T>(items: readonly T[], showOne: (item: T) => string): string {
+  const more = items.length - MAX_LISTED;
+  return items.slice(0, MAX_LISTED).map(showOne).join(", ") + (more > 0 ? ` and ${more} more` : "");
 }
 
 function describe(value: unknown): string {

@@ -149,10 +149,10 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
     const { topics, consumers, store } = this.#parts;
     const handle = topics.get(name, "delete a topic");
     const groups = handle.open ? consumers.dropTopic(handle) : [];
-    const deletions = groups.map((group) => () => store.deleteGroup(group));
-    deletions.push(() => handle.topic.delete());
-    // Each is tried, even if one before it throws.
-    await Promise.all(deletions.map(async (deletion) => await deletion()));
+    // Async functions, so that each is tried even if one before it throws.
+    const deleteGroup = async (group: string) => await store.deleteGroup(group);
+    const deleteLog = async () => await handle.topic.delete();
+    await Promise.all([...groups.map(deleteGroup), deleteLog()]);
   }
 
   /** Discards a group's position and backlog, and ends its members. */

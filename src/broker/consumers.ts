@@ -1,20 +1,20 @@
-import type { Assignment } from "../delivery/assignment.ts";
 import { Consumer } from "../delivery/consumer.ts";
 import type { Context } from "../delivery/context.ts";
 import type { StartPosition, Store, Topic } from "../storage/engine.ts";
+import type { Letter } from "../storage/entry.ts";
 import { NameIndex } from "./name_index.ts";
 import { selects } from "./selector.ts";
-import { assignmentsOf, type TopicHandle, type Topics } from "./topics.ts";
+import { assignmentsOf, type OpenTopics, type TopicHandle } from "./topics.ts";
 
 /** Assigns topics to a broker's consumers, as either come and go. */
 export class Consumers {
   readonly #context: Context;
   readonly #store: Store;
-  readonly #topics: Topics;
+  readonly #topics: OpenTopics;
   /** Those that want topics that are not open: by their pattern, or by a name that was deleted. */
   readonly #seeking = new NameIndex<Consumer>();
 
-  constructor(context: Context, store: Store, topics: Topics) {
+  constructor(context: Context, store: Store, topics: OpenTopics) {
     this.#context = context;
     this.#store = store;
     this.#topics = topics;
@@ -82,10 +82,12 @@ export class Consumers {
     return consumer !== undefined && consumer.hasMembers && selects(consumer.topics, topic);
   }
 
-  /** Where a redriven letter goes. A topic that was evicted or deleted opens again for it. */
-  findAssignment(name: string, topic: string): Assignment | undefined {
-    if (!this.reads(name, topic)) return undefined;
-    return assignmentsOf(this.#topics.openPastLimit(topic))
-      .find(({ consumer }) => consumer === this.#context.find(name));
+  /** Sends a letter to its subscription. A topic that was evicted or deleted opens again for it. */
+  redrive(letter: Letter): boolean {
+    const { subscription, entry: { topic } } = letter;
+    if (!this.reads(subscription, topic)) return false;
+    const assignment = assignmentsOf(this.#topics.openPastLimit(topic))
+      .find(({ consumer }) => consumer === this.#context.find(subscription));
+    return assignment !== undefined && this.#context.deadLetters.redrive(letter, assignment);
   }
 }

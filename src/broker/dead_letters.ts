@@ -1,6 +1,6 @@
 import { checkOptions, type Rules } from "../base/check.ts";
 import { limit, TEXT } from "../base/rules.ts";
-import { deadLetterOf } from "../delivery/monitor.ts";
+import { deadLetterOf } from "../delivery/events.ts";
 import { brokerClosed } from "../storage/errors.ts";
 import type { Parts } from "./parts.ts";
 import type { DeadLetters } from "./types.ts";
@@ -9,7 +9,7 @@ const FILTER: Rules = { id: TEXT, topic: TEXT, subscription: TEXT };
 const LIST_FILTER: Rules = { ...FILTER, limit: limit(0) };
 
 /** Makes `broker.deadLetters`. */
-export function createDeadLetters({ context, store, host }: Parts): DeadLetters {
+export function createDeadLetters({ context, store, consumers }: Parts): DeadLetters {
   const queue = context.deadLetters;
 
   /** Checks a call, and runs it after those before it, on a copy of its filter. */
@@ -34,7 +34,8 @@ export function createDeadLetters({ context, store, host }: Parts): DeadLetters 
       run("redrive dead letters", filter, FILTER, async (filter) => {
         let count = 0;
         for (const letter of await queue.list(filter)) {
-          if (host.redrive(letter) || store.shared && await store.shared.forward(letter)) count++;
+          if (consumers.redrive(letter)) count++;
+          else if (store.shared && await store.shared.forward(letter)) count++;
         }
         return count;
       }),

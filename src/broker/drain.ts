@@ -1,4 +1,4 @@
-import { nextTurn } from "../base/pace.ts";
+import { nextTurn, RESOLVED } from "../base/pace.ts";
 import { select } from "../channel/select.ts";
 import { Barrier } from "../delivery/barrier.ts";
 import type { Consumer } from "../delivery/consumer.ts";
@@ -29,14 +29,14 @@ export class Drain implements Wait {
   async run(then?: () => void): Promise<void> {
     const { context } = this.#parts;
     const options = { priority: true, signal: this.#signal };
-    const stall = context.monitor.watch(this);
+    const stall = context.stalls.watch(this);
     const ends = context.closed ? undefined : context.shared?.freezeEnds();
     context.countDrains(1);
     try {
-      for (const consumer of context.consumers) consumer.flush();
+      for (const consumer of context.consumers) consumer.endLingering();
       this.#signal?.throwIfAborted();
-      // Even on a local engine, so that a loop which starts in this very step is waited for.
-      await (ends && select({ known: ends.known }, options));
+      if (ends) await select({ known: ends.known }, options);
+      else await RESOLVED; // A loop that starts in this very step is to be waited for.
       let clear = false;
       while (!clear) {
         clear = true;
@@ -48,7 +48,7 @@ export class Drain implements Wait {
       then?.();
     } finally {
       context.countDrains(-1);
-      context.monitor.flush();
+      context.monitor.printCounts();
       ends?.cancel();
       stall.cancel();
     }
@@ -64,7 +64,7 @@ export class Drain implements Wait {
       if (member.active && !passed.has(consumer)) {
         passed.add(consumer);
         const barrier = new Barrier(consumer, "end");
-        const reached = () => !member.active || consumer.paused || barrier.reached;
+        const reached = () => !member.active || context.halted || barrier.reached;
         if (!reached()) yield consumer.drain(reached, this.#signal);
       }
       const done = () => !member.attended || member.idle || !context.members.has(member);
@@ -87,6 +87,7 @@ export class Drain implements Wait {
     return [...new Set(attended.map(({ consumer }) => consumer))];
   }
 
+  /** Called at each look for a stall, so it also notes whether publishing goes on. */
   backlog(): number {
     const published = this.#parts.topics.all().reduce((sum, { topic }) => sum + topic.published, 0);
     this.#publishing = published > this.#published;

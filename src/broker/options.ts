@@ -84,6 +84,7 @@ export function defaultsOf(options: TopicOptions = {}): Settings {
 }
 
 export function settingsOf(base: Settings, options: TopicOptions = {}, created = false): Settings {
-  const own = { ...base.own, ...configOf(options), ...created && { created } };
+  const stated = { ...base.own, ...configOf(options) };
+  const own = created ? { ...stated, created } : stated;
   return { defaults: base.defaults, own, schema: options.schema ?? base.schema };
 }

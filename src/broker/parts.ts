@@ -3,22 +3,22 @@ import { overlay } from "../base/rules.ts";
 import { Context } from "../delivery/context.ts";
 import { type DeadLetterLimits, DeadLetterQueue } from "../delivery/dead_letter_queue.ts";
 import { Monitor } from "../delivery/monitor.ts";
+import { Stalls } from "../delivery/stalls.ts";
 import { openMemory } from "../engines/memory/store.ts";
 import { type Host, OPEN, type Store } from "../storage/engine.ts";
 import { Consumers } from "./consumers.ts";
 import { Publisher } from "./publisher.ts";
 import { Subscriptions } from "./subscribe.ts";
-import { Topics } from "./topics.ts";
+import { OpenTopics } from "./topics.ts";
 import type { BrokerOptions } from "./types.ts";
 
 const DEFAULT_DEAD_LETTERS: DeadLetterLimits = { capacity: 10_000, overflow: "wait" };
 
 /** What a broker is made of. */
 export interface Parts {
-  readonly host: Host;
   readonly store: Store;
   readonly context: Context;
-  readonly topics: Topics;
+  readonly topics: OpenTopics;
   readonly consumers: Consumers;
   readonly publisher: Publisher;
   readonly subscriptions: Subscriptions;
@@ -26,23 +26,22 @@ export interface Parts {
 
 /** Opens the engine and wires everything to it. */
 export function assemble(options: BrokerOptions): Parts {
-  const monitor = new Monitor(options.onEvent, options.stallTimeout ?? 5000);
+  const monitor = new Monitor(options.onEvent);
+  const stalls = new Stalls(monitor, options.stallTimeout ?? 5000);
   const host: Host = {
     nextTurn,
-    watch: (wait) => monitor.watch(wait),
+    watch: (wait) => stalls.watch(wait),
     report: (error) => monitor.report(error),
     clones: (topic) => topics.clones(topic),
     reads: (subscription, topic) => consumers.reads(subscription, topic),
-    redrive(letter): boolean {
-      const assignment = consumers.findAssignment(letter.subscription, letter.entry.topic);
-      return assignment !== undefined && context.deadLetters.redrive(letter, assignment);
-    },
+    redrive: (letter) => consumers.redrive(letter),
   };
   const store = (options.engine?.[OPEN] ?? openMemory)(host);
   const limits = overlay(DEFAULT_DEAD_LETTERS, options.deadLetters as Partial<DeadLetterLimits>);
   const context: Context = new Context({
     monitor,
-    deadLetters: new DeadLetterQueue(store, limits, monitor),
+    stalls,
+    deadLetters: new DeadLetterQueue(store, limits, monitor, stalls),
     shared: store.shared,
     closeTimeout: options.closeTimeout ?? Infinity,
     onConsumerEnded: (consumer) => consumers.ended(consumer),
@@ -53,8 +52,12 @@ export function assemble(options: BrokerOptions): Parts {
       handle.topic.forget();
     },
   });
-  const topics: Topics = new Topics(store, options, (topic) => consumers.topicOpened(topic));
-  const consumers = new Consumers(context, store, topics);
+  const topics: OpenTopics = new OpenTopics(
+    store,
+    options,
+    (topic) => consumers.topicOpened(topic),
+  );
+  const consumers: Consumers = new Consumers(context, store, topics);
   try {
     consumers.restore();
   } catch (error) {
@@ -63,5 +66,5 @@ export function assemble(options: BrokerOptions): Parts {
   }
   const publisher = new Publisher(topics);
   const subscriptions = new Subscriptions(context, topics, consumers, store.durable);
-  return { host, store, context, topics, consumers, publisher, subscriptions };
+  return { store, context, topics, consumers, publisher, subscriptions };
 }

@@ -16,8 +16,8 @@ export const PAYLOADS: Rule = {
 };
 
 /**
- * Appends all of `payloads`, and returns the count. The first failure aborts `stop`, which
- * withdraws whatever waits behind it, so that what gets published is always a prefix.
+ * Appends all of `payloads`, and returns the count. It stops at the first failure. A publish that
+ * is rejected later aborts `stop`, which withdraws those behind it, so only a prefix is published.
  *
  * After a publish has had to wait for room, `awaitRoom` may put off the next. Otherwise a full
  * topic would stay full, and every message would wait.
@@ -48,6 +48,8 @@ export async function appendAll(
       if (pending !== undefined) {
         last = pending.promise;
         if (pending.queued) {
+          // The user's `key` function may have aborted, too early for the queue to hear of it.
+          if (stopped) pending.reject(signal.reason);
           const { partition } = await pending.promise;
           await awaitRoom(partition);
         } else if (count % WINDOW === 0) {

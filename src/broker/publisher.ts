@@ -8,7 +8,7 @@ import { type Entry, NO_HEADERS, type Receipt, receiptOf } from "../storage/entr
 import { brokerClosed, InvalidPayloadError } from "../storage/errors.ts";
 import type { AppendOptions, PendingPublish } from "../storage/publish_queue.ts";
 import { appendAll, PAYLOADS, type Payloads } from "./publish_all.ts";
-import type { TopicHandle, Topics } from "./topics.ts";
+import type { OpenTopics, TopicHandle } from "./topics.ts";
 import type { PublishAllOptions, PublishOptions, Schema } from "./types.ts";
 
 const ACTION = "publish to";
@@ -18,13 +18,13 @@ const WAIT: AppendOptions = {};
 
 /** Checks what is published, and hands it to its topic. */
 export class Publisher {
-  readonly #topics: Topics;
+  readonly #topics: OpenTopics;
   /** The way to stop each `publishAll` that is under way, and its topic. */
   readonly #streams = new Map<AbortController, string>();
   #progress = 0;
   #closed = false;
 
-  constructor(topics: Topics) {
+  constructor(topics: OpenTopics) {
     this.#topics = topics;
   }
 
@@ -133,7 +133,8 @@ function createEntry(
   const { schema } = handle.settings;
   if (schema !== undefined) validate(topic, payload, schema);
   if (clone) payload = snapshot(topic, payload);
-  // The engine fills in its place. A timestamp that starts as a number would get a box of its own.
+  // The engine fills in its place. If the timestamp started as a number, V8 would allocate a heap
+  // number for each entry, rather than have them share the clock's reading.
   return {
     id: "",
     topic,

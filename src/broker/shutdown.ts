@@ -50,7 +50,7 @@ export class Shutdown {
       return 0;
     });
     await store.close(signal);
-    monitor.flush();
+    monitor.printCounts();
     return { abandoned: this.#abandoned, deadLetters: await counted };
   }
 
@@ -61,12 +61,11 @@ export class Shutdown {
     const stays = (member: Member) => member.active && !member.attended && !store.durable;
     const members = [...context.members];
     const staying = members.filter(stays);
-    let abandoned: Message[] = [];
-    context.close(() => {
-      abandoned = this.#stop(members.filter((member) => !stays(member)), error);
-    });
+    context.close();
+    const abandoned = this.#stop(members.filter((member) => !stays(member)), error);
+    context.liftHalt();
     for (const member of staying) {
-      for (const message of member.open) Message.laneOf(message)!.stopTimer();
+      for (const message of member.open) Message.laneOf(message)!.cancelTimer();
       if (!member.bounded) member.endAt(new Barrier(member.consumer, "end"));
     }
     // Last, since abort listeners are user code.
@@ -89,7 +88,7 @@ export class Shutdown {
       member.end(cutShort ? { error } : undefined);
     }
     for (const [consumer, label] of labels) {
-      consumer.stopSleepers();
+      consumer.endSleeps();
       if (consumer.hasMembers) continue;
       for (const assignment of consumer.assignments) assignment.close();
       if (!consumer.grouped || !store.durable) losses.push([label, consumer.lag]);

@@ -2,6 +2,7 @@ import type { Parts } from "./parts.ts";
 import { assignmentsOf, type TopicHandle } from "./topics.ts";
 import type { BrokerStats, TopicStats } from "./types.ts";
 
+/** Opens the stored topics, as far as `maxTopics` allows, since only an open one has figures. */
 export async function collectStats({ store, topics, context }: Parts): Promise<BrokerStats> {
   if (store.shared) await store.shared.refresh();
   for (const name of store.topicNames("")) {

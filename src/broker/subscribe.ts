@@ -1,7 +1,7 @@
 import { cannot } from "../base/check.ts";
 import { show } from "../base/show.ts";
 import { Barrier } from "../delivery/barrier.ts";
-import { Consumer } from "../delivery/consumer.ts";
+import { Consumer, type ConsumerKind } from "../delivery/consumer.ts";
 import type { Context } from "../delivery/context.ts";
 import { HandlerMember } from "../delivery/handler_member.ts";
 import type { Member } from "../delivery/member.ts";
@@ -14,17 +14,17 @@ import { randomToken } from "../storage/ids.ts";
 import { isExact, notSingle } from "../storage/start.ts";
 import type { Consumers } from "./consumers.ts";
 import { labelOf, selectorOf } from "./selector.ts";
-import type { TopicHandle, Topics } from "./topics.ts";
+import type { OpenTopics, TopicHandle } from "./topics.ts";
 
 /** Turns calls of `subscribe` into members of consumers. */
 export class Subscriptions {
   readonly #context: Context;
-  readonly #topics: Topics;
+  readonly #topics: OpenTopics;
   readonly #consumers: Consumers;
   readonly #nameTag: string;
   #generated = 0;
 
-  constructor(context: Context, topics: Topics, consumers: Consumers, durable: boolean) {
+  constructor(context: Context, topics: OpenTopics, consumers: Consumers, durable: boolean) {
     this.#context = context;
     this.#topics = topics;
     this.#consumers = consumers;
@@ -55,22 +55,23 @@ export class Subscriptions {
     checkPartitions(spec, named, options, existing === undefined);
 
     // Nothing has changed up to here, and only the limit on topics can still refuse the call.
-    let member: Member;
-    const newMember = (consumer: Consumer) =>
-      new (handler ? HandlerMember : PullMember)(name, consumer, policy, !!options.until);
-    if (options.signal?.aborted) {
-      // It ends at once, as the member of a consumer that reads nothing.
-      member = newMember(new Consumer(context, spec, "lone"));
-    } else {
-      this.#topics.open(named);
-      const kind = grouped ? "group" : options.slow === "skip" ? "lone, skipping" : "lone";
-      member = newMember(existing ?? new Consumer(context, spec, kind));
-      context.claimName(name, member.consumer);
+    const aborted = options.signal?.aborted === true;
+    if (!aborted) this.#topics.open(named);
+    // An aborted subscription ends at once, as the member of a consumer that reads nothing.
+    const consumer = aborted
+      ? new Consumer(context, spec, "lone")
+      : existing ?? new Consumer(context, spec, kindOf(options));
+    const bounded = options.until !== undefined;
+    const member = handler
+      ? new HandlerMember(name, consumer, policy, bounded)
+      : new PullMember(name, consumer, policy, bounded);
+    if (!aborted) {
+      context.claimName(name, consumer);
       this.#register(member, named, options, existing === undefined);
     }
     if (options.signal) member.endOn(options.signal);
     if (member instanceof PullMember) return new Subscription(member);
-    (member as HandlerMember).run(handler!, options.concurrency);
+    member.run(handler!, options.concurrency);
     return new SubscriptionHandle(member);
   }
 
@@ -129,6 +130,11 @@ export class Subscriptions {
       fail(error);
     }
   }
+}
+
+function kindOf({ group, slow }: HandlerOptions): ConsumerKind {
+  if (group !== undefined) return "group";
+  return slow === "skip" ? "lone, skipping" : "lone";
 }
 
 function refusal({ topics }: GroupSpec, reason: string): string {

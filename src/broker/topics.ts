@@ -9,7 +9,7 @@ import { defaultsOf, type Settings, settingsOf } from "./options.ts";
 import { prefixOf, selects } from "./selector.ts";
 import type { BrokerOptions, TopicOptions } from "./types.ts";
 
-/** What the broker keeps about a topic. Only `Topics` changes it. */
+/** What the broker keeps about a topic. Only `OpenTopics` changes it. */
 interface MutableHandle {
   readonly topic: Topic;
   settings: Settings;
@@ -21,12 +21,13 @@ interface MutableHandle {
 
 export type TopicHandle = Readonly<MutableHandle>;
 
+/** Assignments are the only subscribers that the broker gives an engine. */
 export function assignmentsOf({ topic }: TopicHandle): Assignment[] {
   return [...topic.subscribers] as Assignment[];
 }
 
 /** A broker's open topics, of which there are at most `maxTopics`. */
-export class Topics {
+export class OpenTopics {
   readonly #store: Store;
   readonly #onOpen: (topic: Topic) => void;
   readonly #max: number;

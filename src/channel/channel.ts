@@ -1,5 +1,5 @@
 import { checkOptions, isObject, number, ONLY_SIGNAL, type Rules } from "../base/check.ts";
-import { HAND_OVER, paced, SETTLED } from "../base/pace.ts";
+import { HAND_OVER, paced, RESOLVED } from "../base/pace.ts";
 import { CASE, type Case, DONE, PENDING, type Selectable, waitOn } from "./case.ts";
 import { Chan, Send } from "./chan.ts";
 import { closedToReceiver, closedToSender } from "./errors.ts";
@@ -88,7 +88,7 @@ export class Channel<T> implements Selectable<T>, AsyncIterable<T>, Disposable, 
       if (options !== undefined) checkWaitOptions(options, "send");
       const chan = this.#chan;
       if (chan.closure !== undefined) throw closedToSender(value);
-      return paced(chan.offer(value) ? SETTLED : waitOn(new Send(chan, value), options?.signal));
+      return paced(chan.offer(value) ? RESOLVED : waitOn(new Send(chan, value), options?.signal));
     } catch (error) {
       return paced(Promise.reject(error));
     }
@@ -171,7 +171,7 @@ export class Channel<T> implements Selectable<T>, AsyncIterable<T>, Disposable, 
   /** Closes the channel. */
   [Symbol.asyncDispose](): Promise<void> {
     this.close();
-    return SETTLED;
+    return RESOLVED;
   }
 
   /** @internal */

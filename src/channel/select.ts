@@ -3,7 +3,7 @@
 
 import { BOOLEAN, checkOptions, isObject, type Rules, SIGNAL } from "../base/check.ts";
 import { refuseOtherVersion } from "../base/copies.ts";
-import { HAND_OVER, paced, SETTLED } from "../base/pace.ts";
+import { HAND_OVER, paced, RESOLVED } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { CASE, type Case, DONE, PENDING, type Selectable, type Waiter, waitOn } from "./case.ts";
@@ -73,7 +73,7 @@ export function select<Cases extends { [Key in keyof Cases]: SelectCase }>(
   let outcome: Promise<Picked>;
   try {
     const selection = new Selection(cases, options, true);
-    outcome = selection.unsure() ? SETTLED.then(() => selection.resume()) : selection.choose();
+    outcome = selection.unsure() ? RESOLVED.then(() => selection.resume()) : selection.choose();
   } catch (error) {
     outcome = Promise.reject(error);
   }

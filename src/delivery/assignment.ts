@@ -3,9 +3,12 @@ import type { Cursor, GroupSpec, Subscriber, Topic } from "../storage/engine.ts"
 import type { Letter } from "../storage/entry.ts";
 import type { Consumer } from "./consumer.ts";
 import { KeySorter } from "./key_source.ts";
-import { type PartitionReader, PartitionSource } from "./partition_source.ts";
+import type { PartitionReader } from "./partition_reader.ts";
+import { PartitionSource } from "./partition_source.ts";
 import { RedriveSource } from "./redrive_source.ts";
 import type { SubscriptionStats } from "./types.ts";
+
+const NO_MISHAPS = { retried: 0, deadLettered: 0, skipped: 0 };
 
 /** One consumer's share of one topic: a reader for each partition, and the counters of `stats`. */
 export class Assignment implements Subscriber {
@@ -20,7 +23,7 @@ export class Assignment implements Subscriber {
   #inFlight = 0;
   #acknowledged = 0;
   /** Made when first needed, since most assignments never count any of these. */
-  #mishaps: { retried: number; deadLettered: number; skipped: number } | undefined;
+  #mishaps: typeof NO_MISHAPS | undefined;
 
   constructor(consumer: Consumer, topic: Topic) {
     this.consumer = consumer;
@@ -170,12 +173,9 @@ export class Assignment implements Subscriber {
     }
     if (members.length === 0) return "the group has no members: join it, or call deleteGroup";
     const busy = members.find((member) => member.busy);
-    if (busy) return busy.diagnose();
-    if (this.#inFlight > 0) return "a message in hand is not acknowledged";
+    if (busy || this.#inFlight > 0) return (busy ?? members[0]!).diagnose();
     if (sleeping) return "it is retrying a message that fails";
     if (members.some((member) => member.attended)) return "it is waiting for the engine";
     return "nobody reads it";
   }
 }
-
-const NO_MISHAPS = { retried: 0, deadLettered: 0, skipped: 0 };

@@ -22,7 +22,7 @@ export class ConsoleLog {
     const now = performance.now();
     let window = this.#windows.get(type);
     if (window === undefined || now - window.start >= WINDOW_MS) {
-      if (window?.leftOut) this.flush();
+      if (window?.leftOut) this.printCounts();
       window = { start: now, seen: 0, leftOut: 0 };
       this.#windows.set(type, window);
     }
@@ -33,11 +33,10 @@ export class ConsoleLog {
     }
     window.leftOut++;
     const left = window.start + WINDOW_MS - now;
-    this.#timer ??= startTimer(left, () => this.flush(), BACKGROUND_TIMERS);
+    this.#timer ??= startTimer(left, () => this.printCounts(), BACKGROUND_TIMERS);
   }
 
-  /** Prints the counts. */
-  flush(): void {
+  printCounts(): void {
     this.#timer?.cancel();
     this.#timer = undefined;
     for (const [type, window] of this.#windows) {

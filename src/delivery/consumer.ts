@@ -62,20 +62,20 @@ export class Consumer implements GroupSpec {
     this.#ended = true;
     for (const assignment of this.assignments) assignment.close();
     for (const member of this.members) member.end(failure);
-    this.stopSleepers();
+    this.endSleeps();
     this.context.releaseName(this.name, this);
     this.context.onConsumerEnded(this);
     this.changed();
   }
 
-  /** Whether its handlers and loops get no more messages for now. */
-  get paused(): boolean {
-    return this.context.halted;
+  /** Whether `member` gets no messages for now. Every delivery asks this first. */
+  isPausedFor(member: Member): boolean {
+    return this.context.halted && member.attended;
   }
 
-  /** Whether a lane may go straight from one message to the next, with no one else to be served. */
+  /** Whether a lane may go straight to its next message, with no one else to serve or to tell. */
   get uncontended(): boolean {
-    return this.ready.unused && this.#watchers === undefined && !this.paused;
+    return this.ready.unused && this.#watchers === undefined;
   }
 
   // Topics.
@@ -106,6 +106,7 @@ export class Consumer implements GroupSpec {
 
   assign(topic: Topic, from: StartPosition): MaybePromise<void> {
     const assignment = new Assignment(this, topic);
+    // Shared storage may have another count, which is known once it has answered.
     const guess = topic.config.partitions;
     this.#assignments = withItem(this.#assignments, assignment);
     this.#countPartitions(guess);
@@ -117,7 +118,7 @@ export class Consumer implements GroupSpec {
     assignment.close();
     this.#assignments = withoutItem(this.#assignments, assignment);
     this.#partitions -= assignment.topic.config.partitions;
-    if (assignment.lag > 0) this.stopSleepers(); // Some of them may be its own.
+    if (assignment.lag > 0) this.endSleeps(); // Closing does not reach the lanes of keys.
     this.changed();
   }
 
@@ -148,7 +149,9 @@ export class Consumer implements GroupSpec {
   join(member: Member): void {
     this.#members = withItem(this.#members, member);
     this.#memberNames?.set(member.name, (this.#memberNames.get(member.name) ?? 0) + 1);
-    if (member.bounded || ++this.#unbounded === 1) this.#setLimits();
+    if (!member.bounded) this.#unbounded++;
+    // Limits are set or lifted only by a bounded member, or by the first that is not.
+    if (member.bounded || this.#unbounded === 1) this.#setLimits();
   }
 
   leave(member: Member): void {
@@ -164,9 +167,9 @@ export class Consumer implements GroupSpec {
 
     if (this.hasMembers) {
       if (this.bounded) this.#setLimits();
-      this.flush(); // A batch may have been lingering for the member that left.
+      this.endLingering(); // A batch may have been lingering for the member that left.
     } else {
-      this.stopSleepers();
+      this.endSleeps();
       for (const assignment of this.assignments) assignment.rest();
     }
   }
@@ -203,12 +206,13 @@ export class Consumer implements GroupSpec {
   }
 
   /** Has the lanes that linger offered again. Those that back off sleep on. */
-  flush(): void {
+  endLingering(): void {
     for (const lane of itemsOf(this.#sleepers)) lane.wake();
   }
 
-  stopSleepers(): void {
-    for (const lane of itemsOf(this.#sleepers)) lane.stopTimer();
+  /** Stops their timers, and has them all offered again. */
+  endSleeps(): void {
+    for (const lane of itemsOf(this.#sleepers)) lane.endSleep();
   }
 
   // Waiting for progress.
@@ -259,7 +263,7 @@ export class Consumer implements GroupSpec {
     };
     this.#drains++;
     try {
-      this.flush();
+      this.endLingering();
       const { key } = await select({ drained, deadline }, { priority: true, signal });
       return key === "drained";
     } finally {

@@ -3,23 +3,24 @@ import type { Consumer } from "./consumer.ts";
 import type { DeadLetterQueue } from "./dead_letter_queue.ts";
 import type { Member } from "./member.ts";
 import type { Monitor } from "./monitor.ts";
+import type { Stalls } from "./stalls.ts";
 
-type Services = Pick<
-  Context,
-  "monitor" | "deadLetters" | "shared" | "closeTimeout" | "onConsumerEnded" | "onTopicDeleted"
->;
-
-/** What the consumers of one broker share. */
-export class Context {
-  declare readonly monitor: Monitor;
-  declare readonly deadLetters: DeadLetterQueue;
-  declare readonly shared: SharedStorage | undefined;
-  declare readonly closeTimeout: number;
-  declare readonly onConsumerEnded: (consumer: Consumer) => void;
+interface Services {
+  readonly monitor: Monitor;
+  readonly stalls: Stalls;
+  readonly deadLetters: DeadLetterQueue;
+  readonly shared: SharedStorage | undefined;
+  readonly closeTimeout: number;
+  readonly onConsumerEnded: (consumer: Consumer) => void;
   /** Another broker has deleted the topic. */
-  declare readonly onTopicDeleted: (name: string) => void;
-  /** The members that are subscribed, and those whose work a drain still has to wait for. */
-  readonly members: Set<Member> = new Set();
+  readonly onTopicDeleted: (name: string) => void;
+}
+
+export interface Context extends Services {}
+
+/** What the consumers of one broker share: its services, the names in use, and how it is closing. */
+export class Context {
+  readonly #members = new Set<Member>();
   /** Live consumers, by their own names and by those of their members. */
   readonly #byName = new Map<string, Consumer>();
   #drains = 0;
@@ -28,6 +29,19 @@ export class Context {
 
   constructor(services: Services) {
     Object.assign(this, services);
+  }
+
+  /** The members that are subscribed, and those whose work a drain still has to wait for. */
+  get members(): ReadonlySet<Member> {
+    return this.#members;
+  }
+
+  track(member: Member): void {
+    this.#members.add(member);
+  }
+
+  forget(member: Member): void {
+    this.#members.delete(member);
   }
 
   get consumers(): Set<Consumer> {
@@ -70,11 +84,13 @@ export class Context {
     for (const { consumer } of this.members) consumer.changed();
   }
 
-  /** Closes, and stays halted while `endMembers` runs. Any member that it spares can then read. */
-  close(endMembers: () => void): void {
+  close(): void {
     this.#closed = this.#halted = true;
     this.deadLetters.close();
-    endMembers();
+  }
+
+  /** Closing has ended all members but those in memory that no one reads yet. Now a loop may. */
+  liftHalt(): void {
     this.#halted = false;
   }
 }

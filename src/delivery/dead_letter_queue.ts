@@ -2,15 +2,17 @@
 // - A message is settled only once its letter is stored, so it is always in the log or the store.
 // - A letter that is being redriven stays stored, hidden, and keeps its room. Failing again
 //   therefore never waits for room.
-// - A letter is dropped only if the store refuses it and its assignment has closed.
+// - A letter goes unstored only if its assignment has closed, and either the store refuses it or
+//   the broker has closed too.
 
-import { pace, SETTLED } from "../base/pace.ts";
+import { pace, RESOLVED } from "../base/pace.ts";
 import { type Cancel, Queue } from "../base/queue.ts";
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
 import type { DeadLetterFilter, Store } from "../storage/engine.ts";
-import { type Letter, letterKey } from "../storage/entry.ts";
+import { type Letter, letterKey, originalOf } from "../storage/entry.ts";
 import type { Assignment } from "./assignment.ts";
 import type { Monitor } from "./monitor.ts";
+import type { Stalls } from "./stalls.ts";
 
 /** How soon to try again after a failure, or for room that another broker may have made. */
 const RETRY_MS = 250;
@@ -31,6 +33,7 @@ export class DeadLetterQueue {
   readonly #store: Store;
   readonly #limits: DeadLetterLimits;
   readonly #monitor: Monitor;
+  readonly #stalls: Stalls;
   /** The keys of the letters that are being redriven. */
   readonly #hidden = new Set<string>();
   /** Letters that were redriven and have failed again. They go first, as they need no room. */
@@ -46,13 +49,14 @@ export class DeadLetterQueue {
   #stall: Cancel | undefined;
   #retry: Cancel | undefined;
   #closed = false;
-  #lastExclusive: Promise<unknown> = SETTLED;
+  #lastExclusive: Promise<unknown> = RESOLVED;
   readonly #underWay = new Set<Promise<unknown>>();
 
-  constructor(store: Store, limits: DeadLetterLimits, monitor: Monitor) {
+  constructor(store: Store, limits: DeadLetterLimits, monitor: Monitor, stalls: Stalls) {
     this.#store = store;
     this.#limits = limits;
     this.#monitor = monitor;
+    this.#stalls = stalls;
   }
 
   async count(): Promise<number> {
@@ -123,9 +127,10 @@ export class DeadLetterQueue {
 
   /** On an engine that answers at once and has room, a lone letter is stored before this returns. */
   add(failed: Letter, assignment: Assignment, onStored: () => void): void {
-    const { spent: _spent, error: _error, skipped: _skipped, letter: was, ...entry } = failed.entry;
-    const letter = { ...failed, entry, subscription: was?.subscription ?? failed.subscription };
-    const queue = was ? this.#replacements : this.#additions;
+    const redriven = failed.entry.letter;
+    const subscription = redriven?.subscription ?? failed.subscription;
+    const letter = { ...failed, entry: originalOf(failed.entry), subscription };
+    const queue = redriven ? this.#replacements : this.#additions;
     queue.push({ letter, assignment, onStored });
     this.#countUnstored(assignment, 1);
     this.#startStoring();
@@ -159,11 +164,13 @@ export class DeadLetterQueue {
       const replaces = this.#replacements.size > 0;
       const queue = replaces ? this.#replacements : this.#additions;
       const { letter, assignment, onStored } = queue.first!.value;
-      // After the broker has closed, such a message has been reported as abandoned.
-      const abandoned = this.#closed && assignment.closed;
+      if (this.#closed && assignment.closed) {
+        this.#shift(queue); // Its message has been reported as abandoned.
+        continue;
+      }
       this.#tryAgain = false;
       try {
-        const put = abandoned || this.#store.letters.put(letter, replaces ? Infinity : capacity);
+        const put = this.#store.letters.put(letter, replaces ? Infinity : capacity);
         const accepted = typeof put === "boolean" ? put : await put;
         this.#failing = false;
         if (!accepted) {
@@ -176,18 +183,21 @@ export class DeadLetterQueue {
         this.#failing = true;
         break;
       }
-      queue.shift();
-      this.#countUnstored(assignment, -1);
-      this.unhide(letter);
-      if (abandoned) continue;
+      this.#shift(queue);
       this.#storedCount++;
       this.#monitor.deadLettered(letter);
       onStored();
-      const turn = this.#additions.size > 0 && pace();
+      const turn = this.#additions.size > 0 ? pace() : undefined;
       if (turn) await turn;
     }
     this.#storing = false;
     this.#waitForRoom();
+  }
+
+  #shift(queue: Queue<Unstored>): void {
+    const { letter, assignment } = queue.shift()!;
+    this.#countUnstored(assignment, -1);
+    this.unhide(letter);
   }
 
   async #dropOldest(): Promise<void> {
@@ -206,7 +216,7 @@ export class DeadLetterQueue {
       this.#stall = undefined;
       return;
     }
-    this.#stall ??= this.#monitor.watch({
+    this.#stall ??= this.#stalls.watch({
       who: "A dead letter is",
       backlog: () => -this.#storedCount,
       blockers: () => [...this.#unstored.keys()].filter(({ closed }) => !closed),

@@ -1,4 +1,4 @@
-import type { MessageData } from "../storage/entry.ts";
+import { dataOf, type Letter, type MessageData } from "../storage/entry.ts";
 
 /** A message that a subscription has given up on. */
 export interface DeadLetter<Data extends MessageData = MessageData> {
@@ -12,6 +12,10 @@ export interface DeadLetter<Data extends MessageData = MessageData> {
   readonly attempts: number;
   /** When it was given up on, in milliseconds since the epoch. */
   readonly failedAt: number;
+}
+
+export function deadLetterOf({ entry, ...rest }: Letter): DeadLetter {
+  return { message: dataOf(entry), ...rest };
 }
 
 /** Something worth knowing has happened. A union on `type`, each with a one-line description. */

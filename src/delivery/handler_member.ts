@@ -1,4 +1,4 @@
-import { HAND_OVER, pace, SETTLED } from "../base/pace.ts";
+import { HAND_OVER, pace, RESOLVED } from "../base/pace.ts";
 import { itemsOf, sizeOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
 import { type Failure, Member } from "./member.ts";
 import { Message } from "./message.ts";
@@ -13,7 +13,7 @@ export class HandlerMember extends Member {
   /** The messages whose handlers have neither returned nor timed out. */
   #running: SmallSet<Message>;
   /** Ends the wait of `run`. */
-  #resume: (() => void) | undefined;
+  #endWait: (() => void) | undefined;
   /** Whether `run` waits for a handler to return, rather than for a lane. */
   #full = false;
 
@@ -24,7 +24,7 @@ export class HandlerMember extends Member {
   async run(handler: Handler, concurrency: number | undefined): Promise<void> {
     const { consumer } = this;
     if (consumer.order === "key") concurrency ??= KEY_CONCURRENCY;
-    await SETTLED;
+    await RESOLVED;
     while (this.active) {
       const turn = pace(HAND_OVER);
       if (turn !== undefined) {
@@ -33,10 +33,10 @@ export class HandlerMember extends Member {
         if (!consumer.skips) continue;
       }
       if (this.#callSeveral(handler, concurrency ?? (consumer.partitions || 1))) {
-        await SETTLED;
+        await RESOLVED;
       } else if (this.active) {
         if (!this.#full) this.waitForLane();
-        await new Promise<void>((resolve) => this.#resume = resolve);
+        await new Promise<void>((resolve) => this.#endWait = resolve);
       }
     }
   }
@@ -72,7 +72,7 @@ export class HandlerMember extends Member {
   }
 
   #returned(message: Message): void {
-    if (this.policy.manual) this.hold(message);
+    if (this.policy.manual) this.awaitVerdict(message);
     else Message.laneOf(message)?.ack(message);
     this.stopAwaiting(message);
   }
@@ -96,8 +96,8 @@ export class HandlerMember extends Member {
   }
 
   protected wake(): void {
-    this.#resume?.();
-    this.#resume = undefined;
+    this.#endWait?.();
+    this.#endWait = undefined;
   }
 
   override end(failure?: Failure): void {
@@ -121,7 +121,7 @@ export class HandlerMember extends Member {
     return !this.active && !this.busy;
   }
 
-  diagnose(): string {
-    return "its handler has not returned: it may be awaiting a publish to this topic, or close";
+  protected get busyWith(): string {
+    return "its handler has not returned";
   }
 }

@@ -14,9 +14,9 @@ import { Ring } from "../base/ring.ts";
 import type { Cursor } from "../storage/engine.ts";
 import type { Entry } from "../storage/entry.ts";
 import { Lane, type Source } from "./lane.ts";
-import { PartitionReader } from "./partition_source.ts";
+import { PartitionReader } from "./partition_reader.ts";
 
-/** An entry with this many before it in its lane is dropped, and read again when its turn comes. */
+/** Of an entry with this many before it in its lane only the offset is kept, to read it again. */
 const KEPT_PER_KEY = 16;
 
 /** An entry that is read and not settled. */

@@ -2,17 +2,18 @@
 // dead letters being redriven. Order comes from there being one delivery per lane, not from locks.
 //
 // Invariants:
-// - An entry that the lane has read and not settled is in flight, in `#backlog`, or on its way to
+// - An entry that the lane has read and not settled is in flight, in `#queued`, or on its way to
 //   the dead-letter store. A delivery that fails puts its entries back at the front.
 // - One message is open exactly while the lane is in flight. Whatever ends it first stands.
-// - Every delivery, however it ends, is followed by `#advance`, which chooses the next state.
+// - Every delivery ends in a commit, once any dead letters are stored. Then `#schedule` chooses the
+//   next state, unless `ackAndDeliver` goes straight to the next delivery.
 
 import { pace } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { Countdown, startTimer } from "../base/timer.ts";
 import type { Cursor } from "../storage/engine.ts";
-import { type Entry, payloadOf } from "../storage/entry.ts";
+import { type Entry, payloadOf, UNDECODABLE } from "../storage/entry.ts";
 import type { Assignment } from "./assignment.ts";
 import type { Member } from "./member.ts";
 import { attemptOf, Message } from "./message.ts";
@@ -33,7 +34,7 @@ const BACKING_OFF = 4;
 /** It waits for its dead letters to be stored. */
 const DEAD_LETTERING = 5;
 
-/** Shared by the lanes that have no backlog. Nothing is added to it. */
+/** Shared by the lanes that have nothing queued. Nothing is added to it. */
 const NO_ENTRIES: Entry[] = [];
 
 /** Where a lane gets its entries, and reports what becomes of them. */
@@ -63,7 +64,7 @@ export class Lane {
   readonly #source: Source;
   #state = IDLE;
   /** Entries that are to be retried, or are gathering into a batch. Oldest first. */
-  #backlog = NO_ENTRIES;
+  #queued = NO_ENTRIES;
   /** Whom it last delivered to, or lingered for. */
   #member: Member | undefined;
   /** How many of its dead letters are not stored yet. */
@@ -95,7 +96,7 @@ export class Lane {
     const assignment = this.#assignment;
     let entry: Entry | undefined;
     if (!assignment.closed) {
-      entry = this.#backlog.length > 0 ? this.#backlog.shift() : this.#source.next();
+      entry = this.#queued.length > 0 ? this.#queued.shift() : this.#source.next();
     }
     if (entry === undefined) {
       this.#state = IDLE;
@@ -137,7 +138,7 @@ export class Lane {
     if (turn === undefined) {
       this.#clearDelay();
       this.#toDeadLetters([entry], member, entry.error, spent);
-      this.#resume();
+      this.#afterLetters();
     } else {
       this.#putBack([entry]);
       this.#state = IDLE;
@@ -146,8 +147,8 @@ export class Lane {
     return false;
   }
 
-  #putBack(entries: Entry[]): void {
-    this.#backlog = entries.concat(this.#backlog);
+  #putBack(entries: readonly Entry[]): void {
+    this.#queued = entries.concat(this.#queued);
   }
 
   /**
@@ -156,7 +157,7 @@ export class Lane {
    */
   #gather(member: Member, first: Entry, { size, linger }: Batching): Entry[] | undefined {
     const { spent } = first;
-    const entries = [first].concat(this.#backlog);
+    const entries = [first].concat(this.#queued);
     let count = 1;
     while (count < size) {
       let entry = count < entries.length ? entries[count] : undefined;
@@ -169,10 +170,10 @@ export class Lane {
     }
     const mayGrow = count < size && count === entries.length && spent === undefined;
     if (mayGrow && this.#linger(member, linger, first)) {
-      this.#backlog = entries;
+      this.#queued = entries;
       return undefined;
     }
-    this.#backlog = entries.splice(count);
+    this.#queued = entries.splice(count);
     return entries;
   }
 
@@ -183,7 +184,7 @@ export class Lane {
       // Of several members that have come for the batch, the least patient decides.
       const age = Math.max(0, Date.now() - first.timestamp);
       const left = Math.min(linger - age, this.#delay?.left ?? Infinity);
-      this.#cancelTimer();
+      this.cancelTimer();
       this.#delay = new Countdown(left);
       this.#member = member;
     }
@@ -205,7 +206,7 @@ export class Lane {
   }
 
   #settle(message: Message): void {
-    if (this.#timer !== undefined) this.#cancelTimer();
+    if (this.#timer !== undefined) this.cancelTimer();
     const delivered = Message.close(message);
     let size = 1;
     if (Array.isArray(delivered)) {
@@ -221,29 +222,38 @@ export class Lane {
   nack(message: Message, error: unknown, delay?: number): void {
     const member = this.#member!;
     const { retry } = member.policy;
-    this.#fail(message, error, (attempt) => {
-      if (attempt >= retry.maxAttempts || !member.isRetriable(error)) return undefined;
-      return delay ?? backoff(retry, attempt);
-    });
+    const { entries, attempt } = this.#close(message);
+    if (attempt < retry.maxAttempts && member.isRetriable(error)) {
+      this.#retry(entries, error, attempt, delay ?? backoff(retry, attempt));
+    } else {
+      this.#toDeadLetters(entries, member, error, attempt);
+    }
+    this.#end(message);
   }
 
   deadLetter(message: Message, error: unknown): void {
-    this.#fail(message, error, () => undefined);
+    const { entries, attempt } = this.#close(message);
+    this.#toDeadLetters(entries, this.#member!, error, attempt);
+    this.#end(message);
   }
 
   /** Its member has left. To a group that is a failed attempt, without backoff. */
   giveBack(message: Message): void {
-    const { name, policy } = this.#member!;
-    const reason = `${show(name)} unsubscribed without settling the message`;
-    this.#fail(message, new Error(reason), (attempt) => {
-      return attempt < policy.retry.maxAttempts || this.#assignment.closed ? 0 : undefined;
-    });
-    Message.abort(message, new DOMException(reason, "AbortError"));
+    const member = this.#member!;
+    const error = new Error(`${show(member.name)} unsubscribed without settling the message`);
+    const { entries, attempt } = this.#close(message);
+    if (attempt < member.policy.retry.maxAttempts || this.#assignment.closed) {
+      this.#retry(entries, error, attempt, 0);
+    } else {
+      this.#toDeadLetters(entries, member, error, attempt);
+    }
+    this.#end(message);
+    Message.abort(message, new DOMException(error.message, "AbortError"));
   }
 
   /** Undoes a delivery, without spending the attempt. */
   withdraw(message: Message): void {
-    const entries = this.#takeBack(message);
+    const { entries } = this.#close(message);
     for (const entry of entries) this.#source.cursor.failed(entry);
     this.#putBack(entries);
     this.#end(message);
@@ -255,32 +265,16 @@ export class Lane {
     this.#toDeadLetters([entry], this.#member!, error, attemptOf(entry));
   }
 
-  /** `delayAfter` returns the wait before the next attempt, or `undefined` if there is to be none. */
-  #fail(
-    message: Message,
-    error: unknown,
-    delayAfter: (attempt: number) => number | undefined,
-  ): void {
-    const entries = this.#takeBack(message);
-    // A batch is empty if every entry has been taken out.
-    if (entries.length > 0) {
-      const attempt = attemptOf(entries[0]!);
-      const delay = delayAfter(attempt);
-      if (delay === undefined) this.#toDeadLetters(entries, this.#member!, error, attempt);
-      else this.#retry(entries, error, attempt, delay);
-    }
-    this.#end(message);
-  }
-
-  #takeBack(message: Message): Entry[] {
+  /** Closes a message that is not acknowledged. A batch that was emptied has no attempt left. */
+  #close(message: Message): { entries: readonly Entry[]; attempt: number } {
     const entries = Message.entriesOf(message);
     Message.close(message);
-    this.#cancelTimer();
+    this.cancelTimer();
     this.#assignment.countInFlight(-entries.length);
-    return entries;
+    return { entries, attempt: entries[0] ? attemptOf(entries[0]) : Infinity };
   }
 
-  #retry(entries: Entry[], error: unknown, spent: number, delay: number): void {
+  #retry(entries: readonly Entry[], error: unknown, spent: number, delay: number): void {
     const assignment = this.#assignment;
     const retries = entries.map((entry) => ({ ...entry, spent, error, skipped: 0 }));
     this.#putBack(retries);
@@ -294,9 +288,9 @@ export class Lane {
   }
 
   /** An entry counts as settled only once its letter is stored. */
-  #toDeadLetters(entries: Entry[], { name }: Member, error: unknown, spent: number): void {
+  #toDeadLetters(entries: readonly Entry[], { name }: Member, error: unknown, spent: number): void {
     const assignment = this.#assignment;
-    const attempts = spent === Infinity ? 0 : spent;
+    const attempts = spent === UNDECODABLE ? 0 : spent;
     this.#letters += entries.length;
     for (const entry of entries) {
       const letter = { entry, subscription: name, error, attempts, failedAt: Date.now() };
@@ -304,7 +298,7 @@ export class Lane {
         this.#source.cursor.settled(entry);
         assignment.countDeadLettered();
         this.#letters--;
-        if (this.#state === DEAD_LETTERING) this.#resume();
+        if (this.#state === DEAD_LETTERING) this.#afterLetters();
       });
     }
   }
@@ -314,11 +308,11 @@ export class Lane {
   #end(message: Message): void {
     const member = this.#member!; // Advancing may hand the lane to another.
     this.#advance();
-    member.release(message);
+    member.messageClosed(message);
   }
 
   /** Goes on after dead letters that no member is waiting for. */
-  #resume(): void {
+  #afterLetters(): void {
     this.#advance();
     this.#assignment.consumer.changed();
   }
@@ -335,12 +329,12 @@ export class Lane {
   }
 
   #commit(): void {
-    const backlog = this.#backlog;
+    const backlog = this.#queued;
     this.#source.commit(backlog.length > 0 ? backlog[0] : undefined);
   }
 
   #schedule(): void {
-    if (this.#assignment.closed || this.#backlog.length === 0 && !this.#source.pending()) {
+    if (this.#assignment.closed || (this.#queued.length === 0 && !this.#source.pending())) {
       this.#state = IDLE;
     } else if (this.#delay === undefined || !this.#sleep(BACKING_OFF)) {
       this.#enqueue();
@@ -351,14 +345,14 @@ export class Lane {
   rest(): void {
     if (this.#state === IN_FLIGHT || this.#state === DEAD_LETTERING) return;
     this.#handBack();
-    this.#cancelTimer();
+    this.cancelTimer();
     if (this.#state !== READY) this.#schedule();
   }
 
   #handBack(): void {
-    if (!this.#source.handBack(this.#backlog, this.#delay?.left ?? 0)) return;
-    this.#assignment.countRead(-this.#backlog.length);
-    this.#backlog = NO_ENTRIES;
+    if (!this.#source.handBack(this.#queued, this.#delay?.left ?? 0)) return;
+    this.#assignment.countRead(-this.#queued.length);
+    this.#queued = NO_ENTRIES;
     this.#clearDelay();
   }
 
@@ -372,24 +366,24 @@ export class Lane {
     if (!this.#delay?.left || !consumer.hasMembers || consumer.context.closed) return false;
     this.#state = state;
     if (this.#timer === undefined) {
-      this.#timer = this.#delay.onEnd(() => this.stopTimer());
+      this.#timer = this.#delay.onEnd(() => this.endSleep());
       consumer.addSleeper(this);
     }
     return true;
   }
 
-  /** A lane that slept becomes ready, and whoever receives it finds what is left of its delay. */
-  stopTimer(): void {
-    this.#cancelTimer();
+  /** The lane becomes ready, and whoever receives it finds what is left of its delay. */
+  endSleep(): void {
+    this.cancelTimer();
     if (this.#state === BACKING_OFF || this.#state === LINGERING) this.#enqueue();
   }
 
   #clearDelay(): void {
-    this.#cancelTimer();
+    this.cancelTimer();
     this.#delay = undefined;
   }
 
-  #cancelTimer(): void {
+  cancelTimer(): void {
     this.#timer?.cancel();
     this.#timer = undefined;
     this.#assignment.consumer.removeSleeper(this);

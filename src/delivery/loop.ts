@@ -52,7 +52,7 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined> {
   }
 
   #wait(member: PullMember, turn: Promise<unknown> | undefined): Promise<Step<T>> {
-    return new Promise((resolve) => member.read(new PendingStep(this, resolve), turn));
+    return new Promise((resolve) => member.waitToRead(new PendingStep(this, resolve), turn));
   }
 
   return(): Promise<Step<T>> {

@@ -43,7 +43,7 @@ export abstract class Member {
   /** The lane that it was woken with, and has not looked at yet. */
   #received: Lane | undefined;
   /** Open messages that user code has moved on from, and that wait for a verdict. */
-  #held: SmallSet<Message>;
+  #awaitingVerdict: SmallSet<Message>;
   /** `true` once the engine has registered it, and a promise while that takes time. */
   #registration: Promise<void> | boolean = false;
   #ending: Ending | undefined;
@@ -53,16 +53,16 @@ export abstract class Member {
     this.consumer = consumer;
     this.policy = policy;
     if (bounded) this.#ending = { bounded };
-    consumer.context.members.add(this);
+    consumer.context.track(this);
     consumer.join(this);
   }
 
-  /** Whether a handler or a loop is sure to come for its messages, so that a drain may wait. */
+  /** Whether it has a handler or a running loop, which is sure to come for its messages. */
   abstract readonly attended: boolean;
   /** Whether a handler or a loop's body is at work on a message. */
   abstract readonly busy: boolean;
   /** What a stall says of it while it is busy. */
-  abstract diagnose(): string;
+  protected abstract readonly busyWith: string;
   /** The messages, open or not, that user code has been given and has not moved on from. */
   protected abstract readonly current: Message[];
   /** A lane has come, or the member has ended. */
@@ -75,13 +75,14 @@ export abstract class Member {
 
   // Taking messages.
 
-  #stopped(): boolean {
-    return !this.#active || this.consumer.paused && this.attended;
+  /** Whether it may be given a message now. */
+  protected mayTake(): boolean {
+    return this.#active && !this.consumer.isPausedFor(this);
   }
 
   /** Receives lanes until one delivers. Returns `undefined` if none is ready. */
   protected take(batching: Batching | undefined): Message | undefined {
-    while (!this.#stopped()) {
+    while (this.mayTake()) {
       const lane = this.#received ?? this.consumer.ready.tryReceive();
       if (lane === undefined) return undefined;
       this.#received = undefined;
@@ -93,7 +94,7 @@ export abstract class Member {
 
   /** Waits on the ready channel, after `take` has found nothing. */
   protected waitForLane(): void {
-    if (!this.#stopped()) this.consumer.ready.wait(this);
+    if (this.mayTake()) this.consumer.ready.wait(this);
   }
 
   /** Called by the ready channel. */
@@ -112,22 +113,24 @@ export abstract class Member {
   }
 
   /** User code has moved on from `message`. If it is open, only a verdict can settle it now. */
-  protected hold(message: Message): void {
+  protected awaitVerdict(message: Message): void {
     const lane = Message.laneOf(message);
     if (lane === undefined) return;
-    if (this.#active) this.#held = withItem(this.#held, message);
+    if (this.#active) this.#awaitingVerdict = withItem(this.#awaitingVerdict, message);
     else lane.giveBack(message);
   }
 
   /** `message` is no longer open. */
-  release(message: Message): void {
-    if (this.#held !== undefined) this.#held = withoutItem(this.#held, message);
+  messageClosed(message: Message): void {
+    if (this.#awaitingVerdict !== undefined) {
+      this.#awaitingVerdict = withoutItem(this.#awaitingVerdict, message);
+    }
     this.review();
   }
 
   /** The messages that it has in flight. */
   get open(): Message[] {
-    return [...itemsOf(this.#held), ...this.current.filter(Message.laneOf)];
+    return [...itemsOf(this.#awaitingVerdict), ...this.current.filter(Message.laneOf)];
   }
 
   /** How many entries it has in flight. */
@@ -137,15 +140,20 @@ export abstract class Member {
 
   /** Whether it has nothing in flight, and no user code is at work. */
   get idle(): boolean {
-    return !this.busy && this.#held === undefined && !this.current.some(Message.laneOf);
+    return !this.busy && this.#awaitingVerdict === undefined && !this.current.some(Message.laneOf);
   }
 
-  /** What a stall names while it is not idle. It may have left its consumer, which then cannot tell. */
+  /** What a stall names while it is not idle. A consumer cannot diagnose a member that has left. */
   get blockers(): Blocker[] {
     const { label: name, assignments } = this.consumer;
     const behind = assignments.find(({ lag }) => lag > 0) ?? assignments[0];
-    const diagnose = () => this.busy ? this.diagnose() : "a message in hand is not acknowledged";
-    return behind ? [{ name, topic: behind.topic, diagnose }] : [];
+    return behind ? [{ name, topic: behind.topic, diagnose: () => this.diagnose() }] : [];
+  }
+
+  /** Why it is not idle. */
+  diagnose(): string {
+    if (!this.busy) return "a message in hand is not acknowledged";
+    return `${this.busyWith}: it may be awaiting a publish to this topic, or close`;
   }
 
   isRetriable(error: unknown): boolean {
@@ -240,7 +248,7 @@ export abstract class Member {
     ending.barrierWatch?.cancel();
     this.stopWaiting();
     this.consumer.leave(this);
-    for (const message of this.busy ? itemsOf(this.#held) : this.open) {
+    for (const message of this.busy ? itemsOf(this.#awaitingVerdict) : this.open) {
       Message.laneOf(message)?.giveBack(message);
     }
     this.wake();
@@ -252,7 +260,7 @@ export abstract class Member {
    * messages whose signals are to be aborted.
    */
   abandon(): Message[] {
-    const messages = [...this.current, ...itemsOf(this.#held)];
+    const messages = [...this.current, ...itemsOf(this.#awaitingVerdict)];
     for (const message of messages) Message.laneOf(message)?.withdraw(message);
     for (const message of messages) this.stopAwaiting(message);
     return messages;
@@ -272,6 +280,6 @@ export abstract class Member {
       else this.#outcome.resolve({ unread: consumer.grouped ? 0 : consumer.lag - this.inFlight });
     }
     // Outside a group, no one else depends on a verdict that has yet to come.
-    if (consumer.grouped ? this.idle : !this.busy) consumer.context.members.delete(this);
+    if (consumer.grouped ? this.idle : !this.busy) consumer.context.forget(this);
   }
 }

@@ -25,7 +25,7 @@ function copyData(
   message.topic = entry.topic;
   message.partition = entry.partition;
   message.offset = entry.offset;
-  // A field that starts as a number gets a box of its own. This way all share that of the entry.
+  // V8 allocates a heap number per object for a field that starts as one. This shares the entry's.
   message.timestamp = undefined as never;
   message.timestamp = entry.timestamp;
   message.key = entry.key;
@@ -42,7 +42,7 @@ export interface Message extends Data {}
  * it takes the batch's verdict, and has its signal.
  */
 export class Message implements Public.Message {
-  /** Set while the message is open: until a verdict, a timeout or its member's leaving. */
+  /** Set while the message is open: until a verdict or a timeout, or until it is taken back. */
   #lane: Lane | undefined;
   readonly #delivered: Entry | Entry[];
   #controller: AbortController | undefined;
@@ -92,10 +92,17 @@ export class Message implements Public.Message {
     return message.#lane;
   }
 
-  /** For a batch this is the list itself, from which entries may be taken out. */
-  static entriesOf(message: Message): Entry[] {
+  static entriesOf(message: Message): readonly Entry[] {
     const delivered = message.#delivered;
     return Array.isArray(delivered) ? delivered : [delivered];
+  }
+
+  /** Takes `entry` out of an open batch. Returns whether it was there. */
+  static takeOut(whole: Message, entry: Entry): boolean {
+    const entries = whole.#delivered as Entry[];
+    const index = whole.#lane === undefined ? -1 : entries.indexOf(entry);
+    if (index >= 0) entries.splice(index, 1);
+    return index >= 0;
   }
 
   /** From now on it refuses verdicts. Returns its entry, or those of its batch. */
@@ -150,12 +157,8 @@ class BatchMessage implements Public.BatchMessage {
 
   get deadLetter(): Public.Verdicts["deadLetter"] {
     return (error) => {
-      const lane = Message.laneOf(this.#whole);
-      const entries = Message.entriesOf(this.#whole);
-      const index = entries.indexOf(this.#entry);
-      if (lane === undefined || index < 0) return false;
-      entries.splice(index, 1);
-      lane.deadLetterOne(this.#entry, error);
+      if (!Message.takeOut(this.#whole, this.#entry)) return false;
+      Message.laneOf(this.#whole)!.deadLetterOne(this.#entry, error);
       return true;
     };
   }

@@ -1,55 +1,34 @@
-import { nextTurn, SETTLED } from "../base/pace.ts";
-import { type Cancel, Queue } from "../base/queue.ts";
-import { show } from "../base/show.ts";
-import { BACKGROUND_TIMERS, REAL_TIMERS, startTimer } from "../base/timer.ts";
-import type { Blocker, Wait } from "../storage/engine.ts";
+import { RESOLVED } from "../base/pace.ts";
+import { list, show } from "../base/show.ts";
+import type { Blocker } from "../storage/engine.ts";
 import { dataOf, type Entry, type Letter } from "../storage/entry.ts";
 import { ConsoleLog } from "./console_log.ts";
-import type { BrokerEvent, DeadLetter } from "./events.ts";
+import { type BrokerEvent, deadLetterOf } from "./events.ts";
 
-/** How long a subscription that a stall has named is left out of the next. */
-const QUIET_MS = 60_000;
-/** How often per `stallTimeout` a wait is looked at. */
-const LOOKS = 4;
-const MAX_NAMED = 5;
-
-interface Watch {
-  readonly wait: Wait;
-  timer?: Cancel;
-}
-
-export function deadLetterOf({ entry, ...rest }: Letter): DeadLetter {
-  return { message: dataOf(entry), ...rest };
-}
-
-/** Raises a broker's events, and watches its waits for stalls. */
+/** Raises a broker's events. */
 export class Monitor {
   readonly #listener: (event: BrokerEvent) => unknown;
   /** Set if there is no `onEvent`. It is not told of retries and skips. */
   readonly #log: ConsoleLog | undefined;
-  readonly #stallTimeout: number;
   /** Skips that have no event yet. Those of one burst share it. */
   readonly #skips = new Map<Blocker, number>();
-  /** Most waits end within the turn, and so never get a timer. */
-  readonly #untimed = new Queue<Watch>();
-  #timing: Promise<void> | undefined;
-  /** When each subscription was last named, oldest first. */
-  readonly #named = new Map<string, number>();
 
-  constructor(listener: ((event: BrokerEvent) => unknown) | undefined, stallTimeout: number) {
+  constructor(listener: ((event: BrokerEvent) => unknown) | undefined) {
     this.#log = listener ? undefined : new ConsoleLog();
     this.#listener = listener ?? ((event) => this.#log!.print(event));
-    this.#stallTimeout = stallTimeout;
   }
 
-  /** The listener runs a microtask later, so it never sees the broker half way through a step. */
+  /**
+   * The listener runs a microtask later, so it never sees the broker half way through a step. If it
+   * throws there is no one left to tell.
+   */
   #emit(event: BrokerEvent): void {
-    SETTLED.then(() => this.#listener(event)).catch(() => {});
+    RESOLVED.then(() => this.#listener(event)).catch(() => {});
   }
 
   /** Has the console say how many events it has left out. */
-  flush(): void {
-    SETTLED.then(() => this.#log?.flush());
+  printCounts(): void {
+    RESOLVED.then(() => this.#log?.printCounts());
   }
 
   report(error: unknown, subscription?: string): void {
@@ -81,7 +60,7 @@ export class Monitor {
     const earlier = this.#skips.get(subscriber) ?? 0;
     this.#skips.set(subscriber, earlier + count);
     if (earlier > 0) return;
-    SETTLED.then(() => {
+    RESOLVED.then(() => {
       const count = this.#skips.get(subscriber)!;
       const subscription = subscriber.name;
       const topic = subscriber.topic.name;
@@ -103,65 +82,12 @@ export class Monitor {
     return count;
   }
 
-  /** Raises one stall if `wait` makes no progress for `stallTimeout` on the real clock. */
-  watch(wait: Wait): Cancel {
-    const watch: Watch = { wait };
-    const place = this.#untimed.push(watch);
-    this.#timing ??= nextTurn().then(() => {
-      this.#timing = undefined;
-      while (this.#untimed.size > 0) this.#look(this.#untimed.shift()!, Infinity, 0);
-    });
-    return {
-      cancel(): void {
-        place.cancel();
-        watch.timer?.cancel();
-      },
-    };
-  }
-
-  /** `lowest` is the least backlog so far, and `idleLooks` how many looks have not lowered it. */
-  #look(watch: Watch, lowest: number, idleLooks: number): void {
-    const backlog = watch.wait.backlog();
-    if (backlog < lowest) {
-      lowest = backlog;
-      idleLooks = 0;
-    }
-    const stalled = idleLooks >= LOOKS;
-    if (stalled && this.#raise(watch.wait)) return;
-    // A stall that is only waiting for its turn to be told is no reason to keep the process alive.
-    const timers = stalled ? BACKGROUND_TIMERS : REAL_TIMERS;
-    const again = () => this.#look(watch, lowest, idleLooks + 1);
-    watch.timer = startTimer(this.#stallTimeout / LOOKS, again, timers);
-  }
-
-  /** Returns `false` if there is no one to name yet. */
-  #raise(wait: Wait): boolean {
-    const now = performance.now();
-    for (const [name, at] of this.#named) {
-      if (now - at < QUIET_MS) break;
-      this.#named.delete(name);
-    }
-    const blockers: Blocker[] = [];
-    for (const blocker of wait.blockers()) {
-      if (this.#named.has(blocker.name)) continue;
-      this.#named.set(blocker.name, now);
-      blockers.push(blocker);
-    }
-    if (blockers.length === 0) return false;
+  /** `what` is the start of the description. There is at least one blocker. */
+  stalled(what: string, blockers: readonly Blocker[]): void {
     const topic = blockers[0]!.topic.name;
+    const subscriptions = blockers.map(({ name }) => name);
     const causes = list(blockers, (blocker) => `${show(blocker.name)} (${blocker.diagnose()})`);
-    this.#emit({
-      type: "stall",
-      topic,
-      subscriptions: blockers.map(({ name }) => name),
-      description: `${wait.who} stuck for ${this.#stallTimeout} ms on ${show(topic)}, ` +
-        `behind ${causes}`,
-    });
-    return true;
+    const description = `${what} on ${show(topic)}, behind ${causes}`;
+    this.#emit({ type: "stall", topic, subscriptions, description });
   }
-}
-
-function list<T>(items: readonly T[], describe: (item: T) => string): string {
-  const more = items.length - MAX_NAMED;
-  return items.slice(0, MAX_NAMED).map(describe).join(", ") + (more > 0 ? ` and ${more} more` : "");
 }

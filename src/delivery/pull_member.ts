@@ -1,5 +1,5 @@
 import { cannot } from "../base/check.ts";
-import { SETTLED } from "../base/pace.ts";
+import { RESOLVED } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { itemsOf } from "../base/small_set.ts";
 import { type Case, DONE, PENDING, type Waiter } from "../channel/case.ts";
@@ -36,7 +36,7 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     this.#last = undefined;
     const lane = Message.laneOf(last);
     if (lane !== undefined && !this.policy.manual) return lane.ack(last);
-    this.hold(last);
+    this.awaitVerdict(last);
     this.review();
   }
 
@@ -46,9 +46,9 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
    */
   keepLane(loop: Loop<unknown>): Message | undefined {
     const last = this.#last;
-    if (last === undefined || loop !== this.#loop || this.policy.manual === true) return undefined;
+    if (last === undefined || loop !== this.#loop || this.policy.manual) return undefined;
     const lane = Message.laneOf(last);
-    if (lane === undefined || this.active === false || !this.consumer.uncontended) return undefined;
+    if (lane === undefined || !this.mayTake() || !this.consumer.uncontended) return undefined;
     return this.#last = lane.ackAndDeliver(last, this);
   }
 
@@ -78,7 +78,7 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
   }
 
   /** Waits for a loop or `receive`. With `start`, it first polls again once that has resolved. */
-  read(waiter: Waiter<unknown>, start: Promise<unknown> | undefined): Cancel {
+  waitToRead(waiter: Waiter<unknown>, start: Promise<unknown> | undefined): Cancel {
     this.#waiter = waiter;
     this.#selecting = false;
     if (start === undefined) this.waitForLane();
@@ -94,7 +94,7 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
   protected wake(): void {
     if (this.#selecting) this.#serve();
     // A microtask later the publisher is a step ahead, so the next read need not wait at all.
-    else if (this.#waiter !== undefined) SETTLED.then(() => this.#serve());
+    else if (this.#waiter !== undefined) RESOLVED.then(() => this.#serve());
   }
 
   #serve(): void {
@@ -119,10 +119,10 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     }
   }
 
-  override release(message: Message): void {
+  override messageClosed(message: Message): void {
     // Only a loop is known to be at work until it asks again. Otherwise, let the payload go.
     if (this.#loop === undefined && this.#last === message) this.#last = undefined;
-    super.release(message);
+    super.messageClosed(message);
   }
 
   isReadBy(loop: Loop<unknown>): boolean {
@@ -134,7 +134,7 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     if (this.#loop !== undefined && this.#loop !== loop) return;
     const last = this.#last;
     this.#loop = this.#last = undefined;
-    if (last) this.hold(last);
+    if (last) this.awaitVerdict(last);
     this.end();
     this.review();
     this.#serve();
@@ -159,7 +159,7 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     return itemsOf(this.#last);
   }
 
-  diagnose(): string {
-    return "its loop has not come round: it may be awaiting a publish to this topic, or close";
+  protected get busyWith(): string {
+    return "its loop has not come round";
   }
 }

@@ -2,16 +2,14 @@
 // member's.
 
 import { cannot, checkOptions, DELAY, ONLY_SIGNAL, type Rules } from "../base/check.ts";
-import { HAND_OVER, pace, SETTLED } from "../base/pace.ts";
+import { HAND_OVER, pace, RESOLVED } from "../base/pace.ts";
 import { integer } from "../base/rules.ts";
-import { CASE, type Case, type Selectable, waitOn } from "../channel/case.ts";
-import { after } from "../channel/cases.ts";
+import { CASE, type Case, waitOn } from "../channel/case.ts";
 import type { WaitOptions } from "../channel/channel.ts";
-import { Barrier } from "./barrier.ts";
 import { HandlerMember } from "./handler_member.ts";
 import { Loop } from "./loop.ts";
 import type { Member } from "./member.ts";
-import { Message } from "./message.ts";
+import { dispose, drainBacklog } from "./member_drain.ts";
 import type { PullMember } from "./pull_member.ts";
 import type * as Public from "./types.ts";
 
@@ -64,75 +62,8 @@ export class SubscriptionHandle implements Public.SubscriptionHandle {
 
   async [Symbol.asyncDispose](): Promise<void> {
     const member = this.#member;
-    if (!(member instanceof HandlerMember)) return member.end();
-    const { consumer } = member;
-    const { closeTimeout, monitor } = consumer.context;
-    const who = "Disposal is";
-    const deadline = after(closeTimeout);
-    let reason: unknown;
-    try {
-      if (consumer.grouped || await drainBacklog(member, who, undefined, deadline)) {
-        member.end();
-        if (await waitUntil(member, () => member.hasFinished, who, undefined, deadline)) return;
-      }
-      reason = new DOMException("The subscription's closeTimeout has passed", "TimeoutError");
-    } catch (error) {
-      reason = error;
-    }
-    const unsettled = member.active ? consumer.lag : member.inFlight;
-    member.end();
-    for (const message of member.abandon()) Message.abort(message, reason);
-    if (!consumer.grouped) monitor.abandoned([[this.name, unsettled]]);
-  }
-}
-
-/** Waits until all that was published so far is settled, or the member has ended. */
-async function drainBacklog(
-  member: Member,
-  who: string,
-  signal: AbortSignal | undefined,
-  deadline?: Selectable<undefined>,
-): Promise<boolean> {
-  if (!member.active) return true;
-  const asked = Barrier.now(member.consumer, true);
-  let barrier = asked instanceof Barrier ? asked : undefined;
-  let failed = false;
-  if (asked instanceof Promise) {
-    // Not awaited, since the engine may take longer to answer than the signal or deadline allow.
-    asked.then((known) => barrier = known, () => failed = true)
-      .then(() => member.consumer.changed());
-  }
-  const done = () => !member.active || failed || barrier?.reached === true;
-  const inTime = await waitUntil(member, done, who, signal, deadline);
-  if (failed) await asked;
-  return inTime;
-}
-
-/** Like `Consumer.drain`, and raises a stall that begins with `who` if nothing is being settled. */
-async function waitUntil(
-  member: Member,
-  done: () => boolean,
-  who: string,
-  signal: AbortSignal | undefined,
-  deadline: Selectable<undefined> | undefined,
-): Promise<boolean> {
-  if (done()) return true;
-  const { consumer } = member;
-  const settled = () =>
-    consumer.assignments.reduce(
-      (sum, { stats }) => sum + stats.acknowledged + stats.deadLettered,
-      0,
-    );
-  const stall = consumer.context.monitor.watch({
-    who,
-    backlog: () => -settled(),
-    blockers: () =>
-      member.busy ? member.blockers : consumer.assignments.filter(({ lag }) => lag > 0),
-  });
-  try {
-    return await consumer.drain(done, signal, deadline);
-  } finally {
-    stall.cancel();
+    if (member instanceof HandlerMember) await dispose(member);
+    else member.end();
   }
 }
 
@@ -157,7 +88,10 @@ export class Subscription extends SubscriptionHandle implements Public.Subscript
     // Never at once: a second call would acknowledge a message that no one has seen.
     return waitOn<unknown>({
       wait: ({ resolve, reject }) =>
-        member.read({ resolve, reject, end: () => resolve(undefined) }, pace(HAND_OVER) ?? SETTLED),
+        member.waitToRead(
+          { resolve, reject, end: () => resolve(undefined) },
+          pace(HAND_OVER) ?? RESOLVED,
+        ),
     }, options?.signal) as Promise<Public.Message | undefined>;
   }
 

@@ -1,8 +1,8 @@
 // One ordered log, read by a cursor for each subscriber. Subclasses keep the entries; the rules
-// of room, retention and skipping are here.
+// of room and retention are here.
 //
 // Invariants:
-// - start <= floor <= end, where the floor is the lowest hold of any cursor.
+// - The floor is the lowest hold of any cursor, from `start` to `end`, or `Infinity` without any.
 // - History is the newest entries that retention keeps. Entries between the floor and
 //   history are the backlog, and a publish is accepted only while that is below capacity.
 // - Publishers wait only while there is no room, and no publish passes one that waits.
@@ -20,15 +20,8 @@ import {
   type QueuedPartition,
 } from "../storage/publish_queue.ts";
 import type { LocalCursor } from "./cursor.ts";
+import { Skippers } from "./skippers.ts";
 import type { LocalTopic } from "./topic.ts";
-
-/** How a cursor that skips used the last turn that publishers gave it to catch up. */
-interface Skipper {
-  /** Its hold at the end of that turn, or since then by being skipped. */
-  hold: number;
-  /** Whether it fell short. Until it reads again, it is then skipped without another turn. */
-  stuck: boolean;
-}
 
 export abstract class LocalPartition implements QueuedPartition {
   readonly topic: LocalTopic;
@@ -46,11 +39,11 @@ export abstract class LocalPartition implements QueuedPartition {
   /** How many cursors hold the floor. */
   #atFloor = 0;
   /** The cursors that skip, while there are any. */
-  #skippers: Map<LocalCursor, Skipper> | undefined;
+  #skippers: Skippers | undefined;
   #grace: Promise<void> | undefined;
   #roomWait: PromiseWithResolvers<void> | undefined;
   #admitting = false;
-  /** Not initialized here, so that entries share the number rather than each get a copy. */
+  /** It starts as `undefined`, so that V8 keeps one heap number, which the entries then share. */
   #lastTimestamp: number;
   /** The oldest entry that is young enough for history, and when it was accepted. */
   #young: { offset: number; timestamp: number } | undefined;
@@ -85,7 +78,7 @@ export abstract class LocalPartition implements QueuedPartition {
   }
 
   /** Takes over a log that was stored earlier. */
-  protected resume(start: number, end: number): void {
+  protected restore(start: number, end: number): void {
     this.#start = start;
     this.#end = end;
     if (end > start) this.#lastTimestamp = this.timestampAt(end - 1);
@@ -105,7 +98,10 @@ export abstract class LocalPartition implements QueuedPartition {
       if (this.#hasRoom(1)) return this.write(entry, options);
     }
     const mayWait = queue.mayWait(options);
-    if (this.#skippers && this.#admit(!mayWait, true)) return this.write(entry, options);
+    if (this.#skippers !== undefined) {
+      this.#admitWaiting(!mayWait);
+      if (queue.size === 0 && this.#makeRoom(!mayWait)) return this.write(entry, options);
+    }
     if (!mayWait) throw queue.refusal(options);
     const pending = new PendingPublish(entry, options);
     queue.add(pending);
@@ -159,8 +155,8 @@ export abstract class LocalPartition implements QueuedPartition {
     this.#attached.add(cursor);
     this.#listed = undefined;
     if (subscriber.skips) {
-      this.#skippers ??= new Map();
-      this.#skippers.set(cursor, { hold: -1, stuck: false });
+      this.#skippers ??= new Skippers();
+      this.#skippers.add(cursor);
     }
     this.#countHold(position);
     subscriber.attach(cursor);
@@ -203,7 +199,7 @@ export abstract class LocalPartition implements QueuedPartition {
     } else if (this.#skippers === undefined) {
       return;
     }
-    if (this.queue.size > 0) this.#admit(false, false);
+    if (this.queue.size > 0) this.#admitWaiting();
   }
 
   #countHold(hold: number): void {
@@ -230,7 +226,7 @@ export abstract class LocalPartition implements QueuedPartition {
   review(): void {
     this.#young = undefined;
     this.#trim();
-    this.#admit(false, false);
+    this.#admitWaiting();
   }
 
   /** Lets go of all that can go. */
@@ -290,84 +286,58 @@ export abstract class LocalPartition implements QueuedPartition {
   }
 
   /**
-   * Lets waiting publishes in while there is room, and returns whether a `newcomer` fits after
-   * them. If one is `impatient`, cursors that skip get no turn to catch up first.
+   * Lets waiting publishes in while there is room. If a new publish that cannot wait is behind them,
+   * it is `impatient`, and cursors that skip get no grace.
    */
-  #admit(impatient: boolean, newcomer: boolean): boolean {
+  #admitWaiting(impatient = false): void {
     // Skipping and waking make cursors commit, which comes back here.
-    if (this.#admitting) return false;
+    if (this.#admitting) return;
     this.#admitting = true;
     try {
       while (this.queue.size > 0 && this.#makeRoom(impatient)) {
         const pending = this.queue.shift();
         if (pending) this.write(pending.entry, pending.options, pending);
       }
-      return newcomer && this.queue.size === 0 && this.#makeRoom(impatient);
     } finally {
       this.#admitting = false;
     }
   }
 
-  // Skipping.
-
-  /** Resolves when the turn that publishers have given cursors that skip is over. */
-  get grace(): Promise<void> | undefined {
-    return this.#grace;
-  }
-
   /** Returns whether one more entry fits, after skipping cursors if only those are in the way. */
   #makeRoom(impatient: boolean): boolean {
     const needed = this.#neededFloor();
+    const skippers = this.#skippers;
     if (this.#floor >= needed) return true;
-    if (this.#skippers === undefined) return false;
+    if (skippers === undefined) return false;
     // A staged entry cannot be skipped. Storing it leads here again.
     if (needed > this.#end && !impatient) return false;
     const behind = this.#cursorsBefore(needed);
     if (!behind.every((cursor) => cursor.subscriber.skips)) return false;
-    if (!impatient && !behind.every((cursor) => this.#isStuck(cursor))) {
-      const end = this.#end;
-      this.#grace ??= this.topic.host.nextTurn().then((paused) => this.#endGrace(paused, end));
+    if (!impatient && !behind.every((cursor) => skippers.isStuck(cursor))) {
+      this.#grace ??= this.#giveGrace(skippers);
       return false;
     }
-    for (const cursor of behind) this.#skip(cursor, Math.min(needed, this.#end));
+    skippers.skipTo(Math.min(needed, this.#end));
     return impatient || this.#floor >= needed;
   }
 
-  #isStuck(cursor: LocalCursor): boolean {
-    const skipper = this.#skippers!.get(cursor)!;
-    return skipper.stuck && skipper.hold === cursor.hold;
+  /** If cursors that skip are being given a turn to catch up, resolves when that is over. */
+  get grace(): Promise<void> | undefined {
+    return this.#grace;
   }
 
-  #skip(cursor: LocalCursor, offset: number): void {
-    const skipper = this.#skippers?.get(cursor);
-    if (skipper === undefined) return; // Skipping another cursor has ended its subscription.
-    const stuck = this.#isStuck(cursor);
-    cursor.skipTo(offset);
-    if (stuck) skipper.hold = cursor.hold; // It has moved, but not by reading.
-  }
-
-  /**
-   * By the time the event loop turns, a reader that does no I/O has caught up with `end`, unless
-   * delivery was `paused` for that turn. Then it is stuck only if it has not moved since the last.
-   */
-  #endGrace(paused: boolean, end: number): void {
+  async #giveGrace(skippers: Skippers): Promise<void> {
+    const end = this.#end;
+    const paused = await this.topic.host.nextTurn();
     this.#grace = undefined;
     if (this.queue.size === 0) return;
-    const needed = Math.min(this.#neededFloor(), end);
-    for (const [{ hold }, skipper] of this.#skippers ?? []) {
-      if (hold >= needed) continue;
-      skipper.stuck = !paused || hold === skipper.hold;
-      skipper.hold = hold;
-    }
-    this.#admit(false, false);
+    skippers.endGrace(Math.min(this.#neededFloor(), end), paused);
+    this.#admitWaiting();
   }
 
-  /** An impatient publish may have been given room that staged entries still took. Now it is made. */
-  #skipOverflow(skippers: Map<LocalCursor, Skipper>): void {
+  /** An impatient publish may have been promised the room of entries that were staged. */
+  #skipOverflow(skippers: Skippers): void {
     const least = this.#historyStart(this.#end) - this.topic.config.capacity;
-    if (this.#floor >= least) return;
-    for (const cursor of skippers.keys()) {
-      if (cursor.hold < least) this.#skip(cursor, least);
-    }
+    if (this.#floor < least) skippers.skipTo(least);
   }
 }

@@ -1,4 +1,4 @@
-import { changesOf, type StatedConfig, type TopicConfig } from "../storage/config.ts";
+import { changesOf, conflictWith, type StatedConfig, type TopicConfig } from "../storage/config.ts";
 import type { Host, StartPosition, Subscriber, Topic, TopicState } from "../storage/engine.ts";
 import type { Entry } from "../storage/entry.ts";
 import type { AppendOptions, PendingPublish } from "../storage/publish_queue.ts";
@@ -9,13 +9,13 @@ import type { LocalPartition } from "./partition.ts";
 /** A topic that this process owns. A partition comes into being with its first message. */
 export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> extends BaseTopic
   implements Topic {
-  config: TopicConfig;
+  #config: TopicConfig;
   /** By index, with holes. */
   protected readonly logs: Log[] = [];
 
   constructor(name: string, config: TopicConfig, host: Host) {
     super(name, host);
-    this.config = config;
+    this.#config = config;
   }
 
   /** Sets this life of the topic apart from any other of its name. */
@@ -29,17 +29,21 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
   /** Stores options before they take effect, or throws. */
   protected saveConfig(_config: TopicConfig): void {}
 
+  get config(): TopicConfig {
+    return this.#config;
+  }
+
   get provisional(): boolean {
     return false;
   }
 
   configure(stated: StatedConfig): void {
     const changes = changesOf(stated, this.config);
-    const conflict = this.conflictWith(changes, this.config.partitions);
+    const conflict = conflictWith(this.name, changes, this.config.partitions);
     if (conflict) throw conflict;
     const config = { ...this.config, ...changes };
     this.saveConfig(config);
-    this.config = config;
+    this.#config = config;
     this.logs.forEach((log) => log.review());
   }
 

@@ -1,3 +1,5 @@
+import { cannot } from "../base/check.ts";
+
 /** The options of a topic that an engine acts on, and a durable one stores. */
 export interface TopicConfig {
   readonly capacity: number;
@@ -37,4 +39,17 @@ export function changesOf(
 ): Partial<TopicConfig> {
   const base = current?.created ? { clone: defaults.clone ?? false } : defaults;
   return { ...base, ...own };
+}
+
+/** The error for asking for another partition count than the `actual` one, if any. */
+export function conflictWith(
+  topic: string,
+  { partitions }: Partial<TopicConfig>,
+  actual: number,
+): RangeError | undefined {
+  if (partitions === undefined || partitions === actual) return undefined;
+  return new RangeError(
+    `${cannot("use", topic)} with ${partitions} partitions: it has ${actual}, ` +
+      "and another count would move keys",
+  );
 }

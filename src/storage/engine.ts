@@ -153,8 +153,8 @@ export interface SharedStorage {
   /** Asks where each partition ends. If `due`, after this broker's waiting publishes. */
   ends(topic: Topic, due: boolean): Promise<readonly number[]>;
   /**
-   * Learns where every topic ends, and until cancelled has cursors leave what other brokers
-   * publish after that. Otherwise a drain might never end.
+   * Until cancelled, cursors leave unread what other brokers publish from now on, or else a drain
+   * might never end. `known` resolves once each cursor's `end` is up to date.
    */
   freezeEnds(): Cancel & { readonly known: Promise<void> };
   /** Offers a letter to the other brokers to redrive. Resolves with whether one took it. */
@@ -169,7 +169,10 @@ export interface Host {
   watch(wait: Wait): Cancel;
   /** Raises an `error` event. */
   report(error: unknown): void;
-  /** Resolves on the event loop's next turn, with whether delivery was paused to allow it. */
+  /**
+   * Resolves on the event loop's next turn, with whether delivery was paused to allow it. Only the
+   * broker's copy of the package knows that, and the engine may come from another.
+   */
   nextTurn(): Promise<boolean>;
   /** Whether the topic has `clone: true`, which is never stored. */
   clones(topic: string): boolean;
@@ -179,7 +182,7 @@ export interface Host {
   redrive(letter: Letter): boolean;
 }
 
-/** A group or a lone subscription, as one of its topics sees it. */
+/** A group or a lone subscription, as one topic sees it. It has one of these for each topic. */
 export interface Subscriber extends Blocker {
   /** Set for a group, whose position outlives its members. */
   readonly group: GroupSpec | undefined;
@@ -225,7 +228,7 @@ export interface Blocker {
 /** Where a new subscription starts. */
 export type StartPosition = "latest" | "earliest" | number | Date | { after: string };
 
-/** What all members of a group agree on. */
+/** What all members of a group agree on. A lone subscription has the same. */
 export interface GroupSpec {
   readonly name: string;
   /** Sorted names, or a pattern. */

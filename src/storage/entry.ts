@@ -37,7 +37,7 @@ export interface Entry extends MessageData {
   readonly clone: boolean;
   /** The payload as a durable engine keeps it. */
   encoded?: string | Uint8Array;
-  /** Attempts used so far. `Infinity` if it cannot be delivered at all. */
+  /** Attempts used so far. `UNDECODABLE` if it cannot be delivered at all. */
   readonly spent?: number;
   /** Why the last attempt failed. */
   readonly error?: unknown;
@@ -57,6 +57,15 @@ export interface Letter {
 }
 
 export const NO_HEADERS: MessageData["headers"] = Object.freeze({});
+
+/** The `spent` of an entry that has had no attempt, and can have none. */
+export const UNDECODABLE = Infinity;
+
+/** An entry without what one subscriber's copy adds to it. */
+export function originalOf(copy: Entry): Entry {
+  const { spent: _spent, error: _error, skipped: _skipped, letter: _letter, ...entry } = copy;
+  return entry;
+}
 
 export function letterKey({ subscription, entry }: Letter): string {
   return `${subscription}\n${entry.id}`;

@@ -1,6 +1,6 @@
 import { cannot } from "../base/check.ts";
 import { shareAcrossCopies } from "../base/copies.ts";
-import { show } from "../base/show.ts";
+import { list, show } from "../base/show.ts";
 
 /** The broker is closed, or closed before the work was done. */
 export class BrokerClosedError extends Error {
@@ -51,10 +51,12 @@ export class InvalidPayloadError extends Error {
       issues[0]?.path ?? [],
       (p) => String(typeof p === "object" ? p.key : p),
     );
+    // As an object's text, the message is made safe for a log without being put in quotes.
+    const problem = show({ toString: () => issues[0]?.message });
     super(
       `${cannot("publish to", topic)}: invalid payload` +
         (path.length > 0 ? ` at ${show(path.join("."))}` : "") +
-        `: ${show({ toString: () => issues[0]?.message })}` +
+        `: ${problem}` +
         (issues.length > 1 ? ` (and ${issues.length - 1} more)` : ""),
       options,
     );
@@ -107,8 +109,7 @@ export function topicFull(
 ): TopicFullError {
   return new TopicFullError(
     `${cannot("publish to", topic)}: partition ${partition} is full, held by ` +
-      (subscriptions.slice(0, 5).map(show).join(", ") || "publishes still being stored") +
-      (subscriptions.length > 5 ? ` and ${subscriptions.length - 5} more` : "") +
+      (list(subscriptions, show) || "publishes still being stored") +
       (maxWaiting === undefined ? "" : `, and maxWaiting (${maxWaiting}) is reached`),
     { topic, partition, subscriptions },
   );

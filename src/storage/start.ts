@@ -25,7 +25,7 @@ export function notSingle(topics: string): TypeError {
 
 /** Whether `from` names one place in one partition. */
 export function isExact(from: StartPosition | undefined): from is number | { after: string } {
-  return typeof from === "number" || typeof from === "object" && !(from instanceof Date);
+  return typeof from === "number" || (typeof from === "object" && !(from instanceof Date));
 }
 
 /**
@@ -40,6 +40,7 @@ export function locate(
 ): { offset: number; missed: number } {
   const offset = typeof from === "number" ? from : ids.offsetOf(from.after) + 1;
   if (offset >= start && offset <= end) return { offset, missed: 0 };
+  // One that skips never fails. A place past the end is from an earlier life of the topic.
   if (skips) return { offset: start, missed: offset < start ? start - offset : 0 };
   const place = typeof from === "number" ? `from offset ${from}` : `after ${show(from.after)}`;
   throw new OffsetOutOfRangeError(

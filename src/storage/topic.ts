@@ -1,4 +1,3 @@
-import { cannot } from "../base/check.ts";
 import type { TopicConfig } from "./config.ts";
 import type { Host, MaybePromise, StartPosition, Subscriber } from "./engine.ts";
 import { partitionOf } from "./partitioner.ts";
@@ -62,17 +61,5 @@ export abstract class BaseTopic {
     const { partitions } = this.config;
     if (partitions === 1) return 0;
     return key === undefined ? this.#keyless++ % partitions : partitionOf(key, partitions);
-  }
-
-  /** The error for asking for another partition count than the `actual` one, if any. */
-  protected conflictWith(
-    { partitions }: Partial<TopicConfig>,
-    actual: number,
-  ): RangeError | undefined {
-    if (partitions === undefined || partitions === actual) return undefined;
-    return new RangeError(
-      `${cannot("use", this.name)} with ${partitions} partitions: it has ${actual}, ` +
-        "and another count would move keys",
-    );
   }
 }

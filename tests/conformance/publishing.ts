@@ -173,3 +173,14 @@ test("publishAll stops at the first failure, and does not wait for a silent sour
   await broker.drain();
   assertEquals(seen, [0, 1]);
 });
+
+test("publishAll on a full topic stops when its own key function aborts", async (t) => {
+  const broker = t.open({ defaults: { capacity: 2 } });
+  await broker.subscribe("t").ready;
+  await broker.publishAll("t", range(2));
+  const stop = new AbortController();
+  const key = () => stop.abort(new RangeError());
+  await assertRejects(() => broker.publishAll("t", [2], { key, signal: stop.signal }), RangeError);
+  const { published, waitingPublishers } = await topicStats(broker);
+  assertEquals([published, waitingPublishers], [2, 0]);
+});

@@ -2,7 +2,7 @@
 
 import { cannot, type Rule } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
-import { type Entry, NO_HEADERS, type Receipt } from "../../storage/entry.ts";
+import { type Entry, NO_HEADERS, type Receipt, UNDECODABLE } from "../../storage/entry.ts";
 import { InvalidPayloadError } from "../../storage/errors.ts";
 import { fromJson, toJson, tooLarge, Unstorable } from "./json.ts";
 
@@ -86,7 +86,7 @@ export function decode(stored: Stored, codec: Codec | undefined, clone: boolean)
       ...stored,
       payload: new Uint8Array(bytesOf(encoded)),
       clone: true,
-      spent: Infinity,
+      spent: UNDECODABLE,
       error,
     };
   }

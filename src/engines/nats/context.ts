@@ -7,7 +7,7 @@ import { Scheduler } from "./scheduler.ts";
 import type { NatsTopic } from "./topic.ts";
 
 /** What all parts of one broker's engine use. */
-export class Context {
+export class NatsContext {
   readonly api: Api;
   readonly host: Host;
   readonly prefix: string;

@@ -2,7 +2,7 @@
 // keeps order across processes. A message is pulled only when a member asks for one. It is then
 // retried here, as on any engine, while the server is told that work is in progress.
 
-import type { Entry } from "../../storage/entry.ts";
+import { type Entry, UNDECODABLE } from "../../storage/entry.ts";
 import type { NatsMessage } from "./client.ts";
 import { realNow } from "./clock.ts";
 import { NatsCursor } from "./cursor.ts";
@@ -185,7 +185,7 @@ export class GroupCursor extends NatsCursor {
   }
 
   failed({ spent = 0, error }: Entry): void {
-    if (spent !== Infinity) this.#lease?.failed(spent, error);
+    if (spent !== UNDECODABLE) this.#lease?.failed(spent, error);
   }
 
   settled(): void {

@@ -3,7 +3,7 @@
 import { cannot } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
 import type { GroupSpec } from "../../storage/engine.ts";
-import type { Context } from "./context.ts";
+import type { NatsContext } from "./context.ts";
 import { listOwnConsumers, tokenOf } from "./format.ts";
 import { deleteConsumer } from "./jetstream.ts";
 import { TopicStream } from "./stream.ts";
@@ -11,14 +11,17 @@ import { TopicStream } from "./stream.ts";
 const keyOf = (name: string): string => `group.${tokenOf(name)}`;
 
 async function topicsOfGroup(
-  { records }: Context,
+  { records }: NatsContext,
   name: string,
 ): Promise<string[] | undefined> {
   return (await records.getJson<{ topics: string[] }>(keyOf(name)))?.topics;
 }
 
 /** Records a new group, or throws if it is recorded with other topics. */
-export async function registerGroup(context: Context, { name, topics }: GroupSpec): Promise<void> {
+export async function registerGroup(
+  context: NatsContext,
+  { name, topics }: GroupSpec,
+): Promise<void> {
   const onlyIfNew = { "Nats-Expected-Last-Subject-Sequence": "0" };
   let agreed = await topicsOfGroup(context, name);
   while (!agreed) {
@@ -32,7 +35,7 @@ export async function registerGroup(context: Context, { name, topics }: GroupSpe
   );
 }
 
-export async function deleteGroup(context: Context, name: string): Promise<void> {
+export async function deleteGroup(context: NatsContext, name: string): Promise<void> {
   for (const topic of await topicsOfGroup(context, name) ?? []) {
     const stream = new TopicStream(context, topic);
     const consumers = await listOwnConsumers(context.api, stream.name);
@@ -44,7 +47,7 @@ export async function deleteGroup(context: Context, name: string): Promise<void>
 }
 
 /** Forgets the groups that read nothing but `stream`, which is about to be deleted. */
-export async function dropGroupsOf(context: Context, stream: TopicStream): Promise<void> {
+export async function dropGroupsOf(context: NatsContext, stream: TopicStream): Promise<void> {
   const consumers = await listOwnConsumers(context.api, stream.name);
   const groups = consumers.filter(({ kind }) => kind === "g").map(({ name }) => name);
   for (const name of new Set(groups)) {

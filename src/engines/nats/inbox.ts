@@ -1,4 +1,4 @@
-import { SETTLED } from "../../base/pace.ts";
+import { RESOLVED } from "../../base/pace.ts";
 import type { Api } from "./api.ts";
 import type { NatsMessage, NatsSubscription } from "./client.ts";
 
@@ -37,7 +37,7 @@ export class Inbox {
    */
   close(expectsMessage: boolean, fetchInfo: () => Promise<unknown>): Promise<unknown> {
     this.#arrival = Promise.withResolvers();
-    const quiet = expectsMessage ? this.#api.sleep(LINGER_MS, this.#arrival.promise) : SETTLED;
+    const quiet = expectsMessage ? this.#api.sleep(LINGER_MS, this.#arrival.promise) : RESOLVED;
     this.#closing = quiet.then(() => this.#subscription.drain()).then(fetchInfo).catch(() => {});
     return this.#closing;
   }

@@ -5,7 +5,7 @@
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
 import type { NatsMessage } from "./client.ts";
 import { realNow } from "./clock.ts";
-import type { Context } from "./context.ts";
+import type { NatsContext } from "./context.ts";
 import { type DeliveryInfo, deliveryInfoOf } from "./format.ts";
 import { NANOS_PER_MS } from "./jetstream.ts";
 import type { Partition } from "./partition.ts";
@@ -31,7 +31,7 @@ type LeaseState = "loading" | "ready" | "taken";
 export class Lease {
   readonly message: NatsMessage;
   readonly delivery: DeliveryInfo;
-  readonly #context: Context;
+  readonly #context: NatsContext;
   readonly #log: Partition;
   readonly #recordKey: string;
   #state: LeaseState;
@@ -39,7 +39,7 @@ export class Lease {
   #error: unknown;
   #renewedAt = realNow();
 
-  constructor(message: NatsMessage, context: Context, log: Partition, recordKey: string) {
+  constructor(message: NatsMessage, context: NatsContext, log: Partition, recordKey: string) {
     this.message = message;
     this.delivery = deliveryInfoOf(message.reply!);
     this.#context = context;

@@ -6,7 +6,7 @@ import { type Entry, type Letter, type Receipt, receiptOf } from "../../storage/
 import { bytesOf, decode, textOf } from "../codec/codec.ts";
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
 import { realNow } from "./clock.ts";
-import type { Context } from "./context.ts";
+import type { NatsContext } from "./context.ts";
 import { tokenOf } from "./format.ts";
 import { KeyValue } from "./key_value.ts";
 
@@ -31,13 +31,13 @@ function keyOf(topic?: string, subscription?: string, id?: string): string {
 const keyOfLetter = ({ entry, subscription }: Letter) => keyOf(entry.topic, subscription, entry.id);
 
 export class NatsLetters implements LetterStore {
-  readonly #context: Context;
+  readonly #context: NatsContext;
   readonly #store: KeyValue;
   /** The subscriptions that no broker has answered for, and until when that is trusted. */
   readonly #absent = new Map<string, number>();
   #serving = false;
 
-  constructor(context: Context) {
+  constructor(context: NatsContext) {
     this.#context = context;
     this.#store = new KeyValue(context.api, context.prefix, "letters", context.replicas);
   }

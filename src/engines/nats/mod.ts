@@ -25,7 +25,7 @@ import { type Engine, OPEN } from "../../storage/engine.ts";
 import { CODEC, type Codec } from "../codec/codec.ts";
 import { Api } from "./api.ts";
 import type { NatsConnection, NatsHeaders } from "./client.ts";
-import { Context } from "./context.ts";
+import { NatsContext } from "./context.ts";
 import { NatsStore } from "./store.ts";
 
 export type { Codec };
@@ -70,7 +70,7 @@ export function jetstream(options: JetStreamOptions): Engine {
   return {
     [OPEN](host): NatsStore {
       const api = new Api(connection, headers);
-      return new NatsStore(new Context(api, host, prefix, replicas, codec));
+      return new NatsStore(new NatsContext(api, host, prefix, replicas, codec));
     },
   };
 }

@@ -7,7 +7,7 @@
 
 import { onAbort } from "../../base/abort.ts";
 import { cannot } from "../../base/check.ts";
-import { SETTLED } from "../../base/pace.ts";
+import { RESOLVED } from "../../base/pace.ts";
 import { type Cancel, Place, Queue } from "../../base/queue.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { PendingPublish } from "../../storage/publish_queue.ts";
@@ -73,7 +73,7 @@ export class Outbox {
     this.#enqueue({ publish, partition, id: undefined, maybeStored: false, abortWatch: undefined });
     if (this.#busy) return;
     this.#busy = true;
-    SETTLED.then(() => this.#run());
+    RESOLVED.then(() => this.#run());
   }
 
   #enqueue(outgoing: Outgoing, front = false): void {

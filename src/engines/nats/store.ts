@@ -4,7 +4,7 @@ import { select } from "../../channel/select.ts";
 import type { StatedConfig } from "../../storage/config.ts";
 import type { GroupSpec, SharedStorage, Store } from "../../storage/engine.ts";
 import type { Letter } from "../../storage/entry.ts";
-import type { Context } from "./context.ts";
+import type { NatsContext } from "./context.ts";
 import { settingsOf } from "./format.ts";
 import { deleteGroup } from "./groups.ts";
 import { listStreams } from "./jetstream.ts";
@@ -18,10 +18,10 @@ export class NatsStore implements Store, SharedStorage {
   readonly shared: SharedStorage = this;
   readonly durable = true;
   readonly letters: NatsLetters;
-  readonly #context: Context;
+  readonly #context: NatsContext;
   #names: string[] = [];
 
-  constructor(context: Context) {
+  constructor(context: NatsContext) {
     this.#context = context;
     this.letters = new NatsLetters(context);
   }

@@ -1,7 +1,7 @@
 import { DEFAULT_CONFIG, type TopicConfig } from "../../storage/config.ts";
 import { randomToken } from "../../storage/ids.ts";
 import { type Api, CODES } from "./api.ts";
-import type { Context } from "./context.ts";
+import type { NatsContext } from "./context.ts";
 import { consumerName, deliveryInfoOf, describe, settingsOf, tokenOf } from "./format.ts";
 import {
   createConsumer,
@@ -46,7 +46,7 @@ export class TopicStream {
   readonly #root: string;
   readonly #replicas: number;
 
-  constructor({ api, prefix, replicas }: Context, topic: string) {
+  constructor({ api, prefix, replicas }: NatsContext, topic: string) {
     this.token = tokenOf(topic);
     this.name = `${prefix}_topic_${this.token}`;
     this.#api = api;

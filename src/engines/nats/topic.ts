@@ -1,6 +1,7 @@
 import { cannot } from "../../base/check.ts";
 import {
   changesOf,
+  conflictWith,
   DEFAULT_CONFIG,
   type StatedConfig,
   type TopicConfig,
@@ -9,7 +10,7 @@ import type { StartPosition, Subscriber, Topic, TopicState } from "../../storage
 import type { Entry } from "../../storage/entry.ts";
 import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { BaseTopic } from "../../storage/topic.ts";
-import type { Context } from "./context.ts";
+import type { NatsContext } from "./context.ts";
 import { bodyOf } from "./format.ts";
 import { dropGroupsOf } from "./groups.ts";
 import { Partition } from "./partition.ts";
@@ -22,7 +23,7 @@ import { subscribeAlone, subscribeAsGroup } from "./subscribe.ts";
 
 /** A topic that is kept in a stream. Nothing is known of the stream until a call opens it. */
 export class NatsTopic extends BaseTopic implements Topic {
-  readonly context: Context;
+  readonly context: NatsContext;
   readonly stream: TopicStream;
   readonly purger: Purger;
   readonly producer: Producer;
@@ -36,7 +37,7 @@ export class NatsTopic extends BaseTopic implements Topic {
   #epoch: string | undefined;
   #change: PromiseWithResolvers<void> | undefined;
 
-  constructor(context: Context, name: string, stated: StatedConfig) {
+  constructor(context: NatsContext, name: string, stated: StatedConfig) {
     super(name, context.host);
     this.#config = { ...DEFAULT_CONFIG, ...changesOf(stated) };
     this.context = context;
@@ -115,7 +116,7 @@ export class NatsTopic extends BaseTopic implements Topic {
   async #open(stated = this.#stated): Promise<void> {
     const state = (await this.stream.fetchState(changesOf(stated)))!;
     const changes = changesOf(stated, state.limits);
-    const conflict = this.conflictWith(changes, state.limits.partitions);
+    const conflict = conflictWith(this.name, changes, state.limits.partitions);
     if (conflict) throw conflict;
     this.#applyState(await this.stream.update(state, changes));
     this.#config = { ...this.#config, clone: changes.clone ?? false };

@@ -1,4 +1,4 @@
-import { SETTLED } from "../../base/pace.ts";
+import { RESOLVED } from "../../base/pace.ts";
 import { LocalCursor } from "../../log/cursor.ts";
 import type { Subscriber } from "../../storage/engine.ts";
 import type { Entry } from "../../storage/entry.ts";
@@ -54,7 +54,7 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
       return this.#stored?.withAttempts(entry) ?? entry;
     } catch (cause) {
       this.#page = [];
-      SETTLED.then(() => {
+      RESOLVED.then(() => {
         this.subscriber.fail(db.failure("read", cause));
         this.listener.wake(); // A member that joins later tries again.
       });

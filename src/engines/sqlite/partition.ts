@@ -56,7 +56,7 @@ export class SqlitePartition extends LocalPartition implements Change {
     this.#id = id;
     this.#stored = true;
     this.#kept = edge("ASC") ?? start;
-    this.resume(start, Math.max(start, (edge("DESC") ?? -1) + 1));
+    this.restore(start, Math.max(start, (edge("DESC") ?? -1) + 1));
   }
 
   protected write(entry: Entry, options: AppendOptions, publish?: PendingPublish): PendingPublish {

@@ -1,6 +1,7 @@
 import { LocalTopic } from "../../log/topic.ts";
 import {
   changesOf,
+  conflictWith,
   DEFAULT_CONFIG,
   type StatedConfig,
   type TopicConfig,
@@ -42,13 +43,14 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
       exact,
     );
     const stored = row && Object.fromEntries(STORED.map((key) => [key, row[key] ?? Infinity]));
-    super(name, { ...DEFAULT_CONFIG, ...stored, created: row?.created === 1 }, store.host);
+    const before = { ...DEFAULT_CONFIG, ...stored, created: row?.created === 1 };
+    const changes = changesOf(stated, before);
+    const conflict = row && conflictWith(name, changes, before.partitions);
+    super(name, conflict ? before : { ...before, ...changes }, store.host);
     this.store = store;
     this.exact = exact;
     this.epoch = row?.epoch ?? randomToken();
-    const changes = changesOf(stated, this.config);
-    this.#conflict = row && this.conflictWith(changes, this.config.partitions);
-    if (!this.#conflict) this.config = { ...this.config, ...changes };
+    this.#conflict = conflict;
     this.#saved = STORED.every((key) => stored?.[key] === this.config[key]);
     if (row === undefined) return;
     const sql = "SELECT id, number, start FROM partitions WHERE topic = ?";

@@ -1,0 +1,87 @@
+import type { Cursor, CursorListener } from "../storage/engine.ts";
+import type { Entry } from "../storage/entry.ts";
+import type { Assignment } from "./assignment.ts";
+import type { Progress } from "./barrier.ts";
+import type { Lane } from "./lane.ts";
+
+/** Reads one partition for a consumer, into one lane or into a lane for each key. */
+export abstract class PartitionReader implements CursorListener, Progress {
+  readonly assignment: Assignment;
+  readonly cursor: Cursor;
+  protected readonly skips: boolean;
+  /** Where it began. */
+  readonly origin: number;
+  /** Entries from this offset on are left unread, for `until: "end"`. */
+  #limit: number | undefined;
+  /** Skips that no message has told of yet. */
+  #skipped = 0;
+
+  constructor(assignment: Assignment, cursor: Cursor) {
+    this.assignment = assignment;
+    this.cursor = cursor;
+    this.origin = cursor.position;
+    this.skips = assignment.skips;
+    this.#limit = assignment.consumer.bounded ? 0 : undefined;
+    cursor.listen(this);
+  }
+
+  abstract readonly settledUpTo: number;
+  /** The oldest offset that no lane has taken. */
+  protected abstract readonly firstUntaken: number;
+  /** The lane that reads on when the cursor has more. */
+  protected abstract readonly lane: Lane;
+  /** The last member has left, or the assignment has closed. */
+  abstract rest(): void;
+
+  get due(): number {
+    return this.cursor.due;
+  }
+
+  get urgent(): boolean {
+    return this.cursor.urgent || this.#atLimit();
+  }
+
+  #atLimit(): boolean {
+    return this.#limit !== undefined && this.cursor.position >= this.#limit;
+  }
+
+  limitTo(limit: number | undefined): void {
+    const stopped = this.#atLimit();
+    this.#limit = limit;
+    if (stopped && !this.#atLimit()) this.lane.wake();
+  }
+
+  wake(): void {
+    this.lane.wake();
+    this.assignment.consumer.changed();
+  }
+
+  skip(count: number, _offset: number): void {
+    this.#skipped += count;
+    this.assignment.countSkipped(count);
+    this.commitCursor();
+    this.assignment.consumer.changed();
+  }
+
+  protected read(): Entry | undefined {
+    if (this.#atLimit()) return undefined;
+    const entry = this.cursor.next();
+    if (entry !== undefined) this.assignment.countRead(1);
+    return entry;
+  }
+
+  /** A lane of a consumer that skips has taken `entry`. Returns it with the skips before it. */
+  protected takeSkipping(entry: Entry): Entry {
+    const skipped = this.#skipped;
+    this.#skipped = 0;
+    this.commitCursor();
+    return skipped === 0 ? entry : { ...entry, skipped };
+  }
+
+  /** A consumer that skips must hold no one back, so it commits what it has in flight too. */
+  protected commitCursor(): void {
+    if (!this.assignment.closed) {
+      this.cursor.commit(this.skips ? this.firstUntaken : this.settledUpTo);
+    }
+  }
+}
