@@ -40,6 +40,8 @@ function runWithout(globals, source) {
   return runScript(
     `${WATCHDOG}
     for (const name of ${JSON.stringify(globals)}) delete globalThis[name];
+    // The jsdom of Jest 29 lacks this too.
+    if (${globals.length > 0}) delete AbortSignal.prototype.throwIfAborted;
     const { after, Broker, Channel, select } = await import("@sluice/broker");
     ${source}`,
   );
@@ -97,6 +99,21 @@ Deno.test("as in jsdom, retries, channels and select work", async () => {
     console.log((await select({ channel, late: after(10_000) })).value);`,
   );
   assertPrints(result, 2);
+});
+
+Deno.test("as in jsdom, publishAll and close work under timers that were always fake", async () => {
+  const result = await runUnderFakeTimers(
+    `for (const name of ${JSON.stringify(NOT_IN_JSDOM)}) delete globalThis[name];
+    const { Broker } = await import("@sluice/broker");
+    const broker = new Broker({ defaults: { capacity: 8 } });
+    let handled = 0;
+    broker.subscribe("t", () => handled++);
+    broker.subscribe("t", { slow: "skip" });
+    await broker.publishAll("t", Array(100).fill(0));
+    await broker.close();
+    console.log(handled);`,
+  );
+  assertPrints(result, 100);
 });
 
 for (const where of ["memory", "sqlite"]) {

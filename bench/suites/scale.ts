@@ -57,7 +57,7 @@ async function nanoseconds(shape: Shape): Promise<number> {
 /** Work whose size is that of the broker, from its creation to its close. */
 type Task = (size: number) => Promise<void>;
 
-function patterns(first: "patterns" | "topics"): Task {
+function patterns(first: "patterns" | "topics", start = "user"): Task {
   return async (size) => {
     const broker = new Broker<Record<string, Payload>>();
     const received = times(size, (): number[] => []);
@@ -66,7 +66,7 @@ function patterns(first: "patterns" | "topics"): Task {
     };
     if (first === "topics") await createTopics();
     for (let n = 0; n < size; n++) {
-      broker.subscribe({ match: `user.${n}.*` }, ({ payload }) => {
+      broker.subscribe({ match: `${start}.${n}.*` }, ({ payload }) => {
         received[n]!.push(payload.n);
       });
     }
@@ -161,6 +161,7 @@ export const rows: Row[] = [
   row("Waiting publishers", 10_000, (burst) => ({ burst })),
   inTotal("Patterns, then a topic for each", 300, patterns("patterns")),
   inTotal("Topics, then a pattern for each", 300, patterns("topics")),
+  inTotal("The same with a leading wildcard", 300, patterns("topics", "*")),
   inTotal("Named members join and leave", 2000, namedMembers),
   inTotal("Eviction at `maxTopics` under a pattern", 2000, eviction),
 ];

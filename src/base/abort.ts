@@ -9,6 +9,11 @@ function notify(this: AbortSignal): void {
   while (queue.size > 0) queue.shift()!();
 }
 
+/** `signal.throwIfAborted()`, which the jsdom of Jest 29 lacks. */
+export function throwIfAborted(signal: AbortSignal | undefined): void {
+  if (signal?.aborted) throw signal.reason;
+}
+
 /** Calls `callback` when `signal` aborts. It must not have aborted yet. */
 export function onAbort(signal: AbortSignal, callback: () => void): Cancel {
   const queue = watchers.get(signal) ?? new Queue();

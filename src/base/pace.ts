@@ -39,7 +39,10 @@ function onNextTurn(callback: () => void): void {
     };
     port2.postMessage(0);
   } else {
-    setTimeout(callback);
+    // This is Jest's jsdom. While its `setTimeout` has only ever been fake, there is no turn to be had.
+    const real = [setTimeout, globalThis.setTimeout].find((timer) => !("clock" in timer));
+    if (real) real(callback);
+    else RESOLVED.then(callback);
   }
 }
 

@@ -11,7 +11,7 @@ export class Consumers {
   readonly #context: Context;
   readonly #store: Store;
   readonly #topics: OpenTopics;
-  /** Those that want topics that are not open: by their pattern, or by a name that was deleted. */
+  /** Those that may want a topic that is not open: by a pattern, or by a name that was deleted. */
   readonly #seeking = new NameIndex<Consumer>();
 
   constructor(context: Context, store: Store, topics: OpenTopics) {
@@ -28,7 +28,7 @@ export class Consumers {
       for (const name of this.#topics.matching(topics.match)) {
         consumer.assign(this.#topics.openPastLimit(name).topic, from);
       }
-      this.#seeking.add(topics.match, consumer);
+      this.#seeking.addPattern(topics.match, consumer);
     }
     consumer.start(named.map(({ topic }) => topic), from);
     if (consumer.grouped) this.#store.saveGroup(consumer);
@@ -55,7 +55,8 @@ export class Consumers {
   }
 
   topicOpened(topic: Topic): void {
-    for (const consumer of this.#seeking.matching(topic.name)) {
+    for (const consumer of new Set(this.#seeking.patternsFor(topic.name))) {
+      if (!selects(consumer.topics, topic.name)) continue;
       consumer.assign(topic, "latest")?.catch((error) => consumer.end({ error }));
     }
   }
@@ -67,7 +68,7 @@ export class Consumers {
       const { topics } = consumer;
       if ("match" in topics) continue;
       if (topics.length > 1) {
-        this.#seeking.add(handle.topic.name, consumer);
+        this.#seeking.addPattern(handle.topic.name, consumer);
       } else {
         consumer.end();
         if (consumer.grouped) groups.push(consumer.name);

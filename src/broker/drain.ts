@@ -1,3 +1,4 @@
+import { throwIfAborted } from "../base/abort.ts";
 import { nextTurn, RESOLVED } from "../base/pace.ts";
 import { select } from "../channel/select.ts";
 import { Barrier } from "../delivery/barrier.ts";
@@ -34,7 +35,7 @@ export class Drain implements Wait {
     context.countDrains(1);
     try {
       for (const consumer of context.consumers) consumer.endLingering();
-      this.#signal?.throwIfAborted();
+      throwIfAborted(this.#signal);
       if (ends) await select({ known: ends.known }, options);
       else await RESOLVED; // A loop that starts in this very step is to be waited for.
       let clear = false;

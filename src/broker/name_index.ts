@@ -1,59 +1,52 @@
-/** One dot-separated part of a name. */
-class Node<T> {
-  children: Map<string, Node<T>> | undefined;
-  /** What is filed under the name that ends here. */
-  values: Set<T> | undefined;
+// Finds the topics that a pattern matches, and the patterns that match a topic, without trying all.
+//
+// A match has the same text wherever the pattern has no wildcard. So both are filed under keys that
+// are one dot-separated part and its position, and only what shares a key has to be tried.
+
+import { itemsOf, sizeOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
+import { isWildcard } from "./selector.ts";
+
+/** The key that every name has, for the patterns that are all wildcards. */
+const ANY = "";
+
+function keysOf(name: string): string[] {
+  const keys = name.split(".").flatMap((part, i) => isWildcard(part) ? [] : `${i}.${part}`);
+  return [...keys, ANY];
 }
 
-/**
- * Values filed under dot-separated names, in a tree of their parts. Either the filed names are
- * patterns and a topic is looked up, or they are topics and a pattern is looked up.
- */
-export class NameIndex<T> {
-  readonly #root = new Node<T>();
+/** What it finds are candidates: all that match, and perhaps some that do not. */
+export class NameIndex<T extends object> {
+  readonly #byKey = new Map<string, SmallSet<T>>();
 
-  add(name: string, value: T): void {
-    let node = this.#root;
-    for (const part of name.split(".")) {
-      node.children ??= new Map();
-      if (!node.children.has(part)) node.children.set(part, new Node());
-      node = node.children.get(part)!;
-    }
-    node.values ??= new Set();
-    node.values.add(value);
+  addTopic(name: string, value: T): void {
+    for (const key of keysOf(name)) this.#add(key, value);
+  }
+
+  topicsFor(pattern: string): T[] {
+    return itemsOf(this.#byKey.get(this.#rarestKey(pattern)));
+  }
+
+  addPattern(pattern: string, value: T): void {
+    this.#add(this.#rarestKey(pattern), value);
+  }
+
+  patternsFor(name: string): T[] {
+    return keysOf(name).flatMap((key) => itemsOf(this.#byKey.get(key)));
   }
 
   delete(name: string, value: T): void {
-    remove(this.#root, name.split("."), value);
+    for (const key of keysOf(name)) {
+      const rest = withoutItem(this.#byKey.get(key), value);
+      if (rest === undefined) this.#byKey.delete(key);
+    }
   }
 
-  matching(name: string): T[] {
-    const parts = name.split(".");
-    const found: T[] = [];
-    const visit = (node: Node<T> | undefined, depth: number, rest: boolean): void => {
-      if (node === undefined) return;
-      if (rest || depth === parts.length) node.values?.forEach((value) => found.push(value));
-      const part = rest ? ">" : parts[depth];
-      if (part === "*" || part === ">") {
-        node.children?.forEach((child) => visit(child, depth + 1, part === ">"));
-      } else if (part !== undefined) {
-        visit(node.children?.get(part), depth + 1, false);
-        visit(node.children?.get("*"), depth + 1, false);
-        visit(node.children?.get(">"), parts.length, false);
-      }
-    };
-    visit(this.#root, 0, false);
-    return found;
+  #add(key: string, value: T): void {
+    this.#byKey.set(key, withItem(this.#byKey.get(key), value));
   }
-}
 
-/** Returns whether that leaves nothing at or below `node`. */
-function remove<T>(node: Node<T>, [part, ...rest]: string[], value: T): boolean {
-  if (part === undefined) {
-    node.values?.delete(value);
-  } else {
-    const child = node.children?.get(part);
-    if (child && remove(child, rest, value)) node.children!.delete(part);
+  #rarestKey(pattern: string): string {
+    const count = (key: string) => key === ANY ? Infinity : sizeOf(this.#byKey.get(key));
+    return keysOf(pattern).reduce((rarest, key) => count(key) < count(rarest) ? key : rarest);
   }
-  return !node.values?.size && !node.children?.size;
 }

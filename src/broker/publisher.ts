@@ -1,4 +1,4 @@
-import { onAbort } from "../base/abort.ts";
+import { onAbort, throwIfAborted } from "../base/abort.ts";
 import { BOOLEAN, cannot, check, checkOptions, type Rules, SIGNAL } from "../base/check.ts";
 import { pace, paced } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
@@ -46,7 +46,7 @@ export class Publisher {
         checkOptions(options, OPTIONS, ACTION, name);
         headers = copyHeaders(name, options.headers);
         appendOptions = { wait: options.wait, signal: options.signal };
-        options.signal?.throwIfAborted();
+        throwIfAborted(options.signal);
       }
       const handle = this.#handle(name);
       const entry = createEntry(handle, payload, options?.key, headers);

@@ -33,9 +33,8 @@ export function labelOf(selector: Selector): string {
   return "match" in selector ? selector.match : selector.join(",");
 }
 
-/** What every name that a pattern matches starts with. */
-export function prefixOf(pattern: string): string {
-  return pattern.split(/[*>]/)[0]!;
+export function isWildcard(part: string): boolean {
+  return part === "*" || part === ">";
 }
 
 export function selects(selector: Selector, name: string): boolean {
@@ -44,5 +43,5 @@ export function selects(selector: Selector, name: string): boolean {
   const parts = name.split(".");
   const open = pattern.at(-1) === ">";
   return (open ? parts.length >= pattern.length : parts.length === pattern.length) &&
-    pattern.every((part, i) => part === "*" || part === ">" || part === parts[i]);
+    pattern.every((part, i) => isWildcard(part) || part === parts[i]);
 }

@@ -5,7 +5,7 @@ import type { BrokerStats, TopicStats } from "./types.ts";
 /** Opens the stored topics, as far as `maxTopics` allows, since only an open one has figures. */
 export async function collectStats({ store, topics, context }: Parts): Promise<BrokerStats> {
   if (store.shared) await store.shared.refresh();
-  for (const name of store.topicNames("")) {
+  for (const name of store.topicNames(">")) {
     if (!topics.full && !topics.find(name)) topics.open([topics.get(name, "read stats")]);
   }
   const [deadLetters, ...described] = await Promise.all([

@@ -6,7 +6,7 @@ import { changesOf } from "../storage/config.ts";
 import type { Store, Topic } from "../storage/engine.ts";
 import { NameIndex } from "./name_index.ts";
 import { defaultsOf, type Settings, settingsOf } from "./options.ts";
-import { prefixOf, selects } from "./selector.ts";
+import { selects } from "./selector.ts";
 import type { BrokerOptions, TopicOptions } from "./types.ts";
 
 /** What the broker keeps about a topic. Only `OpenTopics` changes it. */
@@ -34,8 +34,8 @@ export class OpenTopics {
   readonly #defaults: Settings;
   readonly #configured = new Map<string, Settings>();
   readonly #open = new Map<string, MutableHandle>();
-  /** The names of the open topics. Only a broker that has seen a pattern pays for it. */
-  #index: NameIndex<string> | undefined;
+  /** The open topics again. Only a broker that has seen a pattern pays for it. */
+  #index: NameIndex<TopicHandle> | undefined;
   /** Topics that might be evicted, least recently used first. */
   readonly #recent = new Queue<TopicHandle>();
   #latest: TopicHandle | undefined;
@@ -71,13 +71,11 @@ export class OpenTopics {
   matching(match: string): Set<string> {
     if (this.#index === undefined) {
       this.#index = new NameIndex();
-      for (const name of this.#open.keys()) this.#index.add(name, name);
+      for (const [name, handle] of this.#open) this.#index.addTopic(name, handle);
     }
-    const names = new Set(this.#index.matching(match));
-    for (const name of this.#store.topicNames(prefixOf(match))) {
-      if (selects({ match }, name)) names.add(name);
-    }
-    return names;
+    const open = this.#index.topicsFor(match).map(({ topic }) => topic.name);
+    const candidates = [...open, ...this.#store.topicNames(match)];
+    return new Set(candidates.filter((name) => selects({ match }, name)));
   }
 
   /** The open topic of that name, or else a draft of it. Counts as a use. */
@@ -145,7 +143,7 @@ export class OpenTopics {
     const { name } = handle.topic;
     handle.open = true;
     this.#open.set(name, handle);
-    this.#index?.add(name, name);
+    this.#index?.addTopic(name, handle);
     this.touch(handle);
     this.#onOpen(handle.topic);
   }
@@ -193,7 +191,7 @@ export class OpenTopics {
     const { name } = handle.topic;
     const assignments = assignmentsOf(handle);
     this.#open.delete(name);
-    this.#index?.delete(name, name);
+    this.#index?.delete(name, handle);
     this.#latest = undefined;
     handle.recency?.cancel();
     for (const assignment of assignments) assignment.consumer.unassign(assignment);

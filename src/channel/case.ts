@@ -1,4 +1,4 @@
-import { onAbort } from "../base/abort.ts";
+import { onAbort, throwIfAborted } from "../base/abort.ts";
 import { sharedSymbol } from "../base/copies.ts";
 import type { Cancel } from "../base/queue.ts";
 
@@ -47,7 +47,7 @@ export function waitOn<T>(
       source.wait({ resolve, reject });
       return;
     }
-    signal.throwIfAborted();
+    throwIfAborted(signal);
     const wait = source.wait({
       resolve(value): void {
         watch.cancel();

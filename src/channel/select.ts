@@ -1,6 +1,7 @@
 // Three passes, as in Go: poll the cases, wait on all of them, withdraw the losers.
 // The winner withdraws the rest synchronously, which is why exactly one takes effect.
 
+import { throwIfAborted } from "../base/abort.ts";
 import { BOOLEAN, checkOptions, isObject, type Rules, SIGNAL } from "../base/check.ts";
 import { refuseOtherVersion } from "../base/copies.ts";
 import { HAND_OVER, paced, RESOLVED } from "../base/pace.ts";
@@ -149,7 +150,7 @@ class Selection {
   }
 
   #enter(): void {
-    this.#signal?.throwIfAborted();
+    throwIfAborted(this.#signal);
     if (!this.#entering) return;
     for (const source of this.#cases) source?.check?.();
     for (const source of this.#cases) source?.enter?.();

@@ -96,7 +96,7 @@ export class Lane {
     const assignment = this.#assignment;
     let entry: Entry | undefined;
     if (!assignment.closed) {
-      entry = this.#queued.length > 0 ? this.#queued.shift() : this.#source.next();
+      entry = this.#queued.length > 0 ? this.#queued[0] : this.#source.next();
     }
     if (entry === undefined) {
       this.#state = IDLE;
@@ -106,6 +106,7 @@ export class Lane {
 
     let message: Message;
     if (batching === undefined) {
+      if (this.#queued.length > 0) this.#queued.shift();
       this.#source.cursor.delivered(entry);
       assignment.countInFlight(1);
       message = new Message(this, entry, entry, payloadOf(entry));
@@ -124,23 +125,19 @@ export class Lane {
     return message;
   }
 
-  /** Whether an entry that has failed before may go now. If not, the lane deals with it. */
+  /** Whether the first entry, which has failed before, may go now. If not, the lane deals with it. */
   #mayRetry(member: Member, entry: Entry): boolean {
     const spent = entry.spent!;
-    if (spent < member.policy.retry.maxAttempts) {
-      if (!this.#sleep(BACKING_OFF)) return true;
-      this.#putBack([entry]);
-      return false;
-    }
+    if (this.#queued.length === 0) this.#queued = [entry];
+    if (spent < member.policy.retry.maxAttempts) return !this.#sleep(BACKING_OFF);
     // It is out of attempts already: by crashes, by another member's limit, or being undecodable.
     // No user code runs between such entries, so the lane itself lets the event loop turn.
     const turn = pace();
     if (turn === undefined) {
       this.#clearDelay();
-      this.#toDeadLetters([entry], member, entry.error, spent);
+      this.#toDeadLetters(this.#queued.splice(0, 1), member, entry.error, spent);
       this.#afterLetters();
     } else {
-      this.#putBack([entry]);
       this.#state = IDLE;
       turn.then(() => this.wake());
     }
@@ -156,24 +153,20 @@ export class Lane {
    * same attempt, and one that has failed is never topped up.
    */
   #gather(member: Member, first: Entry, { size, linger }: Batching): Entry[] | undefined {
-    const { spent } = first;
-    const entries = [first].concat(this.#queued);
-    let count = 1;
-    while (count < size) {
-      let entry = count < entries.length ? entries[count] : undefined;
-      if (entry === undefined && spent === undefined) {
-        entry = this.#source.next();
-        if (entry !== undefined) entries.push(entry);
-      }
-      if (entry === undefined || entry.spent !== spent) break;
-      count++;
+    if (this.#queued.length === 0) this.#queued = [first];
+    const entries = this.#queued;
+    let last = entries[entries.length - 1]!;
+    while (entries.length < size && last.spent === undefined) {
+      const entry = this.#source.next();
+      if (entry === undefined) break;
+      entries.push(entry);
+      last = entry;
     }
-    const mayGrow = count < size && count === entries.length && spent === undefined;
-    if (mayGrow && this.#linger(member, linger, first)) {
-      this.#queued = entries;
-      return undefined;
-    }
-    this.#queued = entries.splice(count);
+    // Retries are put at the front, and reading stops at an entry that has failed before.
+    const allFresh = first.spent === undefined && last.spent === undefined;
+    if (allFresh && entries.length < size && this.#linger(member, linger, first)) return undefined;
+    const others = allFresh ? -1 : entries.findIndex(({ spent }) => spent !== first.spent);
+    this.#queued = entries.splice(others < 0 ? size : Math.min(others, size));
     return entries;
   }
 

@@ -23,6 +23,8 @@ interface Ending {
   abortWatch?: Cancel;
   failure?: Failure | undefined;
   finished?: PromiseWithResolvers<{ unread: number }>;
+  /** Whether `finished` has been settled. */
+  reported?: boolean;
 }
 
 /**
@@ -275,7 +277,9 @@ export abstract class Member {
   /** Sees whether a member that has ended has finished, and whether it can be forgotten. */
   #finish(): void {
     const { consumer, failure } = this;
-    if (this.hasFinished) {
+    const ending = this.#ending!;
+    if (this.hasFinished && !ending.reported) {
+      ending.reported = true;
       if (failure) this.#outcome.reject(failure.error);
       else this.#outcome.resolve({ unread: consumer.grouped ? 0 : consumer.lag - this.inFlight });
     }

@@ -4,7 +4,7 @@
 // own. So nothing is allocated to send or to wait, and each lane has exactly one slot, which bounds
 // the channel and means that a send never waits.
 //
-// Invariant: members wait only while there is no lane.
+// Invariant: members wait only while there is no lane, except in the midst of `#handOver`.
 
 import type { Lane } from "./lane.ts";
 import type { Member } from "./member.ts";
@@ -14,6 +14,7 @@ export class ReadyChannel {
   #lastLane: Lane | undefined;
   #firstMember: Member | undefined;
   #lastMember: Member | undefined;
+  #handingOver = false;
 
   get empty(): boolean {
     return this.#firstLane === undefined;
@@ -24,17 +25,23 @@ export class ReadyChannel {
     return this.#firstLane === undefined && this.#firstMember === undefined;
   }
 
-  /** Gives `lane` to the member that has waited longest, or queues it. */
+  /** Queues `lane`, and gives it to the member that has waited longest, if there is one. */
   send(lane: Lane): void {
-    const member = this.#firstMember;
-    if (member !== undefined) {
-      this.cancel(member);
-      member.receive(lane);
-      return;
-    }
     if (this.#lastLane === undefined) this.#firstLane = lane;
     else this.#lastLane.nextReady = lane;
     this.#lastLane = lane;
+    if (this.#firstMember !== undefined && !this.#handingOver) this.#handOver();
+  }
+
+  /** A member may take its message at once, and so send another lane. This loops, not recurses. */
+  #handOver(): void {
+    this.#handingOver = true;
+    while (this.#firstLane !== undefined && this.#firstMember !== undefined) {
+      const member = this.#firstMember;
+      this.cancel(member);
+      member.receive(this.tryReceive()!);
+    }
+    this.#handingOver = false;
   }
 
   tryReceive(): Lane | undefined {

@@ -1,6 +1,7 @@
 // The objects that `subscribe` returns. They check arguments and make promises; the state is the
 // member's.
 
+import { throwIfAborted } from "../base/abort.ts";
 import { cannot, checkOptions, DELAY, ONLY_SIGNAL, type Rules } from "../base/check.ts";
 import { HAND_OVER, pace, RESOLVED } from "../base/pace.ts";
 import { integer } from "../base/rules.ts";
@@ -50,7 +51,7 @@ export class SubscriptionHandle implements Public.SubscriptionHandle {
 
   async drain(options?: WaitOptions): Promise<void> {
     checkOptions(options, ONLY_SIGNAL, "drain", this.name);
-    options?.signal?.throwIfAborted();
+    throwIfAborted(options?.signal);
     const member = this.#member;
     await drainBacklog(member, "A drain is", options?.signal);
     if (member.failure) throw member.failure.error;
@@ -79,7 +80,7 @@ export class Subscription extends SubscriptionHandle implements Public.Subscript
     const member = this.#member;
     try {
       checkOptions(options, ONLY_SIGNAL, "read", this.name);
-      options?.signal?.throwIfAborted();
+      throwIfAborted(options?.signal);
       member.check();
     } catch (error) {
       return Promise.reject(error);

@@ -124,6 +124,7 @@ export abstract class LocalPartition implements QueuedPartition {
     this.topic.countPublished(count);
     if (this.#skippers !== undefined) this.#skipOverflow(this.#skippers);
     if (this.#start < this.#floor) this.#trim();
+    if (this.#roomWait !== undefined) this.#endRoomWait();
     if (this.#awaited) this.wake();
   }
 
@@ -132,9 +133,12 @@ export abstract class LocalPartition implements QueuedPartition {
     return this.queue.size > 0 || this.#roomWait !== undefined;
   }
 
-  /** If it is over half full, resolves once it no longer is, or on the event loop's next turn. */
+  /**
+   * If it is over half full, resolves once it no longer is, or on the event loop's next turn. It
+   * does so at once when another publisher turns up, who would otherwise get all the room.
+   */
   awaitRoom(): Promise<void> | undefined {
-    if (this.#halfEmpty()) return undefined;
+    if (this.queue.size > 0 || this.#halfEmpty()) return undefined;
     if (this.#roomWait === undefined) {
       this.#roomWait = Promise.withResolvers();
       this.topic.host.nextTurn().then(() => this.#endRoomWait());

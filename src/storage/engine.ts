@@ -36,8 +36,8 @@ export interface Store {
   readonly shared?: SharedStorage;
   /** Returns a handle on a topic. Nothing is stored until it is used. */
   topic(name: string, stated: StatedConfig): Topic;
-  /** The stored topics, open or not. It may leave out those that do not start with `prefix`. */
-  topicNames(prefix: string): Iterable<string>;
+  /** The stored topics, open or not. It may leave out those that `pattern` does not match. */
+  topicNames(pattern: string): Iterable<string>;
   /** The stored groups that this broker has to hold messages for, before anyone joins them. */
   groups(): Iterable<GroupSpec>;
   /** Stores a group that has just subscribed to its topics. */

@@ -163,3 +163,13 @@ test("a loop that stops in the middle of a backlog has freed exactly what it rea
   const { held, subscriptions: [{ acknowledged, lag, inFlight }] } = await topicStats(broker);
   assertEquals([held, acknowledged, lag, inFlight], [18, 9, 18, 1]);
 });
+
+test("publishAll gets its share of a full topic beside another publisher", "memory", async (t) => {
+  const broker = t.open({ defaults: { capacity: 8 } });
+  const { seen } = record(broker, "t", {}, () => broker.publish("elsewhere", 0));
+  const all = broker.publishAll("t", Array(200).fill("all"));
+  for (const _ of range(1000)) await broker.publish("t", "rival");
+  await all;
+  await broker.drain();
+  assertEquals(seen.at(-1), "rival");
+});

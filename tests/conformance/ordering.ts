@@ -1,3 +1,4 @@
+import { select } from "@sluice/broker";
 import { assert, assertEquals, assertThrows } from "@std/assert";
 import { range } from "../support/data.ts";
 import { never, track, until } from "../support/waiting.ts";
@@ -105,3 +106,16 @@ test("what a group settled beyond its position does not come again", "owner", as
   await broker.drain();
   assertEquals(second.seen, ["a1", "a2"]);
 });
+
+test(
+  "thousands of members that wait in select each get a key, oldest first",
+  "owner",
+  async (t) => {
+    const broker = t.open();
+    const picks = range(5000).map(() => {
+      return select({ member: broker.subscribe("t", { group: "g", order: "key" }) });
+    });
+    await broker.publishAll("t", range(5000), { key: String });
+    assertEquals((await Promise.all(picks)).map(({ value }) => value.payload), range(5000));
+  },
+);

@@ -37,13 +37,19 @@ export class SqliteStore implements Store {
     return this.db.read(() => new SqliteTopic(this, name, stated));
   }
 
-  topicNames(prefix: string): string[] {
+  topicNames(pattern: string): string[] {
     const { db } = this;
-    // No byte of UTF-8 is FF, and the names that are stored as bytes sort after all text.
-    const sql = `SELECT name FROM topics WHERE name >= ? AND name < ? || CAST(x'ff' AS TEXT)
+    const parts = pattern.toWellFormed().split(".");
+    const prefix = parts.join(".").split(/[*>]/)[0]!;
+    const glob = parts
+      .map((part) => part === "*" || part === ">" ? "*" : part.replace(/[*?[]/g, "[$&]"))
+      .join(".");
+    // The range lets SQLite use its index. No byte of UTF-8 is FF, and the names that are stored as
+    // bytes sort after all text.
+    const sql = `SELECT name FROM topics
+      WHERE name >= ? AND name < ? || CAST(x'ff' AS TEXT) AND name GLOB ?
       UNION ALL SELECT name FROM topics WHERE name >= x''`;
-    const text = prefix.toWellFormed();
-    const rows = db.read(() => db.all<{ name: Exact }>(sql, text, text));
+    const rows = db.read(() => db.all<{ name: Exact }>(sql, prefix, prefix, glob));
     return rows.map(({ name }) => fromExact(name));
   }
 
