@@ -42,11 +42,10 @@ export function waitOn<T>(
   source: Pick<Case<T>, "wait">,
   signal: AbortSignal | undefined,
 ): Promise<T> {
+  if (signal === undefined) {
+    return new Promise((resolve, reject) => source.wait({ resolve, reject }));
+  }
   return new Promise((resolve, reject) => {
-    if (signal === undefined) {
-      source.wait({ resolve, reject });
-      return;
-    }
     throwIfAborted(signal);
     const wait = source.wait({
       resolve(value): void {

@@ -27,6 +27,7 @@ export class MemoryTopic extends LocalTopic {
 class MemoryPartition extends LocalPartition {
   /** The entries from `start` to `end`. */
   readonly #entries = new Ring<Entry>();
+  #compacting: Promise<void> | undefined;
 
   get staged(): number {
     return 0;
@@ -34,6 +35,16 @@ class MemoryPartition extends LocalPartition {
 
   at(offset: number): Entry {
     return this.#entries.at(offset - this.start);
+  }
+
+  compactSoon(): void {
+    this.#compacting ??= this.#compactNextTurn();
+  }
+
+  async #compactNextTurn(): Promise<void> {
+    await this.topic.host.nextTurn();
+    this.#compacting = undefined;
+    this.compact();
   }
 
   protected write(entry: Entry, _options: AppendOptions, pending?: PendingPublish): undefined {
@@ -57,21 +68,12 @@ class MemoryPartition extends LocalPartition {
 }
 
 class MemoryCursor extends LocalCursor<MemoryPartition> {
-  #releasePlanned = false;
-
   protected read(offset: number): Entry {
     return this.log.at(offset);
   }
 
-  /** A quick reader catches up after every message, so it releases once a turn instead. */
+  /** A quick reader catches up after every message, so the log is freed once a turn instead. */
   protected override caughtUp(): void {
-    if (!this.#releasePlanned) this.#planRelease();
-  }
-
-  async #planRelease(): Promise<void> {
-    this.#releasePlanned = true;
-    await this.log.topic.host.nextTurn();
-    this.#releasePlanned = false;
-    this.release();
+    this.log.compactSoon();
   }
 }
