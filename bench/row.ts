@@ -134,6 +134,8 @@ export function nextTurn(): Promise<void> {
 /** Bytes of heap in use after a collection. */
 export async function heap(): Promise<number> {
   await new Promise((resolve) => setTimeout(resolve));
+  // A timer can come first, while loops that let the event loop turn have yet to become idle.
+  for (let turns = 0; turns < 10; turns++) await nextTurn();
   (globalThis as unknown as { gc(): void }).gc();
   return Deno.memoryUsage().heapUsed;
 }
