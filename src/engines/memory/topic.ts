@@ -27,7 +27,9 @@ export class MemoryTopic extends LocalTopic {
 class MemoryPartition extends LocalPartition {
   /** The entries from `start` to `end`. */
   readonly #entries = new Ring<Entry>();
-  #compacting: Promise<void> | undefined;
+  /** The turn before which a cursor last caught up. */
+  #turn: Promise<unknown> | undefined;
+  #compacting = false;
 
   get staged(): number {
     return 0;
@@ -37,14 +39,24 @@ class MemoryPartition extends LocalPartition {
     return this.#entries.at(offset - this.start);
   }
 
-  compactSoon(): void {
-    this.#compacting ??= this.#compactNextTurn();
+  /**
+   * A cursor has caught up. A quick reader does so after every message, so only the first time in a
+   * turn of the event loop is the log freed at once, and the rest share one compaction after it.
+   */
+  caughtUp(cursor: LocalCursor): void {
+    if (this.#compacting) return;
+    const turn = this.topic.host.nextTurn();
+    if (turn === this.#turn) return this.#compactAfter(turn);
+    this.#turn = turn;
+    cursor.release();
   }
 
-  async #compactNextTurn(): Promise<void> {
-    await this.topic.host.nextTurn();
-    this.#compacting = undefined;
-    this.compact();
+  #compactAfter(turn: Promise<unknown>): void {
+    this.#compacting = true;
+    turn.then(() => {
+      this.#compacting = false;
+      this.compact();
+    });
   }
 
   protected write(entry: Entry, _options: AppendOptions, pending?: PendingPublish): undefined {
@@ -72,8 +84,7 @@ class MemoryCursor extends LocalCursor<MemoryPartition> {
     return this.log.at(offset);
   }
 
-  /** A quick reader catches up after every message, so the log is freed once a turn instead. */
   protected override caughtUp(): void {
-    this.log.compactSoon();
+    this.log.caughtUp(this);
   }
 }
