@@ -13,11 +13,6 @@ export class Consumer {
   origins;
   skipped = 0;
   mayBeRedriven = false;
-  /**
-   * Messages that a later one has passed, with the complaint. The only excuse is a last attempt
-   * that timed out, in one jump of the clock, before its reader got to see it.
-   */
-  #overtaken = new Map();
 
   constructor(name, topics, options) {
     Object.assign(this, { name, topics, options });
@@ -34,16 +29,7 @@ export class Consumer {
   delivered(messages, closed) {
     const lane = this.#lane(messages[0]);
     const inBatch = new Set(messages.map(({ payload }) => payload));
-    for (const message of messages) {
-      const { topic, partition, offset, payload, attempt } = message;
-      if (this.#overtaken.has(payload)) {
-        const last = attempt === this.options.retry.maxAttempts;
-        assert(
-          last && message.signal.reason?.name === "TimeoutError",
-          this.#overtaken.get(payload),
-        );
-        this.#overtaken.delete(payload);
-      }
+    for (const { topic, partition, offset, payload, attempt } of messages) {
       const about = `${this.name} got ${payload}, attempt ${attempt}`;
       if (!this.messages.has(payload)) this.messages.set(payload, { attempts: 0, notBefore: 0 });
       const state = this.messages.get(payload);
@@ -61,10 +47,7 @@ export class Consumer {
         assert(closed || Date.now() >= state.notBefore, `${about} before its delay was over`);
         assert(lane.open.has(payload) || payload > lane.last, `${about} out of order`);
         for (const other of lane.open) {
-          if (other > payload || inBatch.has(other)) continue;
-          const complaint = `${about} before ${other} was settled`;
-          assert(!this.messages.get(other).inHand, complaint);
-          this.#overtaken.set(other, complaint);
+          assert(other > payload || inBatch.has(other), `${about} before ${other} was settled`);
         }
         lane.open.add(payload);
         lane.last = Math.max(lane.last, payload);
@@ -72,11 +55,6 @@ export class Consumer {
       Object.assign(state, { attempts: attempt, inHand: true, fate: undefined });
       state.place = `${topic}/${partition}/${offset}`;
     }
-  }
-
-  /** Every reader has seen all that it was given. */
-  atRest() {
-    assertEquals([...this.#overtaken.values()], []);
   }
 
   /** `how` is "ack", "fail", "dead" or "withdrawn". */

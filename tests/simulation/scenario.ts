@@ -135,7 +135,17 @@ class World {
     }
     this.restedAt = Date.now();
     if (this.#failures.length > 0) throw this.#failures[0];
-    for (const consumer of this.consumers) consumer.atRest();
+  }
+
+  /**
+   * In steps shorter than the ack timeout. One jump could hand a message to a `select` and time it
+   * out before the caller had resumed, which real timers never do, as promises run between them.
+   */
+  async #passTime(ms) {
+    for (let left = ms; left > 0; left -= 30) {
+      await this.#settle();
+      this.time.tick(Math.min(left, 30));
+    }
   }
 
   #live() {
@@ -264,7 +274,7 @@ class World {
     else if (roll < 30) this.#burst();
     else if (roll < 65) random.pick([...this.hands])?.(this.move());
     else if (roll < 69) await this.#withdraw(random.pick(this.publishes.slice(-5))?.stop);
-    else if (roll < 78) await this.#settle(), this.time.tick(random.pick([5, 30, 60]));
+    else if (roll < 78) await this.#passTime(random.pick([5, 30, 60]));
     else if (roll < 84 || !consumer) this.#live().length < 4 && await this.#found();
     else if (roll < 89) consumer.options.group && this.#join(consumer);
     else if (roll < 93) await this.#settle(), random.pick([...consumer.members])?.leave();
