@@ -90,8 +90,12 @@ export class Shutdown {
     for (const [consumer, label] of labels) {
       consumer.endSleeps();
       if (consumer.hasMembers) continue;
-      for (const assignment of consumer.assignments) assignment.close();
-      if (!consumer.grouped || !store.durable) losses.push([label, consumer.lag]);
+      for (const assignment of consumer.assignments) {
+        assignment.close();
+        if (consumer.grouped && store.durable) continue;
+        // A redriven letter that has just failed again is not lost: the store still has it.
+        losses.push([label, assignment.lag - (assignment.redrives?.unsettled ?? 0)]);
+      }
     }
     this.#abandoned = context.monitor.abandoned(losses);
     return messages;

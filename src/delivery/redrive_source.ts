@@ -36,8 +36,12 @@ export class RedriveSource implements Source, Progress {
     return this.#added;
   }
 
+  get unsettled(): number {
+    return this.#waiting.size + (this.#taken ? 1 : 0);
+  }
+
   get settledUpTo(): number {
-    return this.#added - this.#waiting.size - (this.#taken ? 1 : 0);
+    return this.#added - this.unsettled;
   }
 
   add(letter: Letter): void {

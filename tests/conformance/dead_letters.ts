@@ -188,3 +188,18 @@ test("letters that handlers give after an unsubscribe are all stored", async (t)
   await broker.drain();
   assertEquals((await listed(broker)).sort(), range(4));
 });
+
+test("a redriven letter that fails again just before close is not abandoned", async (t) => {
+  const broker = t.open({ deadLetters: { capacity: 1, overflow: "drop-oldest" } });
+  const read = (topic) => broker.subscribe(topic, { ack: "manual" })[Symbol.asyncIterator]();
+  const [redriven, other] = [read("a"), read("b")];
+  await broker.publish("a", 1);
+  await broker.publish("b", 2);
+  (await redriven.next()).value.deadLetter();
+  await until(async () => await broker.deadLetters.redrive() === 1);
+  const [again, fresh] = [(await redriven.next()).value, (await other.next()).value];
+  // The store is full, so the second letter is still behind the first when the broker closes.
+  fresh.deadLetter();
+  again.deadLetter();
+  assertEquals((await broker.close({ timeout: 0 })).abandoned, 1);
+});
