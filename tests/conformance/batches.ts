@@ -142,3 +142,14 @@ test("a new member does not inherit the linger of one that has left", "owner", a
   await t.quiet();
   assertEquals(got, [["gathered"]]);
 });
+
+test("of a batch that was given back, a retry stays ahead of the rest", "owner", async (t) => {
+  const broker = t.open();
+  const first = broker.subscribe("t", { group: "g" });
+  await broker.publishAll("t", range(3));
+  for await (const _ of first.batches({ size: 3 })) break;
+  const second = broker.subscribe("t", { group: "g", retry: AT_ONCE });
+  (await second.receive()).nack();
+  const { payload, attempt } = await second.receive();
+  assertEquals([payload, attempt], [0, 3]);
+});
