@@ -39,7 +39,8 @@ function onNextTurn(callback: () => void): void {
     };
     port2.postMessage(0);
   } else {
-    // This is Jest's jsdom. While its `setTimeout` has only ever been fake, there is no turn to be had.
+    // This is Jest's jsdom, whose real `setTimeout` has no name for `isFake` to go by. While that has
+    // only ever been fake, the event loop cannot be reached, and a microtask has to do.
     const real = [setTimeout, globalThis.setTimeout].find((timer) => !("clock" in timer));
     if (real) real(callback);
     else RESOLVED.then(callback);
@@ -49,7 +50,7 @@ function onNextTurn(callback: () => void): void {
 let turn: Promise<boolean> | undefined;
 let sliceStart: number | undefined;
 /** Whether this slice is used up. */
-let spent = false;
+let usedUp = false;
 /** Whether the slice before this one was used up. */
 let flooded = false;
 let lastReading = 0;
@@ -61,10 +62,10 @@ let countdown = 0;
 export function nextTurn(): Promise<boolean> {
   return turn ??= new Promise((resolve) => {
     onNextTurn(() => {
-      resolve(spent);
+      resolve(usedUp);
       turn = sliceStart = undefined;
-      flooded = spent;
-      spent = false;
+      flooded = usedUp;
+      usedUp = false;
       countdown = stride = 0;
     });
   });
@@ -77,14 +78,14 @@ export function pace(weight = 1): Promise<unknown> | undefined {
 }
 
 function readClock(): Promise<unknown> | undefined {
-  if (spent) return turn;
+  if (usedUp) return turn;
   const now = Date.now();
   if (sliceStart === undefined) {
     sliceStart = now;
     stride = 1;
     nextTurn();
   } else if (Math.abs(now - sliceStart) >= SLICE_MS) {
-    spent = true;
+    usedUp = true;
     stride = 0;
     return turn;
   } else {

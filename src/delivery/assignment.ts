@@ -173,7 +173,9 @@ export class Assignment implements Subscriber {
     }
     if (members.length === 0) return "the group has no members: join it, or call deleteGroup";
     const busy = members.find((member) => member.busy);
-    if (busy || this.#inFlight > 0) return (busy ?? members[0]!).diagnose();
+    if (busy) return busy.diagnose();
+    // Every member that is not busy says the same: a message is not acknowledged.
+    if (this.#inFlight > 0) return members[0]!.diagnose();
     if (sleeping) return "it is retrying a message that fails";
     if (members.some((member) => member.attended)) return "it is waiting for the engine";
     return "nobody reads it";

@@ -89,7 +89,7 @@ export class Context {
     this.deadLetters.close();
   }
 
-  /** Closing has ended all members but those in memory that no one reads yet. Now a loop may. */
+  /** Lets a loop start on a subscription that closing has left readable, as it does in memory. */
   liftHalt(): void {
     this.#halted = false;
   }

@@ -92,7 +92,8 @@ export class KeySorter extends PartitionReader {
   #take(source: KeySource): Entry | undefined {
     const sorted = source.peek();
     if (sorted === undefined) {
-      this.#retire(source); // All that waited there was skipped.
+      // All that waited there was skipped, or a loop is asking the lane that it has just emptied.
+      this.#retire(source);
       return undefined;
     }
     const entry = sorted.entry ?? this.cursor.reread(sorted.offset);

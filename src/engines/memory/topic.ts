@@ -27,7 +27,7 @@ export class MemoryTopic extends LocalTopic {
 class MemoryPartition extends LocalPartition {
   /** The entries from `start` to `end`. */
   readonly #entries = new Ring<Entry>();
-  /** The turn before which a cursor last caught up. */
+  /** What `nextTurn` returned when a cursor last caught up. It is the same promise all turn. */
   #turn: Promise<unknown> | undefined;
   #compacting = false;
 
