@@ -13,7 +13,7 @@ const MAX_STRIDE = 28;
  * What handing a value to user code counts for, where other operations count for 1. If that code
  * suddenly blocks, a timer waits for `MAX_STRIDE / HAND_OVER` values, and perhaps for one more.
  */
-export const HAND_OVER = 4;
+const HAND_OVER = 4;
 
 /** `RESOLVED.then(f)` queues a microtask at a third of the cost of `queueMicrotask`. */
 export const RESOLVED: Promise<void> = Promise.resolve();
@@ -72,8 +72,13 @@ export function nextTurn(): Promise<boolean> {
 }
 
 /** Counts one operation, and returns the turn to wait for if the slice is used up. */
-export function pace(weight = 1): Promise<unknown> | undefined {
-  countdown -= weight;
+export function pace(): Promise<unknown> | undefined {
+  return --countdown > 0 ? undefined : readClock();
+}
+
+/** The same for handing a value to user code. */
+export function paceHandOver(): Promise<unknown> | undefined {
+  countdown -= HAND_OVER;
   return countdown > 0 ? undefined : readClock();
 }
 
@@ -97,8 +102,8 @@ function readClock(): Promise<unknown> | undefined {
 }
 
 /** Counts one operation, and holds back its outcome for a turn if the slice is used up. */
-export function paced<T>(outcome: Promise<T>, weight = 1): Promise<T> {
-  const turn = pace(weight);
+export function paced<T>(outcome: Promise<T>, count = pace): Promise<T> {
+  const turn = count();
   return turn === undefined ? outcome : outcome.finally(() => turn);
 }
 

@@ -17,6 +17,8 @@ interface MutableHandle {
   open: boolean;
   /** Its place in the order of use. A topic that was configured has none, and is never evicted. */
   recency: Place<TopicHandle> | undefined;
+  /** Its name as a selector, which all that subscribe to it alone share. */
+  selector: readonly string[] | undefined;
 }
 
 export type TopicHandle = Readonly<MutableHandle>;
@@ -89,6 +91,10 @@ export class OpenTopics {
     return handle;
   }
 
+  selectorOf(handle: MutableHandle): readonly string[] {
+    return handle.selector ??= [handle.topic.name];
+  }
+
   touch(handle: TopicHandle): void {
     const { recency } = handle;
     this.#latest = handle;
@@ -103,7 +109,13 @@ export class OpenTopics {
     const base = configured ?? this.#defaults;
     const settings = options ? settingsOf(base, options, true) : base;
     const topic = this.#store.topic(name, settings);
-    const handle: MutableHandle = { topic, settings, open: false, recency: undefined };
+    const handle: MutableHandle = {
+      topic,
+      settings,
+      open: false,
+      recency: undefined,
+      selector: undefined,
+    };
     if (!configured && !options) handle.recency = new Place(handle);
     return handle;
   }

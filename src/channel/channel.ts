@@ -1,5 +1,5 @@
 import { checkOptions, isObject, number, ONLY_SIGNAL, type Rules } from "../base/check.ts";
-import { HAND_OVER, paced, RESOLVED } from "../base/pace.ts";
+import { paced, paceHandOver, RESOLVED } from "../base/pace.ts";
 import { CASE, type Case, DONE, PENDING, type Selectable, waitOn } from "./case.ts";
 import { Chan, Send } from "./chan.ts";
 import { closedToReceiver, closedToSender } from "./errors.ts";
@@ -107,7 +107,7 @@ export class Channel<T> implements Selectable<T>, AsyncIterable<T>, Disposable, 
       const outcome = value === PENDING
         ? waitOn(this.#chan, options?.signal)
         : Promise.resolve(value);
-      return paced(outcome, HAND_OVER);
+      return paced(outcome, paceHandOver);
     } catch (error) {
       return paced(Promise.reject(error));
     }

@@ -4,7 +4,7 @@
 import { throwIfAborted } from "../base/abort.ts";
 import { BOOLEAN, checkOptions, isObject, type Rules, SIGNAL } from "../base/check.ts";
 import { refuseOtherVersion } from "../base/copies.ts";
-import { HAND_OVER, paced, RESOLVED } from "../base/pace.ts";
+import { paced, paceHandOver, RESOLVED } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { CASE, type Case, DONE, PENDING, type Selectable, type Waiter, waitOn } from "./case.ts";
@@ -78,7 +78,7 @@ export function select<Cases extends { [Key in keyof Cases]: SelectCase }>(
   } catch (error) {
     outcome = Promise.reject(error);
   }
-  return paced(outcome as Promise<SelectResult<Cases>>, HAND_OVER);
+  return paced(outcome as Promise<SelectResult<Cases>>, paceHandOver);
 }
 
 /**
@@ -169,7 +169,9 @@ class Selection {
 
   choose(): Promise<Picked> {
     const picked = this.poll();
-    return picked ? Promise.resolve(picked) : waitOn(this, this.#signal);
+    if (picked === undefined) return waitOn(this, this.#signal);
+    // Resolving with a fresh literal spares the search for its `then`.
+    return Promise.resolve({ key: picked.key, value: picked.value, done: picked.done });
   }
 
   poll(): Picked | undefined {

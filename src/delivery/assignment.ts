@@ -12,14 +12,12 @@ const NO_MISHAPS = { retried: 0, deadLettered: 0, skipped: 0 };
 
 /** One consumer's share of one topic: a reader for each partition, and the counters of `stats`. */
 export class Assignment implements Subscriber {
-  readonly consumer: Consumer;
+  declare readonly consumer: Consumer;
   readonly topic: Topic;
   #readers: SmallSet<PartitionReader>;
   #redrives: RedriveSource | undefined;
   /** Set when it closes. */
   #unreadAtClose: number | undefined;
-  /** Entries that are read and not settled. */
-  #unsettled = 0;
   #inFlight = 0;
   #acknowledged = 0;
   /** Made when first needed, since most assignments never count any of these. */
@@ -75,7 +73,8 @@ export class Assignment implements Subscriber {
 
   /** How many messages are not settled. */
   get lag(): number {
-    return this.#unsettled + this.#unread;
+    const read = this.readers.reduce((sum, { unsettled }) => sum + unsettled, 0);
+    return this.#unread + read + (this.#redrives?.unsettled ?? 0);
   }
 
   get #unread(): number {
@@ -93,11 +92,6 @@ export class Assignment implements Subscriber {
     };
   }
 
-  /** Negative for entries that are skipped or handed back after they were read. */
-  countRead(change: number): void {
-    this.#unsettled += change;
-  }
-
   countInFlight(change: number): void {
     this.#inFlight += change;
   }
@@ -105,7 +99,6 @@ export class Assignment implements Subscriber {
   /** They are no longer in flight. */
   countAcknowledged(count: number): void {
     this.#inFlight -= count;
-    this.#unsettled -= count;
     this.#acknowledged += count;
   }
 
@@ -114,7 +107,6 @@ export class Assignment implements Subscriber {
   }
 
   countDeadLettered(): void {
-    this.#unsettled--;
     this.#countMishap("deadLettered", 1);
   }
 

@@ -14,7 +14,7 @@ export type ConsumerKind = "group" | "lone" | "lone, skipping";
 
 /** A group or a lone subscription: a position in some topics, and the members that share it. */
 export class Consumer implements GroupSpec {
-  readonly context: Context;
+  declare readonly context: Context;
   readonly name: string;
   readonly topics: GroupSpec["topics"];
   readonly order: GroupSpec["order"];
@@ -70,7 +70,7 @@ export class Consumer implements GroupSpec {
 
   /** Whether `member` gets no messages for now. Every delivery asks this first. */
   isPausedFor(member: Member): boolean {
-    return this.context.halted && member.attended;
+    return this.context.halted === true && member.attended;
   }
 
   /** Whether a lane may go straight to its next message, with no one else to serve or to tell. */

@@ -1,4 +1,4 @@
-import { HAND_OVER, pace, RESOLVED } from "../base/pace.ts";
+import { paceHandOver, RESOLVED } from "../base/pace.ts";
 import { itemsOf, sizeOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
 import { type Failure, Member } from "./member.ts";
 import { Message } from "./message.ts";
@@ -26,7 +26,7 @@ export class HandlerMember extends Member {
     if (consumer.order === "key") concurrency ??= KEY_CONCURRENCY;
     await RESOLVED;
     while (this.active) {
-      const turn = pace(HAND_OVER);
+      const turn = paceHandOver();
       if (turn !== undefined) {
         await turn;
         // One that skips takes a step in every slice, or publishers would take it for stuck.
@@ -48,7 +48,7 @@ export class HandlerMember extends Member {
       const message = this.#full ? undefined : this.take(undefined);
       if (message === undefined) return calls > 0;
       this.#call(handler, message);
-      if (this.consumer.ready.empty || pace(HAND_OVER) !== undefined) break;
+      if (this.consumer.ready.empty || paceHandOver() !== undefined) break;
     }
     return true;
   }

@@ -44,6 +44,10 @@ export class KeySorter extends PartitionReader {
     return this.#unsettled.first?.value.offset ?? this.cursor.position;
   }
 
+  get unsettled(): number {
+    return this.#unsettled.size;
+  }
+
   protected get firstUntaken(): number {
     return this.#firstWaiting?.value.offset ?? this.cursor.position;
   }
@@ -134,7 +138,6 @@ export class KeySorter extends PartitionReader {
       place.value.waitsIn!.drop();
       this.#stopWaiting(place.value);
       place.cancel();
-      this.assignment.countRead(-1);
       count++;
     }
     super.skip(count, offset);

@@ -19,6 +19,8 @@ import type { Member } from "./member.ts";
 import { attemptOf, Message } from "./message.ts";
 import { backoff } from "./policy.ts";
 
+const { close } = Message;
+
 // The states of a lane.
 
 /** It waits to be woken, which its source does when there is work. */
@@ -34,7 +36,7 @@ const BACKING_OFF = 4;
 /** It waits for its dead letters to be stored. */
 const DEAD_LETTERING = 5;
 
-/** Shared by the lanes that have nothing queued. Nothing is added to it. */
+/** The queue of every lane that has nothing queued. Nothing is added to it. */
 const NO_ENTRIES: Entry[] = [];
 
 /** Where a lane gets its entries, and reports what becomes of them. */
@@ -67,6 +69,8 @@ export class Lane {
   #queued = NO_ENTRIES;
   /** Whom it last delivered to, or lingered for. */
   #member: Member | undefined;
+  /** How many entries are in flight. */
+  #inFlight = 0;
   /** How many of its dead letters are not stored yet. */
   #letters = 0;
   /** The backoff or the linger. It runs on while no timer waits for it. */
@@ -77,6 +81,11 @@ export class Lane {
   constructor(assignment: Assignment, source: Source) {
     this.#assignment = assignment;
     this.#source = source;
+  }
+
+  /** How many entries it has read and not settled. */
+  get size(): number {
+    return this.#queued.length + this.#inFlight + this.#letters;
   }
 
   // From idle to in flight.
@@ -91,13 +100,18 @@ export class Lane {
     this.#assignment.consumer.ready.send(this);
   }
 
-  /** Hands a message, or a batch, to the member that has received the lane, if one is due. */
+  /**
+   * Hands a message, or a batch, to the member that has received the lane, if one is due.
+   *
+   * Split into smaller methods, it would be inlined into its callers, where V8 has no budget left
+   * to inline the making of the message. That slows a loop by a fifth.
+   */
   deliver(member: Member, batching: Batching | undefined): Message | undefined {
     const assignment = this.#assignment;
+    const source = this.#source;
+    const queued = this.#queued;
     let entry: Entry | undefined;
-    if (!assignment.closed) {
-      entry = this.#queued.length > 0 ? this.#queued[0] : this.#source.next();
-    }
+    if (!assignment.closed) entry = queued === NO_ENTRIES ? source.next() : queued[0];
     if (entry === undefined) {
       this.#state = IDLE;
       return undefined;
@@ -106,21 +120,22 @@ export class Lane {
 
     let message: Message;
     if (batching === undefined) {
-      if (this.#queued.length > 0) this.#queued.shift();
-      this.#source.cursor.delivered(entry);
-      assignment.countInFlight(1);
       message = new Message(this, entry, entry, payloadOf(entry));
+      source.cursor.delivered(entry);
+      if (this.#queued !== NO_ENTRIES) this.#dequeue(1);
+      this.#inFlight = 1;
     } else {
       const batch = this.#gather(member, entry, batching);
       if (batch === undefined) return undefined;
-      for (const entry of batch) this.#source.cursor.delivered(entry);
-      assignment.countInFlight(batch.length);
       message = new Message(this, batch, entry, undefined);
+      for (const entry of batch) source.cursor.delivered(entry);
+      this.#inFlight = batch.length;
     }
-    if (this.#delay !== undefined) this.#clearDelay();
+    assignment.countInFlight(this.#inFlight);
     this.#state = IN_FLIGHT;
-    this.#member = member;
+    if (this.#member !== member) this.#member = member;
     const { ackTimeout } = member.policy;
+    if (this.#delay !== undefined) this.#clearDelay();
     if (ackTimeout !== undefined) this.#startAckTimer(member, message, ackTimeout);
     return message;
   }
@@ -128,14 +143,14 @@ export class Lane {
   /** Whether the first entry, which has failed before, may go now. If not, the lane deals with it. */
   #mayRetry(member: Member, entry: Entry): boolean {
     const spent = entry.spent!;
-    if (this.#queued.length === 0) this.#queued = [entry];
+    if (this.#queued === NO_ENTRIES) this.#queued = [entry];
     if (spent < member.policy.retry.maxAttempts) return !this.#sleep(BACKING_OFF);
     // It is out of attempts already: by crashes, by another member's limit, or being undecodable.
     // No user code runs between such entries, so the lane itself lets the event loop turn.
     const turn = pace();
     if (turn === undefined) {
       this.#clearDelay();
-      this.#toDeadLetters(this.#queued.splice(0, 1), member, entry.error, spent);
+      this.#toDeadLetters(this.#dequeue(1), member, entry.error, spent);
       this.#afterLetters();
     } else {
       this.#state = IDLE;
@@ -145,7 +160,14 @@ export class Lane {
   }
 
   #putBack(entries: readonly Entry[]): void {
-    this.#queued = entries.concat(this.#queued);
+    if (entries.length > 0) this.#queued = entries.concat(this.#queued);
+  }
+
+  /** Takes out the first `count` entries, or all there are. */
+  #dequeue(count: number): Entry[] {
+    const entries = this.#queued;
+    this.#queued = count < entries.length ? entries.splice(count) : NO_ENTRIES;
+    return entries;
   }
 
   /**
@@ -153,7 +175,7 @@ export class Lane {
    * same attempt, and one that has failed is never topped up.
    */
   #gather(member: Member, first: Entry, { size, linger }: Batching): Entry[] | undefined {
-    if (this.#queued.length === 0) this.#queued = [first];
+    if (this.#queued === NO_ENTRIES) this.#queued = [first];
     const entries = this.#queued;
     let last = entries[entries.length - 1]!;
     while (entries.length < size && last.spent === undefined) {
@@ -166,8 +188,7 @@ export class Lane {
     const allFresh = first.spent === undefined && last.spent === undefined;
     if (allFresh && entries.length < size && this.#linger(member, linger, first)) return undefined;
     const others = allFresh ? -1 : entries.findIndex(({ spent }) => spent !== first.spent);
-    this.#queued = entries.splice(others < 0 ? size : Math.min(others, size));
-    return entries;
+    return this.#dequeue(others < 0 ? size : Math.min(others, size));
   }
 
   /** Returns whether the lane waits for a fuller batch. */
@@ -199,16 +220,13 @@ export class Lane {
   }
 
   #settle(message: Message): void {
+    const delivered = close(message);
+    const { cursor } = this.#source;
+    if (!Array.isArray(delivered)) cursor.settled(delivered);
+    else for (let i = 0; i < delivered.length; i++) cursor.settled(delivered[i]!);
+    this.#assignment.countAcknowledged(this.#inFlight);
+    this.#inFlight = 0;
     if (this.#timer !== undefined) this.cancelTimer();
-    const delivered = Message.close(message);
-    let size = 1;
-    if (Array.isArray(delivered)) {
-      size = delivered.length;
-      for (let i = 0; i < size; i++) this.#source.cursor.settled(delivered[i]!);
-    } else {
-      this.#source.cursor.settled(delivered);
-    }
-    this.#assignment.countAcknowledged(size);
   }
 
   /** Retries after `delay` or the backoff, or makes dead letters if no attempt is left. */
@@ -254,6 +272,7 @@ export class Lane {
 
   /** An entry has been taken out of the batch, which stays in flight. */
   deadLetterOne(entry: Entry, error: unknown): void {
+    this.#inFlight--;
     this.#assignment.countInFlight(-1);
     this.#toDeadLetters([entry], this.#member!, error, attemptOf(entry));
   }
@@ -261,8 +280,9 @@ export class Lane {
   /** Closes a message that is not acknowledged. A batch that was emptied has no attempt left. */
   #close(message: Message): { entries: readonly Entry[]; attempt: number } {
     const entries = Message.entriesOf(message);
-    Message.close(message);
+    close(message);
     this.cancelTimer();
+    this.#inFlight = 0;
     this.#assignment.countInFlight(-entries.length);
     return { entries, attempt: entries[0] ? attemptOf(entries[0]) : Infinity };
   }
@@ -322,12 +342,11 @@ export class Lane {
   }
 
   #commit(): void {
-    const backlog = this.#queued;
-    this.#source.commit(backlog.length > 0 ? backlog[0] : undefined);
+    this.#source.commit(this.#queued === NO_ENTRIES ? undefined : this.#queued[0]);
   }
 
   #schedule(): void {
-    if (this.#assignment.closed || (this.#queued.length === 0 && !this.#source.pending())) {
+    if (this.#assignment.closed || (this.#queued === NO_ENTRIES && !this.#source.pending())) {
       this.#state = IDLE;
     } else if (this.#delay === undefined || !this.#sleep(BACKING_OFF)) {
       this.#enqueue();
@@ -344,7 +363,6 @@ export class Lane {
 
   #handBack(): void {
     if (!this.#source.handBack(this.#queued, this.#delay?.left ?? 0)) return;
-    this.#assignment.countRead(-this.#queued.length);
     this.#queued = NO_ENTRIES;
     this.#clearDelay();
   }

@@ -1,4 +1,4 @@
-import { HAND_OVER, pace } from "../base/pace.ts";
+import { paceHandOver } from "../base/pace.ts";
 import { DONE, PENDING, type Waiter } from "../channel/case.ts";
 import type { Batching } from "./lane.ts";
 import type { PullMember } from "./pull_member.ts";
@@ -9,10 +9,12 @@ type Step<T> = IteratorResult<T, undefined>;
  * The iterator of a subscription or of its batches. Written by hand because a generator is half as
  * fast, and would queue `return` behind a pending `next`.
  */
-export class Loop<T> implements AsyncIterableIterator<T, undefined> {
+export class Loop<T> implements AsyncIterableIterator<T, undefined>, Waiter<T> {
   readonly batching: Batching | undefined;
   /** Until the loop is over. */
   #member: PullMember | undefined;
+  /** Settles the `next` that waits. */
+  #settle: ((step: Step<unknown> | Promise<never>) => void) | undefined;
 
   constructor(member: PullMember, batching?: Batching) {
     this.#member = member;
@@ -20,10 +22,12 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined> {
   }
 
   next(): Promise<Step<T>> {
-    const turn = pace(HAND_OVER);
-    if (turn === undefined && this.batching === undefined) {
-      const value = this.#member?.keepLane(this) as T | undefined;
+    const turn = paceHandOver();
+    const member = this.#member;
+    if (turn === undefined && this.batching === undefined && member?.hasDelivered(this)) {
+      const value = member.advance() as T | undefined;
       if (value !== undefined) return Promise.resolve({ value, done: false });
+      if (member.active) return this.#wait(member, undefined);
     }
     return this.#ask(turn);
   }
@@ -52,7 +56,29 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined> {
   }
 
   #wait(member: PullMember, turn: Promise<unknown> | undefined): Promise<Step<T>> {
-    return new Promise((resolve) => member.waitToRead(new PendingStep(this, resolve), turn));
+    member.waitToRead(this, turn);
+    return new Promise<Step<unknown>>((resolve) => this.#settle = resolve) as Promise<Step<T>>;
+  }
+
+  // The ways in which that wait ends.
+
+  resolve(value: T): void {
+    this.#answer({ value, done: false });
+  }
+
+  reject(error: unknown): void {
+    this.return();
+    this.#answer(Promise.reject(error));
+  }
+
+  end(): void {
+    this.return();
+    this.#answer({ value: undefined, done: true });
+  }
+
+  #answer(step: Step<unknown> | Promise<never>): void {
+    this.#settle!(step);
+    this.#settle = undefined; // Or the promise would keep its message alive.
   }
 
   return(): Promise<Step<T>> {
@@ -64,30 +90,5 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined> {
 
   [Symbol.asyncIterator](): this {
     return this;
-  }
-}
-
-/** A `next` that has to wait. */
-class PendingStep<T> implements Waiter<unknown> {
-  readonly #loop: Loop<T>;
-  readonly #resolve: (step: Step<T> | Promise<never>) => void;
-
-  constructor(loop: Loop<T>, resolve: (step: Step<T> | Promise<never>) => void) {
-    this.#loop = loop;
-    this.#resolve = resolve;
-  }
-
-  resolve(value: unknown): void {
-    this.#resolve({ value: value as T, done: false });
-  }
-
-  reject(error: unknown): void {
-    this.#loop.return();
-    this.#resolve(Promise.reject(error));
-  }
-
-  end(): void {
-    this.#loop.return();
-    this.#resolve({ value: undefined, done: true });
   }
 }

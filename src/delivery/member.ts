@@ -36,8 +36,8 @@ interface Ending {
  */
 export abstract class Member {
   readonly name: string;
-  readonly consumer: Consumer;
-  readonly policy: Policy;
+  declare readonly consumer: Consumer;
+  declare readonly policy: Policy;
   /** Its neighbours while it waits on the ready channel, which is what writes these. */
   previousWaiting: Member | undefined;
   nextWaiting: Member | undefined;
@@ -79,7 +79,7 @@ export abstract class Member {
 
   /** Whether it may be given a message now. */
   protected mayTake(): boolean {
-    return this.#active && !this.consumer.isPausedFor(this);
+    return this.#active === true && !this.consumer.isPausedFor(this);
   }
 
   /** Receives lanes until one delivers. Returns `undefined` if none is ready. */

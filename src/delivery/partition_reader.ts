@@ -6,8 +6,8 @@ import type { Lane } from "./lane.ts";
 
 /** Reads one partition for a consumer, into one lane or into a lane for each key. */
 export abstract class PartitionReader implements CursorListener, Progress {
-  readonly assignment: Assignment;
-  readonly cursor: Cursor;
+  declare readonly assignment: Assignment;
+  declare readonly cursor: Cursor;
   protected readonly skips: boolean;
   /** Where it began. */
   readonly origin: number;
@@ -26,6 +26,8 @@ export abstract class PartitionReader implements CursorListener, Progress {
   }
 
   abstract readonly settledUpTo: number;
+  /** How many entries are read and not settled. */
+  abstract readonly unsettled: number;
   /** The oldest offset that no lane has taken. */
   protected abstract readonly firstUntaken: number;
   /** The lane that reads on when the cursor has more. */
@@ -64,10 +66,7 @@ export abstract class PartitionReader implements CursorListener, Progress {
   }
 
   protected read(): Entry | undefined {
-    if (this.#atLimit()) return undefined;
-    const entry = this.cursor.next();
-    if (entry !== undefined) this.assignment.countRead(1);
-    return entry;
+    return this.#atLimit() ? undefined : this.cursor.next();
   }
 
   /** A lane of a consumer that skips has taken `entry`. Returns it with the skips before it. */

@@ -5,11 +5,15 @@ import { PartitionReader } from "./partition_reader.ts";
 /** Fills one lane from a whole partition. */
 export class PartitionSource extends PartitionReader implements Source {
   protected readonly lane: Lane = new Lane(this.assignment, this);
-  /** The oldest offset that is read and not known to be settled, or -1. */
-  #oldest = -1;
+  /** The oldest offset that is read and not known to be settled. */
+  #oldest: number | undefined;
 
   get settledUpTo(): number {
-    return this.#oldest < 0 ? this.cursor.position : this.#oldest;
+    return this.#oldest ?? this.cursor.position;
+  }
+
+  get unsettled(): number {
+    return this.lane.size;
   }
 
   protected get firstUntaken(): number {
@@ -23,18 +27,18 @@ export class PartitionSource extends PartitionReader implements Source {
   next(): Entry | undefined {
     const entry = this.read();
     if (entry === undefined) return undefined;
-    if (this.#oldest < 0) this.#oldest = entry.offset;
+    this.#oldest ??= entry.offset;
     return this.skips ? this.takeSkipping(entry) : entry;
   }
 
   commit(oldest: Entry | undefined): void {
-    this.#oldest = oldest === undefined ? -1 : oldest.offset;
+    this.#oldest = oldest?.offset;
     this.commitCursor();
   }
 
   handBack(_entries: readonly Entry[], delay: number): boolean {
     if (this.assignment.closed || !this.cursor.handBack(delay)) return false;
-    this.#oldest = -1;
+    this.#oldest = undefined;
     return true;
   }
 

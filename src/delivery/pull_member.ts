@@ -7,6 +7,8 @@ import type { Loop } from "./loop.ts";
 import { Member } from "./member.ts";
 import { batchOf, Message } from "./message.ts";
 
+const { laneOf } = Message;
+
 /**
  * A member that is asked for its messages: by a loop, by `receive`, or as a case of `select`. Each
  * makes the same calls: `check`, `enter` and `poll`, and then `wait` if that had nothing.
@@ -30,26 +32,37 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
 
   /** Asking for the next message acknowledges the one before. */
   enter(loop?: Loop<unknown>): void {
-    const last = this.#last;
     this.#loop = loop;
+    this.#moveOn();
+  }
+
+  #moveOn(): void {
+    const last = this.#last;
     if (last === undefined) return;
     this.#last = undefined;
-    const lane = Message.laneOf(last);
-    if (lane !== undefined && !this.policy.manual) return lane.ack(last);
+    const lane = laneOf(last);
+    if (lane === undefined) return this.review();
+    if (!this.policy.manual) return lane.ack(last);
     this.awaitVerdict(last);
     this.review();
   }
 
-  /**
-   * `enter` and `poll` in one step, for a loop whose lane no one else is waiting for. If it returns
-   * no message, the loop goes on with those two.
-   */
-  keepLane(loop: Loop<unknown>): Message | undefined {
-    const last = this.#last;
-    if (last === undefined || loop !== this.#loop || this.policy.manual) return undefined;
-    const lane = Message.laneOf(last);
-    if (lane === undefined || !this.mayTake() || !this.consumer.uncontended) return undefined;
-    return this.#last = lane.ackAndDeliver(last, this);
+  /** Whether `loop` has been given a message, and so may `advance`. */
+  hasDelivered(loop: Loop<unknown>): boolean {
+    return this.#last !== undefined && this.#loop === loop;
+  }
+
+  /** `enter` and `poll` in one step. It keeps the lane if no one else is waiting for a turn. */
+  advance(): Message | undefined {
+    const last = this.#last!;
+    const lane = laneOf(last);
+    if (lane !== undefined && this.consumer.uncontended && this.mayTake() && !this.policy.manual) {
+      const message = this.#last = lane.ackAndDeliver(last, this);
+      if (message !== undefined) return message;
+    } else {
+      this.#moveOn();
+    }
+    return this.#last = this.take(undefined);
   }
 
   ready(): boolean {
@@ -109,13 +122,15 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     }
     if (this.#waiter !== waiter) {
       // Taking made room, and a publish that this let in has won the same select.
-      if (this.#last) Message.laneOf(this.#last)?.withdraw(this.#last);
-    } else if (value === PENDING) {
-      this.waitForLane();
-    } else {
+      if (this.#last) laneOf(this.#last)?.withdraw(this.#last);
+    } else if (typeof value !== "symbol") {
       this.cancel();
-      if (value === DONE) waiter.end!();
-      else waiter.resolve(value);
+      waiter.resolve(value);
+    } else if (value === DONE) {
+      this.cancel();
+      waiter.end!();
+    } else {
+      this.waitForLane();
     }
   }
 

@@ -37,7 +37,7 @@ export class RedriveSource implements Source, Progress {
   }
 
   get unsettled(): number {
-    return this.#waiting.size + (this.#taken ? 1 : 0);
+    return this.#waiting.size + this.#lane.size;
   }
 
   get settledUpTo(): number {
@@ -47,7 +47,6 @@ export class RedriveSource implements Source, Progress {
   add(letter: Letter): void {
     this.#waiting.push(letter);
     this.#added++;
-    this.assignment.countRead(1);
     this.#lane.wake();
   }
 
@@ -76,7 +75,6 @@ export class RedriveSource implements Source, Progress {
   rest(): void {
     const letters = this.#waiting.values();
     while (this.pending()) this.#waiting.shift();
-    this.assignment.countRead(-letters.length);
     this.#lane.rest();
     for (const letter of letters) this.#deadLetters.unhide(letter);
   }

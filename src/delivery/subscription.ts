@@ -3,7 +3,7 @@
 
 import { throwIfAborted } from "../base/abort.ts";
 import { cannot, checkOptions, DELAY, ONLY_SIGNAL, type Rules } from "../base/check.ts";
-import { HAND_OVER, pace, RESOLVED } from "../base/pace.ts";
+import { paceHandOver, RESOLVED } from "../base/pace.ts";
 import { integer } from "../base/rules.ts";
 import { CASE, type Case, waitOn } from "../channel/case.ts";
 import type { WaitOptions } from "../channel/channel.ts";
@@ -91,7 +91,7 @@ export class Subscription extends SubscriptionHandle implements Public.Subscript
       wait: ({ resolve, reject }) =>
         member.waitToRead(
           { resolve, reject, end: () => resolve(undefined) },
-          pace(HAND_OVER) ?? RESOLVED,
+          paceHandOver() ?? RESOLVED,
         ),
     }, options?.signal) as Promise<Public.Message | undefined>;
   }

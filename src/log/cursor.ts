@@ -4,17 +4,15 @@ import type { Cursor, CursorListener, Subscriber } from "../storage/engine.ts";
 import type { Entry } from "../storage/entry.ts";
 import type { LocalPartition } from "./partition.ts";
 
-/** While no one can tell the difference, the log is freed this many entries at a time. */
-const RELEASE_STEP = 32;
-
 /** One subscriber's place in a partition that this process owns. */
 export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> implements Cursor {
-  protected readonly log: Log;
+  declare protected readonly log: Log;
   readonly subscriber: Subscriber;
-  protected listener!: CursorListener;
-  #position: number;
-  #committed: number;
-  #hold: number;
+  /** Until it closes. */
+  protected listener: CursorListener | undefined;
+  #position = 0;
+  #committed = 0;
+  #hold = 0;
   /** Whether it has read everything, and wants waking. */
   #waiting = false;
 
@@ -29,6 +27,10 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
 
   get partition(): number {
     return this.log.index;
+  }
+
+  get closed(): boolean {
+    return this.listener === undefined;
   }
 
   get position(): number {
@@ -70,7 +72,7 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   wake(): void {
     if (!this.#waiting) return;
     this.#waiting = false;
-    this.listener.wake();
+    this.listener?.wake();
   }
 
   next(): Entry | undefined {
@@ -92,7 +94,7 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   commit(offset: number): void {
     const { log } = this;
     this.#committed = offset;
-    if (offset - this.#hold >= RELEASE_STEP || log.wantsRoom) this.release();
+    if (offset - this.#hold >= log.releaseStep) this.release();
     else if (offset === log.end) this.caughtUp();
   }
 
@@ -118,12 +120,13 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   skipTo(offset: number, missed = 0): void {
     const count = Math.max(0, offset - this.#position);
     this.#position += count;
-    this.listener.skip(count + missed, offset);
+    this.listener?.skip(count + missed, offset);
     this.release();
   }
 
   close(): void {
-    this.#waiting = false;
+    if (this.closed) return;
+    this.listener = undefined;
     this.#committed = this.#hold; // It has nothing more to release.
     this.log.detach(this);
   }

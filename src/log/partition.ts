@@ -23,16 +23,23 @@ import type { LocalCursor } from "./cursor.ts";
 import { Skippers } from "./skippers.ts";
 import type { LocalTopic } from "./topic.ts";
 
+/** While no one can tell the difference, the log is freed up to this many entries at a time. */
+const RELEASE_STEP = 32;
+/** The most room that is counted ahead. */
+const ROOM_STEP = 1024;
+
 export abstract class LocalPartition implements QueuedPartition {
-  readonly topic: LocalTopic;
-  readonly index: number;
-  readonly ids: Ids;
-  readonly queue: PublishQueue;
+  declare readonly topic: LocalTopic;
+  declare readonly index: number;
+  declare readonly ids: Ids;
+  declare readonly queue: PublishQueue;
   #start = 0;
   #end = 0;
-  #attached: Set<LocalCursor> | undefined;
-  /** The same as a list, which is quicker to walk. It is dropped whenever the set changes. */
-  #listed: LocalCursor[] | undefined;
+  /** How many more entries are known to fit, so that most publishes need not work that out. */
+  #room = 0;
+  /** The cursors, oldest first. Those that have closed are taken out several at a time. */
+  #attached: LocalCursor[] = [];
+  #closedCursors = 0;
   /** Whether any cursor may be waiting for a change. */
   #awaited = false;
   #floor = Infinity;
@@ -87,16 +94,22 @@ export abstract class LocalPartition implements QueuedPartition {
   // Publishing.
 
   append(entry: Entry, options: AppendOptions): PendingPublish | undefined {
-    if (this.queue.size === 0 && this.#hasRoom(1)) return this.write(entry, options);
-    return this.#appendWhenFull(entry, options);
+    if (this.#room === 0 && !this.#findRoom()) return this.#appendWhenFull(entry, options);
+    this.#room--;
+    return this.write(entry, options);
+  }
+
+  #findRoom(): boolean {
+    if (this.queue.size > 0) return false;
+    if (this.#spare() <= 0) this.compact();
+    // Where history ends by age, time alone uses room up.
+    const most = this.topic.config.retainAge === Infinity ? ROOM_STEP : 1;
+    this.#room = Math.max(0, Math.min(this.#spare(), most));
+    return this.#room > 0;
   }
 
   #appendWhenFull(entry: Entry, options: AppendOptions): PendingPublish | undefined {
     const { queue } = this;
-    if (queue.size === 0) {
-      this.compact();
-      if (this.#hasRoom(1)) return this.write(entry, options);
-    }
     const mayWait = queue.mayWait(options);
     if (this.#skippers !== undefined) {
       this.#admitWaiting(!mayWait);
@@ -128,9 +141,9 @@ export abstract class LocalPartition implements QueuedPartition {
     if (this.#awaited) this.wake();
   }
 
-  /** Whether a publisher is waiting. */
-  get wantsRoom(): boolean {
-    return this.queue.size > 0 || this.#roomWait !== undefined;
+  /** How far a hold may lag. It is small enough for `awaitRoom` to see the log half empty. */
+  get releaseStep(): number {
+    return this.queue.size > 0 ? 1 : Math.min(RELEASE_STEP, this.topic.config.capacity >>> 2);
   }
 
   /**
@@ -155,9 +168,8 @@ export abstract class LocalPartition implements QueuedPartition {
 
   attach(subscriber: Subscriber, position: number): LocalCursor {
     const cursor = this.createCursor(subscriber, position);
-    this.#attached ??= new Set();
-    this.#attached.add(cursor);
-    this.#listed = undefined;
+    this.#attached.push(cursor);
+    this.#room = 0;
     if (subscriber.skips) {
       this.#skippers ??= new Skippers();
       this.#skippers.add(cursor);
@@ -168,15 +180,20 @@ export abstract class LocalPartition implements QueuedPartition {
   }
 
   detach(cursor: LocalCursor): void {
-    if (!this.#attached!.delete(cursor)) return;
-    this.#listed = undefined;
+    if (++this.#closedCursors * 2 > this.#attached.length) this.#sweep();
     this.#skippers?.delete(cursor);
     if (this.#skippers?.size === 0) this.#skippers = undefined;
     this.released(cursor.hold);
   }
 
   #cursors(): readonly LocalCursor[] {
-    return this.#listed ??= [...this.#attached ?? []];
+    if (this.#closedCursors > 0) this.#sweep();
+    return this.#attached;
+  }
+
+  #sweep(): void {
+    this.#attached = this.#attached.filter(({ closed }) => !closed);
+    this.#closedCursors = 0;
   }
 
   wakeOnChange(): void {
@@ -229,6 +246,7 @@ export abstract class LocalPartition implements QueuedPartition {
   /** The limits or the number of staged entries have changed. */
   review(): void {
     this.#young = undefined;
+    this.#room = 0;
     this.#trim();
     this.#admitWaiting();
   }
@@ -281,12 +299,13 @@ export abstract class LocalPartition implements QueuedPartition {
     return this.#historyStart(this.#end + this.staged) - this.topic.config.capacity + 1;
   }
 
-  #hasRoom(count: number): boolean {
-    return this.#floor >= this.#neededFloor() + count - 1;
+  /** How many more entries fit. */
+  #spare(): number {
+    return this.#floor - this.#neededFloor() + 1;
   }
 
   #halfEmpty(): boolean {
-    return this.#hasRoom(this.topic.config.capacity >>> 1);
+    return this.#spare() >= this.topic.config.capacity >>> 1;
   }
 
   /**

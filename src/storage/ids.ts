@@ -23,12 +23,13 @@ export class Ids {
   at(offset: number): string {
     if (offset < 1000) return this.#prefix + offset;
     // Printing a number is the slowest step of a publish, so it is done once in a thousand.
-    const last = offset % 1000;
-    if (offset - last !== this.#thousands) {
-      this.#thousands = offset - last;
-      this.#head = this.#prefix + this.#thousands / 1000;
-    }
-    return this.#head + LAST_DIGITS[last];
+    if (offset < this.#thousands || offset >= this.#thousands + 1000) this.#moveTo(offset);
+    return this.#head + LAST_DIGITS[offset - this.#thousands];
+  }
+
+  #moveTo(offset: number): void {
+    this.#thousands = offset - offset % 1000;
+    this.#head = this.#prefix + this.#thousands / 1000;
   }
 
   /** `NaN` if the id is not one of this partition. */
