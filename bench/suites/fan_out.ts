@@ -280,8 +280,11 @@ function bare(subscribers: number): Job {
     Promise.all(times(subscribers, () => readAll(counter(), count, ({ n }) => n)));
 }
 
-/** The least that the API can cost: an awaited receipt and a message each, and no broker. */
-function objectsAlone(subscribers: number): Job {
+/**
+ * The least that the API's promises can cost, with no broker: an awaited receipt, a message that is
+ * kept while it is in hand, and a reading of the clock for every seventh, so that timers get to run.
+ */
+function noBroker(subscribers: number): Job {
   return (count) => async () => {
     const id = "id";
     const topic = "t";
@@ -293,11 +296,17 @@ function objectsAlone(subscribers: number): Job {
       log[payload.n % CAPACITY] = payload;
       return Promise.resolve({ id, topic, partition, offset: payload.n, timestamp });
     };
-    const subscribe = () => {
+    const inHand = new Array(subscribers).fill(undefined);
+    let untilReading = 0;
+    const subscribe = (index: number) => {
       let offset = -1;
       const next = () => {
+        if (untilReading-- === 0) {
+          untilReading = 6;
+          expect(Date.now() > 0, true);
+        }
         offset++;
-        const value = {
+        const value = inHand[index] = {
           id,
           topic,
           partition,
@@ -317,7 +326,7 @@ function objectsAlone(subscribers: number): Job {
     const publishing = (async () => {
       for (let n = 0; n < count; n++) await publish({ n });
     })();
-    await Promise.all(times(subscribers, () => readAll(subscribe(), count, (m) => m.payload.n)));
+    await Promise.all(times(subscribers, (i) => readAll(subscribe(i), count, (m) => m.payload.n)));
     await publishing;
   };
 }
@@ -340,7 +349,7 @@ function peers(subscribers: number, habit: Habit): Trials {
 function awaitedRow(work: string, subscribers: number, ratio: number): Row {
   const count = DELIVERIES / subscribers;
   const limits = {
-    "(objects alone)": objectsAlone(subscribers),
+    "(no broker)": noBroker(subscribers),
     "(bare iterator)": bare(subscribers),
   };
   return {

@@ -101,10 +101,14 @@ function readClock(): Promise<unknown> | undefined {
   countdown = stride;
 }
 
-/** Counts one operation, and holds back its outcome for a turn if the slice is used up. */
-export function paced<T>(outcome: Promise<T>, count = pace): Promise<T> {
-  const turn = count();
-  return turn === undefined ? outcome : outcome.finally(() => turn);
+/** Holds back `outcome` until `turn`, if there is one to wait for. */
+export function paced<T>(outcome: Promise<T>, turn: Promise<unknown> | undefined): Promise<T> {
+  return turn === undefined ? outcome : holdBack(outcome, turn);
+}
+
+// Apart, because a function that has a closure allocates its scope on every call.
+function holdBack<T>(outcome: Promise<T>, turn: Promise<unknown>): Promise<T> {
+  return outcome.finally(() => turn);
 }
 
 /** `Date.now()`, or in a sustained flood on the real clock, the last reading of it. */

@@ -51,12 +51,12 @@ export class Publisher {
       const handle = this.#handle(name);
       const entry = createEntry(handle, payload, options?.key, headers);
       const pending = this.#append(handle, entry, appendOptions);
-      if (pending !== undefined) return paced(pending.promise);
+      if (pending !== undefined) return paced(pending.promise, pace());
       // Not through `paced`: resolving with a fresh literal spares the search for its `then`.
       const turn = pace();
       return turn === undefined ? Promise.resolve(receiptOf(entry)) : receiptAfter(turn, entry);
     } catch (error) {
-      return paced(Promise.reject(error));
+      return paced(Promise.reject(error), pace());
     }
   }
 

@@ -1,5 +1,5 @@
 import { checkOptions, isObject, number, ONLY_SIGNAL, type Rules } from "../base/check.ts";
-import { paced, paceHandOver, RESOLVED } from "../base/pace.ts";
+import { pace, paced, paceHandOver, RESOLVED } from "../base/pace.ts";
 import { CASE, type Case, DONE, PENDING, type Selectable, waitOn } from "./case.ts";
 import { Chan, Send } from "./chan.ts";
 import { closedToReceiver, closedToSender } from "./errors.ts";
@@ -88,9 +88,10 @@ export class Channel<T> implements Selectable<T>, AsyncIterable<T>, Disposable, 
       if (options !== undefined) checkWaitOptions(options, "send");
       const chan = this.#chan;
       if (chan.closure !== undefined) throw closedToSender(value);
-      return paced(chan.offer(value) ? RESOLVED : waitOn(new Send(chan, value), options?.signal));
+      const sent = chan.offer(value) ? RESOLVED : waitOn(new Send(chan, value), options?.signal);
+      return paced(sent, pace());
     } catch (error) {
-      return paced(Promise.reject(error));
+      return paced(Promise.reject(error), pace());
     }
   }
 
@@ -107,9 +108,9 @@ export class Channel<T> implements Selectable<T>, AsyncIterable<T>, Disposable, 
       const outcome = value === PENDING
         ? waitOn(this.#chan, options?.signal)
         : Promise.resolve(value);
-      return paced(outcome, paceHandOver);
+      return paced(outcome, paceHandOver());
     } catch (error) {
-      return paced(Promise.reject(error));
+      return paced(Promise.reject(error), pace());
     }
   }
 

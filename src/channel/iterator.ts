@@ -22,7 +22,7 @@ export class ChanIterator<T> implements AsyncIterableIterator<T, undefined> {
       const value = this.#done ? DONE : this.#chan.poll();
       if (value === DONE) return this.return();
       const step = value === PENDING ? this.#wait() : Promise.resolve({ value, done: false });
-      return paced(step as Promise<IteratorResult<T, undefined>>, paceHandOver);
+      return paced(step as Promise<IteratorResult<T, undefined>>, paceHandOver());
     } catch (reason) {
       this.#done = true;
       return Promise.reject(reason);

@@ -73,12 +73,12 @@ export function select<Cases extends { [Key in keyof Cases]: SelectCase }>(
 ): Promise<SelectResult<Cases>> {
   let outcome: Promise<Picked>;
   try {
-    const selection = new Selection(cases, options, true);
+    const selection = new Selection(cases, options).collect(cases, true);
     outcome = selection.unsure() ? RESOLVED.then(() => selection.resume()) : selection.choose();
   } catch (error) {
     outcome = Promise.reject(error);
   }
-  return paced(outcome as Promise<SelectResult<Cases>>, paceHandOver);
+  return paced(outcome as Promise<SelectResult<Cases>>, paceHandOver());
 }
 
 /**
@@ -96,7 +96,9 @@ export function select<Cases extends { [Key in keyof Cases]: SelectCase }>(
 export function trySelect<
   Cases extends { [Key in keyof Cases]: Exclude<SelectCase, PromiseLike<unknown>> },
 >(cases: Cases, options?: SelectOptions): SelectResult<Cases> | undefined {
-  return new Selection(cases, options, false).poll() as SelectResult<Cases> | undefined;
+  return new Selection(cases, options).collect(cases, false).poll() as
+    | SelectResult<Cases>
+    | undefined;
 }
 
 class Selection {
@@ -108,7 +110,7 @@ class Selection {
   #freshPromises = 0;
   #entering = false;
 
-  constructor(cases: unknown, options: SelectOptions | undefined, mayWait: boolean) {
+  constructor(cases: unknown, options: SelectOptions | undefined) {
     if (options !== undefined) checkOptions(options, OPTIONS, "select");
     if (!isObject(cases)) {
       throw new TypeError(`Cannot select: cases must be an object, got ${show(cases)}`);
@@ -116,20 +118,27 @@ class Selection {
     this.#priority = options?.priority === true;
     this.#signal = options?.signal;
     this.#keys = Object.keys(cases);
-    const sources = this.#cases = new Array(this.#keys.length);
+    this.#cases = new Array(this.#keys.length);
+  }
+
+  /** Not part of the constructor, which V8 inlines only while it is short. */
+  collect(cases: Record<string, unknown>, mayWait: boolean): this {
+    const sources = this.#cases;
     let index = 0;
     let enabled = false;
     // Only for-in reads an object's values without looking each key up.
     for (const key in cases) {
       if (index === sources.length) break; // Inherited keys come last.
       const given = cases[key] as Selectable<unknown> | undefined;
-      const source = sources[index] = given?.[CASE] ?? this.#adapt(given, index, mayWait);
-      if (source) enabled = true;
-      if (source?.enter) this.#entering = true;
-      index++;
+      const source = given?.[CASE] ?? this.#adapt(given, index, mayWait);
+      sources[index++] = source;
+      if (source === undefined) continue;
+      enabled = true;
+      if (source.enter !== undefined) this.#entering = true;
     }
     if (!enabled) throw new TypeError("Cannot select: no case is enabled");
     this.#enter();
+    return this;
   }
 
   #adapt(source: unknown, index: number, mayWait: boolean): Case<unknown> | undefined {
@@ -178,8 +187,8 @@ class Selection {
     const cases = this.#cases;
     // A guess that hits a ready case is as uniform as a draw among them, and spares the scan.
     const guess = this.#draw(cases.length);
-    const lucky = cases[guess]?.ready() && this.#try(guess);
-    if (lucky) return lucky;
+    const lucky = cases[guess]?.ready() ? this.#try(guess) : undefined;
+    if (lucky !== undefined) return lucky;
     const ready: number[] = [];
     for (let i = 0; i < cases.length; i++) if (cases[i]?.ready()) ready.push(i);
     while (ready.length > 0) {

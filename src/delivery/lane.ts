@@ -38,11 +38,13 @@ const DEAD_LETTERING = 5;
 
 /** The queue of every lane that has nothing queued. Nothing is added to it. */
 const NO_ENTRIES: Entry[] = [];
+/** The most places that are reserved for a batch before it is read. */
+const RESERVED = 1024;
 
 /** Where a lane gets its entries, and reports what becomes of them. */
 export interface Source {
   /** Hears of each attempt at an entry, and of how it ends. */
-  readonly cursor: Pick<Cursor, "delivered" | "failed" | "settled">;
+  readonly cursor: Pick<Cursor, "unread" | "delivered" | "failed" | "settled">;
   /** Whether a batch should go out as it is, rather than linger. */
   readonly urgent: boolean;
   /** Whether `next` is worth calling. If not, the source wakes the lane once it is. */
@@ -175,20 +177,32 @@ export class Lane {
    * same attempt, and one that has failed is never topped up.
    */
   #gather(member: Member, first: Entry, { size, linger }: Batching): Entry[] | undefined {
-    if (this.#queued === NO_ENTRIES) this.#queued = [first];
-    const entries = this.#queued;
-    let last = entries[entries.length - 1]!;
-    while (entries.length < size && last.spent === undefined) {
-      const entry = this.#source.next();
-      if (entry === undefined) break;
-      entries.push(entry);
-      last = entry;
-    }
+    const entries = this.#fill(first, size);
+    const last = entries.at(-1)!;
     // Retries are put at the front, and reading stops at an entry that has failed before.
     const allFresh = first.spent === undefined && last.spent === undefined;
     if (allFresh && entries.length < size && this.#linger(member, linger, first)) return undefined;
     const others = allFresh ? -1 : entries.findIndex(({ spent }) => spent !== first.spent);
     return this.#dequeue(others < 0 ? size : Math.min(others, size));
+  }
+
+  /** Reads on until `size` entries are queued, or one that has failed before. Returns the queue. */
+  #fill(first: Entry, size: number): Entry[] {
+    const source = this.#source;
+    let entries = this.#queued;
+    let count = entries.length;
+    if (count === 0) {
+      // Growing the array entry by entry would slow a batch by a tenth.
+      entries = new Array(Math.min(size, source.cursor.unread + 1, RESERVED));
+      entries[count++] = first;
+    }
+    while (count < size && entries[count - 1]!.spent === undefined) {
+      const entry = source.next();
+      if (entry === undefined) break;
+      entries[count++] = entry;
+    }
+    entries.length = count;
+    return this.#queued = entries;
   }
 
   /** Returns whether the lane waits for a fuller batch. */

@@ -14,6 +14,7 @@ export class RedriveSource implements Source, Progress {
   readonly urgent = true;
   /** Attempts at a redriven letter are not stored. Settling it removes the letter. */
   readonly cursor: Source["cursor"] = {
+    unread: 0,
     delivered(): void {},
     failed(): void {},
     settled: ({ letter }) => this.#deadLetters.redriven(letter!),
