@@ -9,6 +9,7 @@
 // - Nothing before both the floor and history is kept.
 // - A hold may lag a little behind what its cursor has committed, but not while publishers wait.
 //   Whatever else depends on the holds calls `compact` first.
+// - `#knownRoom` is 0 while publishers wait, and whatever could take room away resets it.
 
 import type { Blocker, Subscriber } from "../storage/engine.ts";
 import type { Entry } from "../storage/entry.ts";
@@ -35,8 +36,8 @@ export abstract class LocalPartition implements QueuedPartition {
   declare readonly queue: PublishQueue;
   #start = 0;
   #end = 0;
-  /** How many more entries are known to fit, so that most publishes need not work that out. */
-  #room = 0;
+  /** How many more entries are sure to fit, so that most publishes need not work that out. */
+  #knownRoom = 0;
   /** The cursors, oldest first. Those that have closed are taken out several at a time. */
   #attached: LocalCursor[] = [];
   #closedCursors = 0;
@@ -94,18 +95,23 @@ export abstract class LocalPartition implements QueuedPartition {
   // Publishing.
 
   append(entry: Entry, options: AppendOptions): PendingPublish | undefined {
-    if (this.#room === 0 && !this.#findRoom()) return this.#appendWhenFull(entry, options);
-    this.#room--;
+    if (this.#knownRoom === 0 && !this.#findRoom()) return this.#appendWhenFull(entry, options);
+    this.#knownRoom--;
     return this.write(entry, options);
   }
 
+  /** Returns whether a new publish fits, and notes how many will. */
   #findRoom(): boolean {
     if (this.queue.size > 0) return false;
-    if (this.#spare() <= 0) this.compact();
-    // Where history ends by age, time alone uses room up.
+    let free = this.#free();
+    if (free <= 0) {
+      this.compact();
+      free = this.#free();
+    }
+    // Where history ends by age, time alone uses room up, so none is counted ahead.
     const most = this.topic.config.retainAge === Infinity ? ROOM_STEP : 1;
-    this.#room = Math.max(0, Math.min(this.#spare(), most));
-    return this.#room > 0;
+    if (free > 0) this.#knownRoom = Math.min(free, most);
+    return free > 0;
   }
 
   #appendWhenFull(entry: Entry, options: AppendOptions): PendingPublish | undefined {
@@ -143,7 +149,9 @@ export abstract class LocalPartition implements QueuedPartition {
 
   /** How far a hold may lag. It is small enough for `awaitRoom` to see the log half empty. */
   get releaseStep(): number {
-    return this.queue.size > 0 ? 1 : Math.min(RELEASE_STEP, this.topic.config.capacity >>> 2);
+    if (this.queue.size > 0) return 1;
+    const { capacity } = this.topic.config;
+    return capacity < RELEASE_STEP * 4 ? capacity >>> 2 : RELEASE_STEP;
   }
 
   /**
@@ -169,7 +177,7 @@ export abstract class LocalPartition implements QueuedPartition {
   attach(subscriber: Subscriber, position: number): LocalCursor {
     const cursor = this.createCursor(subscriber, position);
     this.#attached.push(cursor);
-    this.#room = 0;
+    this.#knownRoom = 0;
     if (subscriber.skips) {
       this.#skippers ??= new Skippers();
       this.#skippers.add(cursor);
@@ -246,7 +254,7 @@ export abstract class LocalPartition implements QueuedPartition {
   /** The limits or the number of staged entries have changed. */
   review(): void {
     this.#young = undefined;
-    this.#room = 0;
+    this.#knownRoom = 0;
     this.#trim();
     this.#admitWaiting();
   }
@@ -300,12 +308,12 @@ export abstract class LocalPartition implements QueuedPartition {
   }
 
   /** How many more entries fit. */
-  #spare(): number {
+  #free(): number {
     return this.#floor - this.#neededFloor() + 1;
   }
 
   #halfEmpty(): boolean {
-    return this.#spare() >= this.topic.config.capacity >>> 1;
+    return this.#free() >= this.topic.config.capacity >>> 1;
   }
 
   /**
