@@ -73,7 +73,7 @@ export function select<Cases extends { [Key in keyof Cases]: SelectCase }>(
 ): Promise<SelectResult<Cases>> {
   let outcome: Promise<Picked>;
   try {
-    const selection = new Selection(cases, options).collect(cases, true);
+    const selection = new Selection(cases, options, true);
     outcome = selection.unsure() ? RESOLVED.then(() => selection.resume()) : selection.choose();
   } catch (error) {
     outcome = Promise.reject(error);
@@ -96,7 +96,7 @@ export function select<Cases extends { [Key in keyof Cases]: SelectCase }>(
 export function trySelect<
   Cases extends { [Key in keyof Cases]: Exclude<SelectCase, PromiseLike<unknown>> },
 >(cases: Cases, options?: SelectOptions): SelectResult<Cases> | undefined {
-  return new Selection(cases, options).collect(cases, false).poll() as
+  return new Selection(cases, options, false).poll() as
     | SelectResult<Cases>
     | undefined;
 }
@@ -110,7 +110,7 @@ class Selection {
   #freshPromises = 0;
   #entering = false;
 
-  constructor(cases: unknown, options: SelectOptions | undefined) {
+  constructor(cases: unknown, options: SelectOptions | undefined, mayWait: boolean) {
     if (options !== undefined) checkOptions(options, OPTIONS, "select");
     if (!isObject(cases)) {
       throw new TypeError(`Cannot select: cases must be an object, got ${show(cases)}`);
@@ -119,10 +119,11 @@ class Selection {
     this.#signal = options?.signal;
     this.#keys = Object.keys(cases);
     this.#cases = new Array(this.#keys.length);
+    this.#collect(cases, mayWait);
+    this.#enter();
   }
 
-  /** Not part of the constructor, which V8 inlines only while it is short. */
-  collect(cases: Record<string, unknown>, mayWait: boolean): this {
+  #collect(cases: Record<string, unknown>, mayWait: boolean): void {
     const sources = this.#cases;
     let index = 0;
     let enabled = false;
@@ -137,8 +138,6 @@ class Selection {
       if (source.enter !== undefined) this.#entering = true;
     }
     if (!enabled) throw new TypeError("Cannot select: no case is enabled");
-    this.#enter();
-    return this;
   }
 
   #adapt(source: unknown, index: number, mayWait: boolean): Case<unknown> | undefined {

@@ -19,8 +19,6 @@ import type { Member } from "./member.ts";
 import { attemptOf, Message } from "./message.ts";
 import { backoff } from "./policy.ts";
 
-const { close } = Message;
-
 // The states of a lane.
 
 /** It waits to be woken, which its source does when there is work. */
@@ -36,7 +34,7 @@ const BACKING_OFF = 4;
 /** It waits for its dead letters to be stored. */
 const DEAD_LETTERING = 5;
 
-/** The queue of every lane that has nothing queued. Nothing is added to it. */
+/** A lane with nothing queued has this very array as its queue. Nothing is added to it. */
 const NO_ENTRIES: Entry[] = [];
 /** The most places that are reserved for a batch before it is read. */
 const RESERVED = 1024;
@@ -105,8 +103,8 @@ export class Lane {
   /**
    * Hands a message, or a batch, to the member that has received the lane, if one is due.
    *
-   * Split into smaller methods, it would be inlined into its callers, where V8 has no budget left
-   * to inline the making of the message. That slows a loop by a fifth.
+   * It is one long method so that V8 compiles it on its own, with the making of the message inlined.
+   * Split up, it made a loop a fifth slower.
    */
   deliver(member: Member, batching: Batching | undefined): Message | undefined {
     const assignment = this.#assignment;
@@ -234,7 +232,7 @@ export class Lane {
   }
 
   #settle(message: Message): void {
-    const delivered = close(message);
+    const delivered = Message.close(message);
     const { cursor } = this.#source;
     if (!Array.isArray(delivered)) cursor.settled(delivered);
     else for (let i = 0; i < delivered.length; i++) cursor.settled(delivered[i]!);
@@ -294,7 +292,7 @@ export class Lane {
   /** Closes a message that is not acknowledged. A batch that was emptied has no attempt left. */
   #close(message: Message): { entries: readonly Entry[]; attempt: number } {
     const entries = Message.entriesOf(message);
-    close(message);
+    Message.close(message);
     this.cancelTimer();
     this.#inFlight = 0;
     this.#assignment.countInFlight(-entries.length);

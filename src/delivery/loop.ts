@@ -24,7 +24,7 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined>, Waiter<T> {
   next(): Promise<Step<T>> {
     const turn = paceHandOver();
     const member = this.#member;
-    if (turn === undefined && this.batching === undefined && member?.hasDelivered(this)) {
+    if (turn === undefined && this.batching === undefined && member?.hasServed(this)) {
       const value = member.advance() as T | undefined;
       if (value !== undefined) return Promise.resolve({ value, done: false });
       if (member.active) return this.#wait(member, undefined);

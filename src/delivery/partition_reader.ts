@@ -65,6 +65,7 @@ export abstract class PartitionReader implements CursorListener, Progress {
     this.assignment.consumer.changed();
   }
 
+  /** The cursor's next entry, unless that is past the limit. */
   protected read(): Entry | undefined {
     return this.#atLimit() ? undefined : this.cursor.next();
   }

@@ -11,7 +11,8 @@ const { laneOf } = Message;
 
 /**
  * A member that is asked for its messages: by a loop, by `receive`, or as a case of `select`. Each
- * makes the same calls: `check`, `enter` and `poll`, and then `wait` if that had nothing.
+ * calls `check`, `enter` and `poll`, and then waits if that had nothing. Once a loop is running,
+ * `advance` does for all three.
  */
 export class PullMember extends Member implements Case<unknown>, Cancel {
   #loop: Loop<unknown> | undefined;
@@ -48,11 +49,11 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
   }
 
   /** Whether `loop` has been given a message, and so may `advance`. */
-  hasDelivered(loop: Loop<unknown>): boolean {
+  hasServed(loop: Loop<unknown>): boolean {
     return this.#last !== undefined && this.#loop === loop;
   }
 
-  /** `enter` and `poll` in one step. It keeps the lane if no one else is waiting for a turn. */
+  /** Moves on to the next message, if there is one. It keeps its lane unless others are waiting. */
   advance(): Message | undefined {
     const last = this.#last!;
     const lane = laneOf(last);
