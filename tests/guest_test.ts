@@ -122,6 +122,30 @@ Deno.test("settled payloads can be collected, however they were read", async () 
   await until(async () => await collected(refs) === 100);
 });
 
+Deno.test("a loop that has ended does not keep the message that it waited for", async () => {
+  await using broker = new Broker(quiet);
+  const loop = broker.subscribe("t")[Symbol.asyncIterator]();
+  const read = loop.next().then(({ value }) => new WeakRef(value));
+  await broker.publish("t", 0);
+  const ref = await read;
+  await loop.return();
+  await until(async () => await collected([ref]) === 1);
+  assertEquals((await loop.next()).done, true);
+});
+
+Deno.test("subscriptions that come and go beside a quiet one fit in a small heap", async () => {
+  const { code, stdout } = await runScript(
+    `import { Broker } from "@sluice/broker";
+    const broker = new Broker();
+    const quiet = broker.subscribe("t");
+    await broker.publish("t", "kept");
+    for (let n = 0; n < 50_000; n++) await broker.subscribe("t")[Symbol.asyncDispose]();
+    console.log((await quiet.receive()).payload);`,
+    "--v8-flags=--max-old-space-size=16",
+  );
+  assertEquals([code, stdout], [0, "kept\n"]);
+});
+
 Deno.test("a million messages and selects fit in a small heap", async () => {
   const { code, stdout } = await runScript(
     `import { Broker, Channel, select } from "@sluice/broker";

@@ -106,7 +106,7 @@ export function paced<T>(outcome: Promise<T>, turn: Promise<unknown> | undefined
   return turn === undefined ? outcome : holdBack(outcome, turn);
 }
 
-// Apart, because a function that has a closure allocates its scope on every call.
+// A separate function, because one that has a closure allocates its scope on every call.
 function holdBack<T>(outcome: Promise<T>, turn: Promise<unknown>): Promise<T> {
   return outcome.finally(() => turn);
 }

@@ -52,7 +52,7 @@ export class Publisher {
       const entry = createEntry(handle, payload, options?.key, headers);
       const pending = this.#append(handle, entry, appendOptions);
       if (pending !== undefined) return paced(pending.promise, pace());
-      // Not through `paced`: resolving with a fresh literal spares the search for its `then`.
+      // Not through `paced`: V8 knows that a fresh receipt has no `then`, and does not look for one.
       const turn = pace();
       return turn === undefined ? Promise.resolve(receiptOf(entry)) : receiptAfter(turn, entry);
     } catch (error) {

@@ -53,7 +53,7 @@ export class Subscriptions {
     const names = "match" in selector ? [] : selector;
     const named = names.map((name) => this.#topics.get(name, "subscribe"));
     checkPartitions(spec, named, options, existing === undefined);
-    if (named.length === 1) spec.topics = this.#topics.selectorOf(named[0]!);
+    if (named.length === 1) spec.topics = this.#topics.sharedSelector(named[0]!);
 
     // Nothing has changed up to here, and only the limit on topics can still refuse the call.
     const aborted = options.signal?.aborted === true;

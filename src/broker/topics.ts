@@ -17,7 +17,7 @@ interface MutableHandle {
   open: boolean;
   /** Its place in the order of use. A topic that was configured has none, and is never evicted. */
   recency: Place<TopicHandle> | undefined;
-  /** Its name as a selector, which all that subscribe to it alone share. */
+  /** Its name as a list, once that has been asked for. */
   selector: readonly string[] | undefined;
 }
 
@@ -91,7 +91,8 @@ export class OpenTopics {
     return handle;
   }
 
-  selectorOf(handle: MutableHandle): readonly string[] {
+  /** One list for all that subscribe to the topic alone, which saves each the memory of its own. */
+  sharedSelector(handle: MutableHandle): readonly string[] {
     return handle.selector ??= [handle.topic.name];
   }
 

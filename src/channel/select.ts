@@ -96,9 +96,7 @@ export function select<Cases extends { [Key in keyof Cases]: SelectCase }>(
 export function trySelect<
   Cases extends { [Key in keyof Cases]: Exclude<SelectCase, PromiseLike<unknown>> },
 >(cases: Cases, options?: SelectOptions): SelectResult<Cases> | undefined {
-  return new Selection(cases, options, false).poll() as
-    | SelectResult<Cases>
-    | undefined;
+  return new Selection(cases, options, false).poll() as SelectResult<Cases> | undefined;
 }
 
 class Selection {
@@ -178,7 +176,7 @@ class Selection {
   choose(): Promise<Picked> {
     const picked = this.poll();
     if (picked === undefined) return waitOn(this, this.#signal);
-    // Resolving with a fresh literal spares the search for its `then`.
+    // Of a fresh literal V8 knows that it has no `then`, and does not look for one.
     return Promise.resolve({ key: picked.key, value: picked.value, done: picked.done });
   }
 

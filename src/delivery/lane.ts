@@ -37,11 +37,11 @@ const DEAD_LETTERING = 5;
 /** A lane with nothing queued has this very array as its queue. Nothing is added to it. */
 const NO_ENTRIES: Entry[] = [];
 /** The most places that are reserved for a batch before it is read. */
-const RESERVED = 1024;
+const MAX_RESERVED = 1024;
 
 /** Where a lane gets its entries, and reports what becomes of them. */
 export interface Source {
-  /** Hears of each attempt at an entry, and of how it ends. */
+  /** Hears of each attempt at an entry, and of how it ends. `unread` is only a hint here. */
   readonly cursor: Pick<Cursor, "unread" | "delivered" | "failed" | "settled">;
   /** Whether a batch should go out as it is, rather than linger. */
   readonly urgent: boolean;
@@ -57,6 +57,11 @@ export interface Source {
 export interface Batching {
   readonly size: number;
   readonly linger: number;
+}
+
+/** The attempt that a delivery is. A batch that was emptied has none left. */
+function attemptIn(entries: readonly Entry[]): number {
+  return entries[0] ? attemptOf(entries[0]) : Infinity;
 }
 
 export class Lane {
@@ -103,8 +108,8 @@ export class Lane {
   /**
    * Hands a message, or a batch, to the member that has received the lane, if one is due.
    *
-   * It is one long method so that V8 compiles it on its own, with the making of the message inlined.
-   * Split up, it made a loop a fifth slower.
+   * It is too long for V8 to inline, on purpose. That gives it an inlining budget of its own, which
+   * making the message needs. In smaller parts it slows `for await` by a fifth.
    */
   deliver(member: Member, batching: Batching | undefined): Message | undefined {
     const assignment = this.#assignment;
@@ -133,7 +138,7 @@ export class Lane {
     }
     assignment.countInFlight(this.#inFlight);
     this.#state = IN_FLIGHT;
-    if (this.#member !== member) this.#member = member;
+    if (this.#member !== member) this.#member = member; // A store costs more than the test.
     const { ackTimeout } = member.policy;
     if (this.#delay !== undefined) this.#clearDelay();
     if (ackTimeout !== undefined) this.#startAckTimer(member, message, ackTimeout);
@@ -166,7 +171,8 @@ export class Lane {
   /** Takes out the first `count` entries, or all there are. */
   #dequeue(count: number): Entry[] {
     const entries = this.#queued;
-    this.#queued = count < entries.length ? entries.splice(count) : NO_ENTRIES;
+    if (count < entries.length) return count === 1 ? [entries.shift()!] : entries.splice(0, count);
+    this.#queued = NO_ENTRIES;
     return entries;
   }
 
@@ -191,7 +197,7 @@ export class Lane {
     let count = entries.length;
     if (count === 0) {
       // Growing the array entry by entry would slow a batch by a tenth.
-      entries = new Array(Math.min(size, source.cursor.unread + 1, RESERVED));
+      entries = new Array(Math.min(size, source.cursor.unread + 1, MAX_RESERVED));
       entries[count++] = first;
     }
     while (count < size && entries[count - 1]!.spent === undefined) {
@@ -245,8 +251,12 @@ export class Lane {
   nack(message: Message, error: unknown, delay?: number): void {
     const member = this.#member!;
     const { retry } = member.policy;
-    const { entries, attempt } = this.#close(message);
-    if (attempt < retry.maxAttempts && member.isRetriable(error)) {
+    const attempt = attemptIn(Message.entriesOf(message));
+    // `isRetriable` is user code. It must find the message closed, and its entries still counted.
+    Message.close(message);
+    const retries = attempt < retry.maxAttempts && member.isRetriable(error);
+    const entries = this.#close(message);
+    if (retries) {
       this.#retry(entries, error, attempt, delay ?? backoff(retry, attempt));
     } else {
       this.#toDeadLetters(entries, member, error, attempt);
@@ -255,8 +265,8 @@ export class Lane {
   }
 
   deadLetter(message: Message, error: unknown): void {
-    const { entries, attempt } = this.#close(message);
-    this.#toDeadLetters(entries, this.#member!, error, attempt);
+    const entries = this.#close(message);
+    this.#toDeadLetters(entries, this.#member!, error, attemptIn(entries));
     this.#end(message);
   }
 
@@ -264,7 +274,8 @@ export class Lane {
   giveBack(message: Message): void {
     const member = this.#member!;
     const error = new Error(`${show(member.name)} unsubscribed without settling the message`);
-    const { entries, attempt } = this.#close(message);
+    const entries = this.#close(message);
+    const attempt = attemptIn(entries);
     if (attempt < member.policy.retry.maxAttempts || this.#assignment.closed) {
       this.#retry(entries, error, attempt, 0);
     } else {
@@ -276,7 +287,7 @@ export class Lane {
 
   /** Undoes a delivery, without spending the attempt. */
   withdraw(message: Message): void {
-    const { entries } = this.#close(message);
+    const entries = this.#close(message);
     for (const entry of entries) this.#source.cursor.failed(entry);
     this.#putBack(entries);
     this.#end(message);
@@ -289,14 +300,13 @@ export class Lane {
     this.#toDeadLetters([entry], this.#member!, error, attemptOf(entry));
   }
 
-  /** Closes a message that is not acknowledged. A batch that was emptied has no attempt left. */
-  #close(message: Message): { entries: readonly Entry[]; attempt: number } {
-    const entries = Message.entriesOf(message);
+  /** Closes a message that is not acknowledged, and returns its entries. */
+  #close(message: Message): readonly Entry[] {
     Message.close(message);
     this.cancelTimer();
+    this.#assignment.countInFlight(-this.#inFlight);
     this.#inFlight = 0;
-    this.#assignment.countInFlight(-entries.length);
-    return { entries, attempt: entries[0] ? attemptOf(entries[0]) : Infinity };
+    return Message.entriesOf(message);
   }
 
   #retry(entries: readonly Entry[], error: unknown, spent: number, delay: number): void {

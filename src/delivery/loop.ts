@@ -13,8 +13,8 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined>, Waiter<T> {
   readonly batching: Batching | undefined;
   /** Until the loop is over. */
   #member: PullMember | undefined;
-  /** Settles the `next` that waits. */
-  #settle: ((step: Step<unknown> | Promise<never>) => void) | undefined;
+  /** Set while a `next` waits. */
+  #resolveNext: ((step: Step<unknown> | Promise<never>) => void) | undefined;
 
   constructor(member: PullMember, batching?: Batching) {
     this.#member = member;
@@ -24,8 +24,8 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined>, Waiter<T> {
   next(): Promise<Step<T>> {
     const turn = paceHandOver();
     const member = this.#member;
-    if (turn === undefined && this.batching === undefined && member?.hasServed(this)) {
-      const value = member.advance() as T | undefined;
+    if (turn === undefined && this.batching === undefined && member?.mayReadOn(this)) {
+      const value = member.readOn() as T | undefined;
       if (value !== undefined) return Promise.resolve({ value, done: false });
       if (member.active) return this.#wait(member, undefined);
     }
@@ -56,11 +56,11 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined>, Waiter<T> {
   }
 
   #wait(member: PullMember, turn: Promise<unknown> | undefined): Promise<Step<T>> {
-    member.waitToRead(this, turn);
-    return new Promise<Step<unknown>>((resolve) => this.#settle = resolve) as Promise<Step<T>>;
+    member.waitToRead(this, turn); // It never answers before it returns.
+    return new Promise<Step<unknown>>((resolve) => this.#resolveNext = resolve) as Promise<Step<T>>;
   }
 
-  // The ways in which that wait ends.
+  // How the member ends that wait. The loop is its own waiter, to spare an idle one an object.
 
   resolve(value: T): void {
     this.#answer({ value, done: false });
@@ -77,8 +77,8 @@ export class Loop<T> implements AsyncIterableIterator<T, undefined>, Waiter<T> {
   }
 
   #answer(step: Step<unknown> | Promise<never>): void {
-    this.#settle!(step);
-    this.#settle = undefined; // Or the promise would keep its message alive.
+    this.#resolveNext!(step);
+    this.#resolveNext = undefined; // Or the promise would keep its message alive.
   }
 
   return(): Promise<Step<T>> {

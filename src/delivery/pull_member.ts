@@ -11,8 +11,8 @@ const { laneOf } = Message;
 
 /**
  * A member that is asked for its messages: by a loop, by `receive`, or as a case of `select`. Each
- * calls `check`, `enter` and `poll`, and then waits if that had nothing. Once a loop is running,
- * `advance` does for all three.
+ * calls `check`, `enter` and `poll`, and then waits if that had nothing. A loop that has a
+ * message makes one call instead, `readOn`.
  */
 export class PullMember extends Member implements Case<unknown>, Cancel {
   #loop: Loop<unknown> | undefined;
@@ -48,13 +48,13 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     this.review();
   }
 
-  /** Whether `loop` has been given a message, and so may `advance`. */
-  hasServed(loop: Loop<unknown>): boolean {
+  /** Whether `loop` is the reader, and has been given a message. */
+  mayReadOn(loop: Loop<unknown>): boolean {
     return this.#last !== undefined && this.#loop === loop;
   }
 
   /** Moves on to the next message, if there is one. It keeps its lane unless others are waiting. */
-  advance(): Message | undefined {
+  readOn(): Message | undefined {
     const last = this.#last!;
     const lane = laneOf(last);
     if (lane !== undefined && this.consumer.uncontended && this.mayTake() && !this.policy.manual) {

@@ -8,7 +8,7 @@ import type { LocalPartition } from "./partition.ts";
 export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> implements Cursor {
   declare protected readonly log: Log;
   readonly subscriber: Subscriber;
-  /** Until it closes. */
+  /** Set by `listen`, before the partition looks at the cursor, and dropped by `close`. */
   protected listener: CursorListener | undefined;
   #position = 0;
   #committed = 0;

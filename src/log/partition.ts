@@ -24,7 +24,7 @@ import type { LocalCursor } from "./cursor.ts";
 import { Skippers } from "./skippers.ts";
 import type { LocalTopic } from "./topic.ts";
 
-/** While no one can tell the difference, the log is freed up to this many entries at a time. */
+/** While no one can tell the difference, a cursor lets this many entries gather before freeing them. */
 const RELEASE_STEP = 32;
 /** The most room that is counted ahead. */
 const ROOM_STEP = 1024;
@@ -103,15 +103,15 @@ export abstract class LocalPartition implements QueuedPartition {
   /** Returns whether a new publish fits, and notes how many will. */
   #findRoom(): boolean {
     if (this.queue.size > 0) return false;
-    let free = this.#free();
-    if (free <= 0) {
+    let room = this.#room();
+    if (room <= 0) {
       this.compact();
-      free = this.#free();
+      room = this.#room();
     }
     // Where history ends by age, time alone uses room up, so none is counted ahead.
     const most = this.topic.config.retainAge === Infinity ? ROOM_STEP : 1;
-    if (free > 0) this.#knownRoom = Math.min(free, most);
-    return free > 0;
+    if (room > 0) this.#knownRoom = Math.min(room, most);
+    return room > 0;
   }
 
   #appendWhenFull(entry: Entry, options: AppendOptions): PendingPublish | undefined {
@@ -147,7 +147,10 @@ export abstract class LocalPartition implements QueuedPartition {
     if (this.#awaited) this.wake();
   }
 
-  /** How far a hold may lag. It is small enough for `awaitRoom` to see the log half empty. */
+  /**
+   * How many committed entries make a cursor move its hold. It is at most a quarter of the capacity,
+   * so that `awaitRoom` sees the log half empty before the readers run out.
+   */
   get releaseStep(): number {
     if (this.queue.size > 0) return 1;
     const { capacity } = this.topic.config;
@@ -308,12 +311,12 @@ export abstract class LocalPartition implements QueuedPartition {
   }
 
   /** How many more entries fit. */
-  #free(): number {
+  #room(): number {
     return this.#floor - this.#neededFloor() + 1;
   }
 
   #halfEmpty(): boolean {
-    return this.#free() >= this.topic.config.capacity >>> 1;
+    return this.#room() >= this.topic.config.capacity >>> 1;
   }
 
   /**

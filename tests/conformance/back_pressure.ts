@@ -148,6 +148,43 @@ test("raising capacity lets waiting publishers in", async (t) => {
   assertEquals(await all.promise, 3);
 });
 
+test("lowering capacity holds back the very next publish", "owner", async (t) => {
+  const broker = t.open();
+  broker.subscribe("t");
+  await broker.publishAll("t", range(2));
+  await broker.createTopic("t", { capacity: 2 });
+  await assertRejects(() => broker.publish("t", 2, { wait: false }), TopicFullError);
+});
+
+test(
+  "a subscriber of a topic that no one read is owed no more than capacity",
+  "owner",
+  async (t) => {
+    const broker = t.open({ defaults: { capacity: 2 } });
+    await broker.publish("t", "unread");
+    broker.subscribe("t");
+    await broker.publishAll("t", range(2));
+    await assertRejects(() => broker.publish("t", 2, { wait: false }), TopicFullError);
+  },
+);
+
+test("unread history counts against capacity once it is too old", "owner", async (t) => {
+  const broker = t.open({ defaults: { capacity: 2, retention: { age: 1000 } } });
+  broker.subscribe("t");
+  await broker.publishAll("t", range(5));
+  t.time.tick(1001);
+  await assertRejects(() => broker.publish("t", 5, { wait: false }), TopicFullError);
+});
+
+test("of many subscribers, one that leaves holds no one back", "owner", async (t) => {
+  const broker = t.open({ defaults: { capacity: 2 } });
+  for (const _ of range(3)) record(broker, "t");
+  const leaver = broker.subscribe("t");
+  await broker.publishAll("t", range(2));
+  leaver.unsubscribe();
+  assertEquals(await broker.publishAll("t", range(10)), 10);
+});
+
 test("a loop that stops in the middle of a backlog has freed exactly what it read", async (t) => {
   const broker = t.open({ defaults: { capacity: 20 } });
   const subscription = broker.subscribe("t", { name: "s" });

@@ -1,7 +1,7 @@
 import { assertEquals, assertThrows } from "@std/assert";
 import { range } from "../support/data.ts";
 import { track, until } from "../support/waiting.ts";
-import { AT_ONCE, payloads, record, test } from "./harness.ts";
+import { AT_ONCE, payloads, record, subscriptionStats, test } from "./harness.ts";
 
 function collect(subscription, options) {
   const got = [];
@@ -152,4 +152,30 @@ test("of a batch that was given back, a retry stays ahead of the rest", "owner",
   (await second.receive()).nack();
   const { payload, attempt } = await second.receive();
   assertEquals([payload, attempt], [0, 3]);
+});
+
+test('the last batch before until: "end" has nothing that came later', async (t) => {
+  const broker = t.open({ defaults: { retention: {} } });
+  await broker.publishAll("t", range(3));
+  const subscription = broker.subscribe("t", { from: "earliest", until: "end" });
+  await subscription.ready;
+  await broker.publishAll("t", range(3));
+  const { got, loop } = collect(subscription, { size: 10 });
+  await loop.promise;
+  assertEquals(got.flat(), range(3));
+});
+
+test("a batch that is emptied and then given back holds nothing up", "owner", async (t) => {
+  const broker = t.open({ defaults: { capacity: 1 } });
+  const first = broker.subscribe("t", { group: "g" });
+  await broker.publish("t", "bad");
+  const batches = first.batches({ size: 10 });
+  (await batches.next()).value[0].deadLetter();
+  await until(async () => (await subscriptionStats(broker, "g")).lag === 0);
+  assertEquals((await subscriptionStats(broker, "g")).inFlight, 0);
+  await batches.return();
+  const { seen } = record(broker, "t", { group: "g" });
+  await broker.publish("t", "good");
+  await broker.drain();
+  assertEquals(seen, ["good"]);
 });

@@ -203,3 +203,16 @@ test("a redriven letter that fails again just before close is not abandoned", as
   again.deadLetter();
   assertEquals((await broker.close({ timeout: 0 })).abandoned, 1);
 });
+
+test("a redriven letter is unsettled while isRetriable runs", "owner", async (t) => {
+  const broker = t.open();
+  const asked = [];
+  const isRetriable = () => asked.push(subscriptionStats(broker, "s")) > 1;
+  const options = { name: "s", retry: { ...AT_ONCE, isRetriable } };
+  record(broker, "t", options, ({ attempt }) => attempt === 1 && fail());
+  await broker.publish("t", 0);
+  await broker.drain();
+  assertEquals(await broker.deadLetters.redrive(), 1);
+  await broker.drain();
+  assertEquals((await Promise.all(asked)).map(({ lag }) => lag), [1, 1]);
+});

@@ -108,3 +108,11 @@ test('a date in the future means "latest"', async (t) => {
   await broker.publish("t", "next");
   assertEquals((await subscription.receive()).payload, "next");
 });
+
+test("an id finds its place after later thousands have been published", "owner", async (t) => {
+  const broker = t.open({ defaults: { retention: {} } });
+  await broker.publishAll("t", range(1999));
+  const { id } = await broker.publish("t", 1999);
+  await broker.publishAll("t", [2000, 2001]);
+  assertEquals(await replay(broker, { after: id }), [2000, 2001]);
+});
