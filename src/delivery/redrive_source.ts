@@ -42,7 +42,7 @@ export class RedriveSource implements Source, Progress {
   }
 
   get settledUpTo(): number {
-    return this.#added - this.unsettled;
+    return this.#added - this.#waiting.size - (this.#taken ? 1 : 0);
   }
 
   add(letter: Letter): void {

@@ -8,8 +8,7 @@ import type { LocalPartition } from "./partition.ts";
 export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> implements Cursor {
   declare protected readonly log: Log;
   readonly subscriber: Subscriber;
-  /** Set by `listen`, before the partition looks at the cursor, and dropped by `close`. */
-  protected listener: CursorListener | undefined;
+  protected listener!: CursorListener;
   #position = 0;
   #committed = 0;
   #hold = 0;
@@ -27,10 +26,6 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
 
   get partition(): number {
     return this.log.index;
-  }
-
-  get closed(): boolean {
-    return this.listener === undefined;
   }
 
   get position(): number {
@@ -72,7 +67,7 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   wake(): void {
     if (!this.#waiting) return;
     this.#waiting = false;
-    this.listener?.wake();
+    this.listener.wake();
   }
 
   next(): Entry | undefined {
@@ -120,13 +115,12 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   skipTo(offset: number, missed = 0): void {
     const count = Math.max(0, offset - this.#position);
     this.#position += count;
-    this.listener?.skip(count + missed, offset);
+    this.listener.skip(count + missed, offset);
     this.release();
   }
 
   close(): void {
-    if (this.closed) return;
-    this.listener = undefined;
+    this.#waiting = false;
     this.#committed = this.#hold; // It has nothing more to release.
     this.log.detach(this);
   }

@@ -38,9 +38,9 @@ export abstract class LocalPartition implements QueuedPartition {
   #end = 0;
   /** How many more entries are sure to fit, so that most publishes need not work that out. */
   #knownRoom = 0;
-  /** The cursors, oldest first. Those that have closed are taken out several at a time. */
-  #attached: LocalCursor[] = [];
-  #closedCursors = 0;
+  #attached: Set<LocalCursor> | undefined;
+  /** The same as a list, which is quicker to walk. It is dropped whenever the set changes. */
+  #listed: LocalCursor[] | undefined;
   /** Whether any cursor may be waiting for a change. */
   #awaited = false;
   #floor = Infinity;
@@ -179,7 +179,9 @@ export abstract class LocalPartition implements QueuedPartition {
 
   attach(subscriber: Subscriber, position: number): LocalCursor {
     const cursor = this.createCursor(subscriber, position);
-    this.#attached.push(cursor);
+    this.#attached ??= new Set();
+    this.#attached.add(cursor);
+    this.#listed = undefined;
     this.#knownRoom = 0;
     if (subscriber.skips) {
       this.#skippers ??= new Skippers();
@@ -191,20 +193,15 @@ export abstract class LocalPartition implements QueuedPartition {
   }
 
   detach(cursor: LocalCursor): void {
-    if (++this.#closedCursors * 2 > this.#attached.length) this.#sweep();
+    if (!this.#attached!.delete(cursor)) return;
+    this.#listed = undefined;
     this.#skippers?.delete(cursor);
     if (this.#skippers?.size === 0) this.#skippers = undefined;
     this.released(cursor.hold);
   }
 
   #cursors(): readonly LocalCursor[] {
-    if (this.#closedCursors > 0) this.#sweep();
-    return this.#attached;
-  }
-
-  #sweep(): void {
-    this.#attached = this.#attached.filter(({ closed }) => !closed);
-    this.#closedCursors = 0;
+    return this.#listed ??= [...this.#attached ?? []];
   }
 
   wakeOnChange(): void {

@@ -43,6 +43,7 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
     if (conflict) throw conflict;
     const config = { ...this.config, ...changes };
     this.saveConfig(config);
+    this.logs.forEach((log) => log.compact()); // Or what is settled might become history.
     this.#config = config;
     this.logs.forEach((log) => log.review());
   }

@@ -1,6 +1,6 @@
 import { assertEquals, assertRejects, assertStrictEquals } from "@std/assert";
 import { range } from "../support/data.ts";
-import { never, until } from "../support/waiting.ts";
+import { never, track, until } from "../support/waiting.ts";
 import { AT_ONCE, fail, record, subscriptionStats, test } from "./harness.ts";
 
 const ONCE = { maxAttempts: 1 };
@@ -215,4 +215,20 @@ test("a redriven letter is unsettled while isRetriable runs", "owner", async (t)
   assertEquals(await broker.deadLetters.redrive(), 1);
   await broker.drain();
   assertEquals((await Promise.all(asked)).map(({ lag }) => lag), [1, 1]);
+});
+
+test("a drain waits for the loop that has emptied a redriven batch", "owner", async (t) => {
+  const broker = t.open();
+  const subscription = broker.subscribe("t");
+  const batches = subscription.batches({ size: 10 });
+  await broker.publish("t", 0);
+  (await batches.next()).value.deadLetter();
+  await broker.deadLetters.redrive();
+  (await batches.next()).value[0].deadLetter();
+  await t.quiet();
+  const drained = track(subscription.drain());
+  await t.quiet();
+  assertEquals(drained.state, "pending");
+  batches.next();
+  await drained.promise;
 });

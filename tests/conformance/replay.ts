@@ -116,3 +116,12 @@ test("an id finds its place after later thousands have been published", "owner",
   await broker.publishAll("t", [2000, 2001]);
   assertEquals(await replay(broker, { after: id }), [2000, 2001]);
 });
+
+test("turning retention on does not bring back what was acknowledged", "owner", async (t) => {
+  const broker = t.open();
+  const subscription = broker.subscribe("t");
+  await broker.publishAll("t", range(4));
+  await take(subscription, 3);
+  await broker.createTopic("t", { retention: {} });
+  assertEquals(await replay(broker, "earliest"), [3]);
+});

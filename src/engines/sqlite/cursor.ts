@@ -56,7 +56,7 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
       this.#page = [];
       RESOLVED.then(() => {
         this.subscriber.fail(db.failure("read", cause));
-        this.listener?.wake(); // A member that joins later tries again.
+        this.listener.wake(); // A member that joins later tries again.
       });
     }
   }
