@@ -42,8 +42,8 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
     const conflict = conflictWith(this.name, changes, this.config.partitions);
     if (conflict) throw conflict;
     const config = { ...this.config, ...changes };
-    this.saveConfig(config);
     this.logs.forEach((log) => log.compact()); // Or what is settled might become history.
+    this.saveConfig(config);
     this.#config = config;
     this.logs.forEach((log) => log.review());
   }
