@@ -73,7 +73,8 @@ export function select<Cases extends { [Key in keyof Cases]: SelectCase }>(
 ): Promise<SelectResult<Cases>> {
   let outcome: Promise<Picked>;
   try {
-    const selection = new Selection(cases, options, true);
+    const selection = new Selection(options);
+    selection.begin(cases, true);
     outcome = selection.unsure() ? RESOLVED.then(() => selection.resume()) : selection.choose();
   } catch (error) {
     outcome = Promise.reject(error);
@@ -96,33 +97,33 @@ export function select<Cases extends { [Key in keyof Cases]: SelectCase }>(
 export function trySelect<
   Cases extends { [Key in keyof Cases]: Exclude<SelectCase, PromiseLike<unknown>> },
 >(cases: Cases, options?: SelectOptions): SelectResult<Cases> | undefined {
-  return new Selection(cases, options, false).poll() as SelectResult<Cases> | undefined;
+  const selection = new Selection(options);
+  selection.begin(cases, false);
+  return selection.poll() as SelectResult<Cases> | undefined;
 }
 
 class Selection {
-  readonly #keys: string[];
+  #keys!: string[];
   /** By the index of their key, `undefined` where disabled. */
-  readonly #cases: (Case<unknown> | undefined)[];
+  #cases!: (Case<unknown> | undefined)[];
   readonly #priority: boolean;
   readonly #signal: AbortSignal | undefined;
   #freshPromises = 0;
   #entering = false;
 
-  constructor(cases: unknown, options: SelectOptions | undefined, mayWait: boolean) {
+  constructor(options: SelectOptions | undefined) {
     if (options !== undefined) checkOptions(options, OPTIONS, "select");
+    this.#priority = options?.priority === true;
+    this.#signal = options?.signal;
+  }
+
+  /** Checks and enters the cases. The constructor would not be inlined if it did this. */
+  begin(cases: unknown, mayWait: boolean): void {
     if (!isObject(cases)) {
       throw new TypeError(`Cannot select: cases must be an object, got ${show(cases)}`);
     }
-    this.#priority = options?.priority === true;
-    this.#signal = options?.signal;
     this.#keys = Object.keys(cases);
-    this.#cases = new Array(this.#keys.length);
-    this.#collect(cases, mayWait);
-    this.#enter();
-  }
-
-  #collect(cases: Record<string, unknown>, mayWait: boolean): void {
-    const sources = this.#cases;
+    const sources = this.#cases = new Array(this.#keys.length);
     let index = 0;
     let enabled = false;
     // Only for-in reads an object's values without looking each key up.
@@ -136,6 +137,7 @@ class Selection {
       if (source.enter !== undefined) this.#entering = true;
     }
     if (!enabled) throw new TypeError("Cannot select: no case is enabled");
+    this.#enter();
   }
 
   #adapt(source: unknown, index: number, mayWait: boolean): Case<unknown> | undefined {
