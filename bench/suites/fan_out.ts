@@ -281,7 +281,7 @@ function bare(subscribers: number): Job {
 }
 
 /**
- * The least that the API's promises can cost, with no broker: an awaited receipt, a message that is
+ * The least that the API's guarantees cost, with no broker: an awaited receipt, a message that is
  * kept while it is in hand, and a reading of the clock for every seventh, so that timers get to run.
  */
 function noBroker(subscribers: number): Job {

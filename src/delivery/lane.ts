@@ -59,7 +59,7 @@ export interface Batching {
   readonly linger: number;
 }
 
-/** The attempt that a delivery is. A batch that was emptied has none left. */
+/** The number of the attempt that delivers `entries`. An emptied batch has no attempt left. */
 function attemptIn(entries: readonly Entry[]): number {
   return entries[0] ? attemptOf(entries[0]) : Infinity;
 }
@@ -171,6 +171,7 @@ export class Lane {
   /** Takes out the first `count` entries, or all there are. */
   #dequeue(count: number): Entry[] {
     const entries = this.#queued;
+    // Unlike `splice`, `shift` can take an entry out without moving the rest.
     if (count < entries.length) return count === 1 ? [entries.shift()!] : entries.splice(0, count);
     this.#queued = NO_ENTRIES;
     return entries;

@@ -7,6 +7,7 @@ import type { Loop } from "./loop.ts";
 import { Member } from "./member.ts";
 import { batchOf, Message } from "./message.ts";
 
+// V8 looks an imported class up on every use, and a constant of this module only once.
 const { laneOf } = Message;
 
 /**
@@ -42,8 +43,7 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     if (last === undefined) return;
     this.#last = undefined;
     const lane = laneOf(last);
-    if (lane === undefined) return this.review();
-    if (!this.policy.manual) return lane.ack(last);
+    if (lane !== undefined && !this.policy.manual) return lane.ack(last);
     this.awaitVerdict(last);
     this.review();
   }
@@ -125,6 +125,7 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
       // Taking made room, and a publish that this let in has won the same select.
       if (this.#last) laneOf(this.#last)?.withdraw(this.#last);
     } else if (typeof value !== "symbol") {
+      // It is neither `DONE` nor `PENDING`, which would be slower to compare with.
       this.cancel();
       waiter.resolve(value);
     } else if (value === DONE) {

@@ -41,6 +41,7 @@ export class RedriveSource implements Source, Progress {
     return this.#waiting.size + this.#lane.size;
   }
 
+  /** A letter counts until its delivery ends, even once it is dead-lettered out of its batch. */
   get settledUpTo(): number {
     return this.#added - this.#waiting.size - (this.#taken ? 1 : 0);
   }

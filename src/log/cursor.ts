@@ -9,6 +9,7 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   declare protected readonly log: Log;
   readonly subscriber: Subscriber;
   protected listener!: CursorListener;
+  // These start as numbers, so that V8 stores them as small integers.
   #position = 0;
   #committed = 0;
   #hold = 0;
