@@ -27,6 +27,7 @@ export type {
   CloseResult,
   DeadLetterOptions,
   DeadLetters,
+  GroupOptions,
   MatchingTopic,
   MessageDataOf,
   MessageOf,

@@ -35,6 +35,11 @@ export function overlay<T extends object>(base: T, options: Partial<T> | undefin
   return merged;
 }
 
+/** Unlike `instanceof`, it knows one from another realm, or from before the clock was faked. */
+export function isDate(value: unknown): value is Date {
+  return Object.prototype.toString.call(value) === "[object Date]";
+}
+
 /** Whether `text` could name something. Characters are code points. */
 export function isLabel(text: string): boolean {
   return /^\P{Cc}{1,255}$/u.test(text);

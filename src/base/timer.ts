@@ -68,6 +68,11 @@ export class Countdown {
     this.#duration = duration;
   }
 
+  /** When it ends, for comparing it with others. */
+  get end(): number {
+    return this.#start + this.#duration;
+  }
+
   /** Milliseconds, from the whole duration down to 0. */
   get left(): number {
     const elapsed = Math.max(0, timerClock() - this.#start);

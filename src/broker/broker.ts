@@ -10,6 +10,7 @@ import type {
 } from "../delivery/types.ts";
 import type { Receipt } from "../storage/entry.ts";
 import { brokerClosed } from "../storage/errors.ts";
+import { createGroup } from "./create_group.ts";
 import { createDeadLetters } from "./dead_letters.ts";
 import { Drain } from "./drain.ts";
 import { checkBrokerOptions, TOPIC_OPTIONS } from "./options.ts";
@@ -22,6 +23,7 @@ import type {
   CloseOptions,
   CloseResult,
   DeadLetters,
+  GroupOptions,
   MatchingTopic,
   MessageOf,
   PublishAllOptions,
@@ -153,6 +155,23 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
     const deleteGroup = async (group: string) => await store.deleteGroup(group);
     const deleteLog = async () => await handle.topic.delete();
     await Promise.all([...groups.map(deleteGroup), deleteLog()]);
+  }
+
+  /**
+   * Makes a group without a member, so that messages wait for workers that start later. Every
+   * process may call it at every start, since an identical call changes nothing.
+   *
+   * With other topics it changes the group. Those that stay keep their backlog, and a running
+   * member goes on with those of its own. It rejects, and changes nothing, if it would leave out a
+   * topic with unsettled messages, or change the order while the group has members.
+   */
+  async createGroup(
+    name: string,
+    topics: TopicName<Topics> | readonly TopicName<Topics>[] | { match: string },
+    options: GroupOptions = {},
+  ): Promise<void> {
+    this.#checkOpen("create group", name);
+    await createGroup(this.#parts, name, topics, options);
   }
 
   /** Discards a group's position and backlog, and ends its members. */

@@ -1,9 +1,9 @@
 import { Consumer } from "../delivery/consumer.ts";
 import type { Context } from "../delivery/context.ts";
-import type { StartPosition, Store, Topic } from "../storage/engine.ts";
-import type { Letter } from "../storage/entry.ts";
+import type { GroupSpec, StartPosition, Store, Topic } from "../storage/engine.ts";
+import type { LetterRef } from "../storage/entry.ts";
 import { NameIndex } from "./name_index.ts";
-import { selects } from "./selector.ts";
+import { isSame, namesOf, type Selector, selects } from "../storage/selector.ts";
 import { assignmentsOf, type OpenTopics, type TopicHandle } from "./topics.ts";
 
 /** Assigns topics to a broker's consumers, as either come and go. */
@@ -22,27 +22,67 @@ export class Consumers {
 
   /** Has a new consumer read the `named` topics, or those that its pattern matches. */
   start(consumer: Consumer, named: readonly TopicHandle[], from: StartPosition): void {
+    this.#attach(consumer, named, from);
+    if (consumer.grouped) this.#store.saveGroup(consumer);
+  }
+
+  #attach(consumer: Consumer, named: readonly TopicHandle[], from: StartPosition): void {
     const { name, topics } = consumer;
     this.#context.claimName(name, consumer);
     if ("match" in topics) {
       for (const name of this.#topics.matching(topics.match)) {
-        consumer.assign(this.#topics.openPastLimit(name).topic, from);
+        consumer.assign(this.#topics.openPastLimit(name).topic, from, false);
       }
       this.#seeking.addPattern(topics.match, consumer);
     }
     consumer.start(named.map(({ topic }) => topic), from);
-    if (consumer.grouped) this.#store.saveGroup(consumer);
   }
 
   /** Brings back the stored groups, which hold publishers back before anyone joins them. */
   restore(): void {
     for (const spec of this.#store.groups()) {
-      const names = "match" in spec.topics ? [] : spec.topics;
-      const named = names.map((name) => this.#topics.openPastLimit(name));
-      this.start(new Consumer(this.#context, spec, "group"), named, "latest");
+      const named = namesOf(spec.topics).map((name) => this.#topics.openPastLimit(name));
+      this.#attach(new Consumer(this.#context, spec, "group"), named, "latest");
     }
   }
 
+  /** Gives a group other topics or another order. If that cannot be stored, nothing changes. */
+  change(group: Consumer, spec: GroupSpec, added: readonly Topic[], from: StartPosition): void {
+    const before = new Set(group.assignments);
+    const { topics } = spec;
+    // Before the new topics are assigned, or a member that is waiting would be given their messages.
+    if (!isSame(topics, group.topics)) group.pinMembers();
+    try {
+      for (const topic of added) {
+        group.assign(topic, from, !("match" in topics))?.catch((error) => group.end({ error }));
+      }
+      this.#store.saveGroup(spec);
+    } catch (error) {
+      for (const assignment of group.assignments) {
+        if (!before.has(assignment)) group.unassign(assignment);
+      }
+      throw error;
+    }
+    if (!isSame(topics, group.topics)) this.setTopics(group, topics);
+    if (spec.order !== group.order) group.setOrder(spec.order);
+  }
+
+  /** Has a group let go of what `topics` leaves out, and ends the members that read nothing else. */
+  setTopics(group: Consumer, topics: Selector): void {
+    this.ended(group);
+    group.pinMembers();
+    group.setTopics(topics);
+    if ("match" in topics) this.#seeking.addPattern(topics.match, group);
+    for (const assignment of group.assignments) {
+      if (!selects(topics, assignment.topic.name)) group.unassign(assignment);
+    }
+    for (const member of group.members) {
+      const mayGetMore = "match" in topics && "match" in member.topics;
+      if (member.assignments.length === 0 && !mayGetMore) member.stop();
+    }
+  }
+
+  /** `consumer` no longer wants the topics that it has now. */
   ended(consumer: Consumer): void {
     const { topics } = consumer;
     if ("match" in topics) return this.#seeking.delete(topics.match, consumer);
@@ -57,7 +97,7 @@ export class Consumers {
   topicOpened(topic: Topic): void {
     for (const consumer of new Set(this.#seeking.patternsFor(topic.name))) {
       if (!selects(consumer.topics, topic.name)) continue;
-      consumer.assign(topic, "latest")?.catch((error) => consumer.end({ error }));
+      consumer.assign(topic, "latest", false)?.catch((error) => consumer.end({ error }));
     }
   }
 
@@ -80,12 +120,13 @@ export class Consumers {
   /** Whether a live subscription of that name reads the topic. */
   reads(name: string, topic: string): boolean {
     const consumer = this.#context.find(name);
-    return consumer !== undefined && consumer.hasMembers && selects(consumer.topics, topic);
+    if (consumer === undefined || !selects(consumer.topics, topic)) return false;
+    return consumer.members.some((member) => member.reads(topic));
   }
 
   /** Sends a letter to its subscription. A topic that was evicted or deleted opens again for it. */
-  redrive(letter: Letter): boolean {
-    const { subscription, entry: { topic } } = letter;
+  redrive(letter: LetterRef): boolean {
+    const { subscription, topic } = letter;
     if (!this.reads(subscription, topic)) return false;
     const assignment = assignmentsOf(this.#topics.openPastLimit(topic))
       .find(({ consumer }) => consumer === this.#context.find(subscription));

@@ -28,20 +28,27 @@ export function createDeadLetters({ context, store, consumers }: Parts): DeadLet
   return {
     list: (filter = {}) =>
       run("list dead letters", filter, LIST_FILTER, async (filter) => {
-        return (await queue.list(filter, filter.limit)).map(deadLetterOf);
+        const found = await queue.find(filter, filter.limit);
+        const letters = [];
+        for (const ref of found) {
+          const letter = await store.letters.get(ref);
+          if (letter !== undefined) letters.push(deadLetterOf(letter));
+        }
+        return letters;
       }),
     redrive: (filter = {}) =>
       run("redrive dead letters", filter, FILTER, async (filter) => {
         let count = 0;
-        for (const letter of await queue.list(filter)) {
+        for (const letter of await queue.find(filter)) {
           if (consumers.redrive(letter)) count++;
           else if (store.shared && await store.shared.forward(letter)) count++;
         }
+        await queue.lastRead;
         return count;
       }),
     remove: (filter = {}) =>
       run("remove dead letters", filter, FILTER, async (filter) => {
-        return queue.remove(await queue.list(filter));
+        return queue.remove(await queue.find(filter));
       }),
   };
 }

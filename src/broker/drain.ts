@@ -63,8 +63,8 @@ export class Drain implements Wait {
       if (!member.attended) continue;
       if (member.active && member.registering) yield member.registering;
       if (member.active && !passed.has(consumer)) {
-        passed.add(consumer);
-        const barrier = new Barrier(consumer, "end");
+        if (!member.restricted) passed.add(consumer);
+        const barrier = new Barrier(member, "end");
         const reached = () => !member.active || context.halted || barrier.reached;
         if (!reached()) yield consumer.drain(reached, this.#signal);
       }

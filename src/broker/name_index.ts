@@ -4,7 +4,7 @@
 // are one dot-separated part and its position, and only what shares a key has to be tried.
 
 import { itemsOf, sizeOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
-import { isWildcard } from "./selector.ts";
+import { isWildcard } from "../storage/selector.ts";
 
 /** The key that every name has, for the patterns that are all wildcards. */
 const ANY = "";

@@ -6,7 +6,9 @@ import { Monitor } from "../delivery/monitor.ts";
 import { Stalls } from "../delivery/stalls.ts";
 import { openMemory } from "../engines/memory/store.ts";
 import { type Host, OPEN, type Store } from "../storage/engine.ts";
+import { namesOf } from "../storage/selector.ts";
 import { Consumers } from "./consumers.ts";
+import { Expiry } from "./expiry.ts";
 import { Publisher } from "./publisher.ts";
 import { Subscriptions } from "./subscribe.ts";
 import { OpenTopics } from "./topics.ts";
@@ -32,6 +34,9 @@ export function assemble(options: BrokerOptions): Parts {
     nextTurn,
     watch: (wait) => stalls.watch(wait),
     report: (error) => monitor.report(error),
+    delivering: () => [...context.members].some((member) => member.open.length > 0),
+    suspend: () => context.suspend(),
+    expire: () => expiry.plan(),
     clones: (topic) => topics.clones(topic),
     reads: (subscription, topic) => consumers.reads(subscription, topic),
     redrive: (letter) => consumers.redrive(letter),
@@ -42,6 +47,7 @@ export function assemble(options: BrokerOptions): Parts {
     monitor,
     stalls,
     deadLetters: new DeadLetterQueue(store, limits, monitor, stalls),
+    store,
     shared: store.shared,
     closeTimeout: options.closeTimeout ?? Infinity,
     onConsumerEnded: (consumer) => consumers.ended(consumer),
@@ -51,12 +57,19 @@ export function assemble(options: BrokerOptions): Parts {
       consumers.dropTopic(handle);
       handle.topic.forget();
     },
+    onTopicLeftOut(group, topic): void {
+      consumers.setTopics(group, namesOf(group.topics).filter((name) => name !== topic));
+    },
   });
   const topics: OpenTopics = new OpenTopics(
     store,
     options,
-    (topic) => consumers.topicOpened(topic),
+    (topic) => {
+      consumers.topicOpened(topic);
+      expiry.plan();
+    },
   );
+  const expiry: Expiry = new Expiry(context, topics);
   const consumers: Consumers = new Consumers(context, store, topics);
   try {
     consumers.restore();

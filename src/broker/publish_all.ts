@@ -1,10 +1,15 @@
 import type { Rule } from "../base/check.ts";
 import { pace } from "../base/pace.ts";
 import { select } from "../channel/select.ts";
+import type { Entry } from "../storage/entry.ts";
 import type { AppendOptions, PendingPublish } from "../storage/publish_queue.ts";
 
-/** Publishes that have room are not awaited one by one, but at most twice this many are open. */
+/**
+ * Publishes that have room are not awaited one by one, but at most two windows of them are open. A
+ * window ends at whichever of these it reaches first.
+ */
 const WINDOW = 1000;
+const WINDOW_BYTES = 4 * 2 ** 20;
 
 export type Payloads = Iterable<unknown> | AsyncIterable<unknown>;
 
@@ -14,6 +19,11 @@ export const PAYLOADS: Rule = {
     typeof value === "object" && value !== null &&
     (Symbol.iterator in value || Symbol.asyncIterator in value),
 };
+
+/** About how many bytes a durable engine holds for an entry. All of a call share their headers. */
+function sizeOf({ encoded, key }: Entry): number {
+  return (encoded?.length ?? 0) + (key?.length ?? 0);
+}
 
 /**
  * Appends all of `payloads`, and returns the count. It stops at the first failure. A publish that
@@ -39,6 +49,7 @@ export async function appendAll(
 
   const run = async () => {
     let count = 0;
+    let bytes = 0;
     let checkpoint: Promise<unknown> | undefined;
     while (!stopped) {
       const next = (isAsync ? await iterator.next() : iterator.next()) as IteratorResult<unknown>;
@@ -47,12 +58,14 @@ export async function appendAll(
       count++;
       if (pending !== undefined) {
         last = pending.promise;
+        bytes += sizeOf(pending.entry);
         if (pending.queued) {
           // The user's `key` function may have aborted, too early for the queue to hear of it.
           if (stopped) pending.reject(signal.reason);
           const { partition } = await pending.promise;
           await awaitRoom(partition);
-        } else if (count % WINDOW === 0) {
+        } else if (count % WINDOW === 0 || bytes >= WINDOW_BYTES) {
+          bytes = 0;
           await checkpoint;
           checkpoint = last;
         }

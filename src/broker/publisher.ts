@@ -4,6 +4,7 @@ import { pace, paced } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { FUNCTION, PLAIN_OBJECT, TEXT } from "../base/rules.ts";
 import { show } from "../base/show.ts";
+import { snapshot } from "../storage/clone.ts";
 import { type Entry, NO_HEADERS, type Receipt, receiptOf } from "../storage/entry.ts";
 import { brokerClosed, InvalidPayloadError } from "../storage/errors.ts";
 import type { AppendOptions, PendingPublish } from "../storage/publish_queue.ts";
@@ -157,20 +158,11 @@ function validate(topic: string, payload: unknown, schema: Schema): void {
   if (result.issues) throw new InvalidPayloadError(topic, result.issues);
 }
 
-function snapshot(topic: string, payload: unknown): unknown {
-  try {
-    return structuredClone(payload);
-  } catch (cause) {
-    const message = `it cannot be cloned (${show(cause)})`;
-    throw new InvalidPayloadError(topic, [{ message }], { cause });
-  }
-}
-
-function copyHeaders(topic: string, headers: Entry["headers"] | undefined): Entry["headers"] {
+function copyHeaders(topic: string, headers: PublishOptions["headers"]): Entry["headers"] {
   if (headers === undefined) return NO_HEADERS;
-  const entries = Object.entries(headers);
+  const entries = Object.entries(headers).filter(([, value]) => value !== undefined);
   for (const [name, value] of entries) {
     if (!TEXT.is(value)) check(value, TEXT, `header ${show(name)}`, ACTION, topic);
   }
-  return Object.freeze(Object.fromEntries(entries));
+  return Object.freeze(Object.fromEntries(entries) as Entry["headers"]);
 }

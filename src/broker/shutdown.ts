@@ -66,7 +66,7 @@ export class Shutdown {
     context.liftHalt();
     for (const member of staying) {
       for (const message of member.open) Message.laneOf(message)!.cancelTimer();
-      if (!member.bounded) member.endAt(new Barrier(member.consumer, "end"));
+      if (!member.bounded) member.endAt(new Barrier(member, "end"));
     }
     // Last, since abort listeners are user code.
     for (const message of abandoned) Message.abort(message, error);
@@ -89,8 +89,8 @@ export class Shutdown {
     }
     for (const [consumer, label] of labels) {
       consumer.endSleeps();
-      if (consumer.hasMembers) continue;
       for (const assignment of consumer.assignments) {
+        if (assignment.members.length > 0) continue;
         assignment.close();
         if (consumer.grouped && store.durable) continue;
         // A redriven letter that has just failed again is not lost: the store still has it.

@@ -13,7 +13,7 @@ import type { GroupSpec } from "../storage/engine.ts";
 import { randomToken } from "../storage/ids.ts";
 import { isExact, notSingle } from "../storage/start.ts";
 import type { Consumers } from "./consumers.ts";
-import { labelOf, selectorOf } from "./selector.ts";
+import { isSame, labelOf, namesOf, selectorOf } from "../storage/selector.ts";
 import type { OpenTopics, TopicHandle } from "./topics.ts";
 
 /** Turns calls of `subscribe` into members of consumers. */
@@ -38,7 +38,7 @@ export class Subscriptions {
     options: HandlerOptions = {},
   ): SubscriptionHandle {
     const context = this.#context;
-    const selector = selectorOf(topics);
+    const selector = selectorOf(topics, "subscribe");
     const label = labelOf(selector);
     const policy = policyOf(options, handler !== undefined, label);
     const grouped = options.group !== undefined;
@@ -50,8 +50,7 @@ export class Subscriptions {
     };
     context.shared?.admit(spec, grouped);
     const existing = this.#groupToJoin(spec, name, grouped);
-    const names = "match" in selector ? [] : selector;
-    const named = names.map((name) => this.#topics.get(name, "subscribe"));
+    const named = namesOf(selector).map((name) => this.#topics.get(name, "subscribe"));
     checkPartitions(spec, named, options, existing === undefined);
     if (named.length === 1) spec.topics = this.#topics.sharedSelector(named[0]!);
 
@@ -95,13 +94,15 @@ export class Subscriptions {
     const group = this.#context.find(spec.name);
     if (group === undefined) return undefined;
     const { topics, order } = group;
-    if (order === spec.order && JSON.stringify(topics) === JSON.stringify(spec.topics)) {
-      return group;
+    if (order === spec.order && isSame(topics, spec.topics)) return group;
+    if (this.#context.shared && group.unused) {
+      group.end(); // Another broker may have changed the group, and the engine will tell.
+      return undefined;
     }
     throw new TypeError(refusal(
       spec,
       `members of a group must agree on topics and order, and ${show(spec.name)} reads ` +
-        `${show(labelOf(topics))} in ${order} order. To change that, delete the group first`,
+        `${show(labelOf(topics))} with order: "${order}". To change that, call createGroup`,
     ));
   }
 
@@ -120,7 +121,7 @@ export class Subscriptions {
     try {
       for (const { topic } of named) topic.verify();
       if (isNew) this.#consumers.start(consumer, named, options.from ?? "latest");
-      const barrier = options.until && Barrier.now(consumer, false);
+      const barrier = options.until && Barrier.now(member, false);
       if (!consumer.registering && !(barrier instanceof Promise)) return finish(barrier);
       const registered = Promise.all([barrier, consumer.registering]).then(([barrier]) => {
         checkPartitions(consumer, named, options, isNew);
@@ -152,11 +153,11 @@ function checkPartitions(
   const partitions = named.reduce((sum, { topic }) => sum + topic.config.partitions, 0);
   if (isNew && isExact(from) && partitions !== 1) throw notSingle(labelOf(spec.topics));
   const known = partitions > 0 && !named.some(({ topic }) => topic.provisional);
-  if (known && spec.order !== "key" && concurrency > partitions) {
+  if (known && spec.order === "partition" && concurrency > partitions) {
     throw new RangeError(refusal(
       spec,
       `concurrency must be at most the number of partitions (${partitions}), got ` +
-        `${concurrency}. To run more handlers at once, use order: "key"`,
+        `${concurrency}. To run more handlers at once, use order: "key" or "none"`,
     ));
   }
 }

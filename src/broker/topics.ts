@@ -6,7 +6,7 @@ import { changesOf } from "../storage/config.ts";
 import type { Store, Topic } from "../storage/engine.ts";
 import { NameIndex } from "./name_index.ts";
 import { defaultsOf, type Settings, settingsOf } from "./options.ts";
-import { selects } from "./selector.ts";
+import { selects } from "../storage/selector.ts";
 import type { BrokerOptions, TopicOptions } from "./types.ts";
 
 /** What the broker keeps about a topic. Only `OpenTopics` changes it. */
@@ -62,6 +62,11 @@ export class OpenTopics {
 
   find(name: string): TopicHandle | undefined {
     return this.#open.get(name);
+  }
+
+  /** The topic of that name, open or not. It does not count as a use. */
+  peek(name: string): Topic {
+    return (this.#open.get(name) ?? this.#draft(name, "read a topic")).topic;
   }
 
   clones(name: string): boolean {

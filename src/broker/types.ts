@@ -1,7 +1,7 @@
 // The public face of the broker: its options, its results, and how topic types reach messages.
 
 import type { BrokerEvent, DeadLetter } from "../delivery/events.ts";
-import type { Message, SubscriptionStats } from "../delivery/types.ts";
+import type { Message, SubscribeOptions, SubscriptionStats } from "../delivery/types.ts";
 import type { DeadLetterFilter, Engine } from "../storage/engine.ts";
 import type { MessageData } from "../storage/entry.ts";
 import type { PayloadIssue } from "../storage/errors.ts";
@@ -51,7 +51,7 @@ export interface RetentionOptions {
 /** Options of a topic. */
 export interface TopicOptions {
   /**
-   * Messages that a partition holds, beyond its retention, for subscribers that are behind.
+   * Messages of a partition that a subscription may have unsettled, on top of its retention.
    * 10,000 by default; may be `Infinity`.
    */
   capacity?: number | undefined;
@@ -99,8 +99,8 @@ export interface BrokerOptions<Topics = Record<string, unknown>> {
 export interface PublishOptions {
   /** Messages with the same key share a partition, and keep their order. */
   key?: string | undefined;
-  /** Text that travels with the payload. */
-  headers?: Readonly<Record<string, string>> | undefined;
+  /** Text that travels with the payload. A header that is `undefined` is left out. */
+  headers?: Readonly<Record<string, string | undefined>> | undefined;
   /** Aborting withdraws a publish that is waiting for room. */
   signal?: AbortSignal | undefined;
   /** `false` rejects with a `TopicFullError` rather than wait for room. */
@@ -112,9 +112,17 @@ export interface PublishAllOptions<Payload = unknown> {
   /** Returns each payload's key. */
   key?: ((payload: Payload) => string | undefined) | undefined;
   /** The headers of every message. */
-  headers?: Readonly<Record<string, string>> | undefined;
+  headers?: Readonly<Record<string, string | undefined>> | undefined;
   /** Aborting stops it. What came before stays published. */
   signal?: AbortSignal | undefined;
+}
+
+/** Options of `createGroup`. */
+export interface GroupOptions {
+  /** As for `subscribe`. If it is left out, a group keeps its order, and a new one has `"partition"`. */
+  order?: SubscribeOptions["order"];
+  /** Where the group starts on the topics that are new to it, as for `subscribe`. */
+  from?: SubscribeOptions["from"];
 }
 
 /** Options of `close`. */

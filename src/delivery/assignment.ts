@@ -1,13 +1,17 @@
 import { itemsOf, type SmallSet, withItem } from "../base/small_set.ts";
 import type { Cursor, GroupSpec, Subscriber, Topic } from "../storage/engine.ts";
-import type { Letter } from "../storage/entry.ts";
+import type { LetterRef } from "../storage/entry.ts";
 import type { Consumer } from "./consumer.ts";
 import { KeySorter } from "./key_source.ts";
+import type { Lane } from "./lane.ts";
+import type { Member } from "./member.ts";
 import type { PartitionReader } from "./partition_reader.ts";
 import { PartitionSource } from "./partition_source.ts";
 import { RedriveSource } from "./redrive_source.ts";
 import type { SubscriptionStats } from "./types.ts";
+import { UnorderedReader } from "./unordered_source.ts";
 
+const READERS = { partition: PartitionSource, key: KeySorter, none: UnorderedReader };
 const NO_MISHAPS = { retried: 0, deadLettered: 0, skipped: 0 };
 
 /** One consumer's share of one topic: a reader for each partition, and the counters of `stats`. */
@@ -18,6 +22,7 @@ export class Assignment implements Subscriber {
   #redrives: RedriveSource | undefined;
   /** Set when it closes. */
   #unreadAtClose: number | undefined;
+  #restarts = 0;
   #inFlight = 0;
   #acknowledged = 0;
   /** Made when first needed, since most assignments never count any of these. */
@@ -30,6 +35,11 @@ export class Assignment implements Subscriber {
 
   get readers(): PartitionReader[] {
     return itemsOf(this.#readers);
+  }
+
+  /** The members that read its topic. */
+  get members(): Member[] {
+    return this.consumer.members.filter((member) => member.reads(this.topic.name));
   }
 
   get redrives(): RedriveSource | undefined {
@@ -45,7 +55,7 @@ export class Assignment implements Subscriber {
     return !this.closed && this.consumer.hasMembers;
   }
 
-  redrive(letter: Letter): void {
+  redrive(letter: LetterRef): void {
     this.#redrives ??= new RedriveSource(this);
     this.#redrives.add(letter);
   }
@@ -54,6 +64,23 @@ export class Assignment implements Subscriber {
   rest(): void {
     this.#redrives?.rest();
     for (const reader of this.readers) reader.rest();
+  }
+
+  /** Reads all that is unsettled again, with new readers. The old lanes are never woken again. */
+  restart(): void {
+    const { readers } = this;
+    this.#restarts++;
+    this.#readers = this.#redrives = undefined;
+    for (const { cursor } of readers) {
+      cursor.rewind();
+      this.attach(cursor);
+    }
+  }
+
+  /** Wakes `lane` after `turn`, unless a restart has replaced it by then. */
+  wakeAfter(turn: Promise<unknown>, lane: Lane): void {
+    const restarts = this.#restarts;
+    turn.then(() => this.#restarts === restarts && lane.wake());
   }
 
   /** Lets go of the topic. What is in flight can still be settled, but nothing comes again. */
@@ -90,6 +117,11 @@ export class Assignment implements Subscriber {
       acknowledged: this.#acknowledged,
       ...this.#mishaps ?? NO_MISHAPS,
     };
+  }
+
+  /** Whether a message is in hand, or on its way to the dead-letter store. */
+  get busy(): boolean {
+    return this.#inFlight > 0 || this.consumer.context.deadLetters.holdsUp(this);
   }
 
   countInFlight(change: number): void {
@@ -143,8 +175,7 @@ export class Assignment implements Subscriber {
   }
 
   attach(cursor: Cursor): void {
-    const Reader = this.order === "key" ? KeySorter : PartitionSource;
-    const reader = new Reader(this, cursor);
+    const reader = new READERS[this.order](this, cursor);
     this.#readers = withItem(this.#readers, reader);
     if (cursor.pending()) reader.wake();
   }
@@ -153,22 +184,23 @@ export class Assignment implements Subscriber {
     for (const member of this.consumer.members) member.end({ error });
   }
 
-  deleted(what: "topic" | "group"): void {
-    if (what === "group") this.consumer.end();
-    else this.consumer.context.onTopicDeleted(this.topic.name);
+  deleted(what: "topic" | "group" | "assignment"): void {
+    const { consumer } = this;
+    if (what === "group") consumer.end();
+    else if (what === "topic") consumer.context.onTopicDeleted(this.topic.name);
+    else consumer.context.onTopicLeftOut(consumer, this.topic.name);
   }
 
   diagnose(): string {
-    const { members, context, sleeping } = this.consumer;
-    if (context.deadLetters.holdsUp(this)) {
-      return "the dead-letter store is full: redrive or remove letters";
-    }
+    const { context, backoffs } = this.consumer;
+    const { members } = this;
+    if (context.deadLetters.holdsUp(this)) return context.deadLetters.diagnose();
     if (members.length === 0) return "the group has no members: join it, or call deleteGroup";
     const busy = members.find((member) => member.busy);
     if (busy) return busy.diagnose();
     // Every member that is not busy says the same: a message is not acknowledged.
     if (this.#inFlight > 0) return members[0]!.diagnose();
-    if (sleeping) return "it is retrying a message that fails";
+    if (backoffs.size > 0) return "it is retrying a message that fails";
     if (members.some((member) => member.attended)) return "it is waiting for the engine";
     return "nobody reads it";
   }

@@ -1,6 +1,6 @@
 import type { MaybePromise } from "../storage/engine.ts";
 import type { Assignment } from "./assignment.ts";
-import type { Consumer } from "./consumer.ts";
+import type { Member } from "./member.ts";
 
 /** A consumer's way through one partition, or through the letters that are redriven to it. */
 export interface Progress {
@@ -11,7 +11,7 @@ export interface Progress {
   readonly due: number;
 }
 
-/** How far a consumer had to go at some moment. A drain, or `until: "end"`, waits for it. */
+/** How far a member had to go at some moment. A drain, or `until: "end"`, waits for it. */
 export class Barrier {
   readonly #goals = new Map<Progress, number>();
   /** A goal that has been met is not looked at again. */
@@ -21,8 +21,8 @@ export class Barrier {
    * At the `"end"` of what this broker knows to be accepted, or of what is `"due"` once waiting
    * publishes are. `ends` has the partitions' ends where the engine had to be asked.
    */
-  constructor(consumer: Consumer, at: "end" | "due", ends?: Map<Assignment, readonly number[]>) {
-    for (const assignment of consumer.assignments) {
+  constructor(member: Member, at: "end" | "due", ends?: Map<Assignment, readonly number[]>) {
+    for (const assignment of member.assignments) {
       for (const reader of assignment.readers) {
         const { cursor } = reader;
         this.#add(reader, ends?.get(assignment)?.[cursor.partition] ?? cursor[at]);
@@ -36,13 +36,13 @@ export class Barrier {
    * After all that was published before this call, by any broker. Shared storage has to wait for
    * the publishes that have no room yet to count them, and does so only if `awaitQueued`.
    */
-  static now(consumer: Consumer, awaitQueued: boolean): MaybePromise<Barrier> {
-    const { shared } = consumer.context;
-    if (shared === undefined) return new Barrier(consumer, "due");
-    const asked = consumer.assignments.map(async (assignment) => {
+  static now(member: Member, awaitQueued: boolean): MaybePromise<Barrier> {
+    const { shared } = member.consumer.context;
+    if (shared === undefined) return new Barrier(member, "due");
+    const asked = member.assignments.map(async (assignment) => {
       return [assignment, await shared.ends(assignment.topic, awaitQueued)] as const;
     });
-    return Promise.all(asked).then((ends) => new Barrier(consumer, "due", new Map(ends)));
+    return Promise.all(asked).then((ends) => new Barrier(member, "due", new Map(ends)));
   }
 
   #add(progress: Progress, goal: number): void {

@@ -4,6 +4,7 @@ import { CASE, PENDING, type Selectable } from "../channel/case.ts";
 import { select } from "../channel/select.ts";
 import type { GroupSpec, MaybePromise, StartPosition, Topic } from "../storage/engine.ts";
 import { Assignment } from "./assignment.ts";
+import { Backoffs } from "./backoffs.ts";
 import type { Context } from "./context.ts";
 import type { Lane } from "./lane.ts";
 import type { Failure, Member } from "./member.ts";
@@ -16,10 +17,10 @@ export type ConsumerKind = "group" | "lone" | "lone, skipping";
 export class Consumer implements GroupSpec {
   declare readonly context: Context;
   readonly name: string;
-  readonly topics: GroupSpec["topics"];
-  readonly order: GroupSpec["order"];
   readonly ready: ReadyChannel = new ReadyChannel();
   readonly #kind: ConsumerKind;
+  #topics: GroupSpec["topics"];
+  #order: GroupSpec["order"];
   #members: SmallSet<Member>;
   /** For a group, how many members go by each name. */
   readonly #memberNames: Map<string, number> | undefined;
@@ -27,8 +28,8 @@ export class Consumer implements GroupSpec {
   #unbounded = 0;
   #assignments: SmallSet<Assignment>;
   #partitions = 0;
-  /** The lanes whose backoff or linger has a timer running. */
-  #sleepers: SmallSet<Lane>;
+  #lingering: SmallSet<Lane>;
+  #backoffs: Backoffs | undefined;
   #watchers: SmallSet<() => void>;
   #drains = 0;
   #registering: Promise<unknown> | undefined;
@@ -37,10 +38,18 @@ export class Consumer implements GroupSpec {
   constructor(context: Context, { name, topics, order }: GroupSpec, kind: ConsumerKind) {
     this.context = context;
     this.name = name;
-    this.topics = topics;
-    this.order = order;
+    this.#topics = topics;
+    this.#order = order;
     this.#kind = kind;
     this.#memberNames = this.grouped ? new Map() : undefined;
+  }
+
+  get topics(): GroupSpec["topics"] {
+    return this.#topics;
+  }
+
+  get order(): GroupSpec["order"] {
+    return this.#order;
   }
 
   get grouped(): boolean {
@@ -61,7 +70,10 @@ export class Consumer implements GroupSpec {
     if (this.#ended) return;
     this.#ended = true;
     for (const assignment of this.assignments) assignment.close();
-    for (const member of this.members) member.end(failure);
+    for (const member of this.members) {
+      if (failure) member.end(failure);
+      else member.stop();
+    }
     this.endSleeps();
     this.context.releaseName(this.name, this);
     this.context.onConsumerEnded(this);
@@ -70,7 +82,8 @@ export class Consumer implements GroupSpec {
 
   /** Whether `member` gets no messages for now. Every delivery asks this first. */
   isPausedFor(member: Member): boolean {
-    return this.context.halted === true && member.attended;
+    const { context } = this;
+    return context.suspended || (context.halted === true && member.attended);
   }
 
   /** Whether a lane may go straight to its next message, with no one else to serve or to tell. */
@@ -100,17 +113,35 @@ export class Consumer implements GroupSpec {
 
   /** Starts to read the topics that it names. */
   start(topics: readonly Topic[], from: StartPosition): void {
-    const pending = topics.flatMap((topic) => this.assign(topic, from) ?? []);
+    const pending = topics.flatMap((topic) => this.assign(topic, from, true) ?? []);
     if (pending.length > 0) this.#registering = Promise.all(pending);
   }
 
-  assign(topic: Topic, from: StartPosition): MaybePromise<void> {
+  /** Its present members will read no topic that it gains. */
+  pinMembers(): void {
+    for (const member of this.members) member.keepTopics();
+  }
+
+  setTopics(topics: GroupSpec["topics"]): void {
+    this.#topics = topics;
+  }
+
+  /** It must be `unused`. */
+  setOrder(order: GroupSpec["order"]): void {
+    this.#order = order;
+    this.#backoffs = undefined;
+    this.ready.clear();
+    for (const assignment of this.assignments) assignment.restart();
+  }
+
+  /** `named` is whether it asks for this very topic, rather than for a pattern. */
+  assign(topic: Topic, from: StartPosition, named: boolean): MaybePromise<void> {
     const assignment = new Assignment(this, topic);
     // Shared storage may have another count, which is known once it has answered.
     const guess = topic.config.partitions;
     this.#assignments = withItem(this.#assignments, assignment);
     this.#countPartitions(guess);
-    return topic.subscribe(assignment, from, Array.isArray(this.topics))
+    return topic.subscribe(assignment, from, named)
       ?.then(() => this.#countPartitions(topic.config.partitions - guess));
   }
 
@@ -141,6 +172,11 @@ export class Consumer implements GroupSpec {
     return this.#members !== undefined;
   }
 
+  /** Whether it has no members, and nothing that one had is still to be settled. */
+  get unused(): boolean {
+    return !this.hasMembers && !this.assignments.some(({ busy }) => busy);
+  }
+
   /** Whether every member ends at a barrier, so that nothing past those is to be read. */
   get bounded(): boolean {
     return this.hasMembers && this.#unbounded === 0;
@@ -150,6 +186,7 @@ export class Consumer implements GroupSpec {
     this.#members = withItem(this.#members, member);
     this.#memberNames?.set(member.name, (this.#memberNames.get(member.name) ?? 0) + 1);
     if (!member.bounded) this.#unbounded++;
+    if (this.memberCount === 1) this.#backoffs?.run(true);
     // Limits are set or lifted only by a bounded member, or by the first that is not.
     if (member.bounded || this.#unbounded === 1) this.#setLimits();
   }
@@ -169,7 +206,8 @@ export class Consumer implements GroupSpec {
       if (this.bounded) this.#setLimits();
       this.endLingering(); // A batch may have been lingering for the member that left.
     } else {
-      this.endSleeps();
+      this.#backoffs?.run(false);
+      this.endLingering();
       for (const assignment of this.assignments) assignment.rest();
     }
   }
@@ -193,26 +231,27 @@ export class Consumer implements GroupSpec {
 
   // Lanes that wait for a timer.
 
-  get sleeping(): boolean {
-    return this.#sleepers !== undefined;
+  get backoffs(): Backoffs {
+    return this.#backoffs ??= new Backoffs(this.hasMembers);
   }
 
-  addSleeper(lane: Lane): void {
-    this.#sleepers = withItem(this.#sleepers, lane);
+  addLingering(lane: Lane): void {
+    this.#lingering = withItem(this.#lingering, lane);
   }
 
-  removeSleeper(lane: Lane): void {
-    this.#sleepers = withoutItem(this.#sleepers, lane);
+  removeLingering(lane: Lane): void {
+    this.#lingering = withoutItem(this.#lingering, lane);
   }
 
-  /** Has the lanes that linger offered again. Those that back off sleep on. */
+  /** Has the lanes that linger offered again. */
   endLingering(): void {
-    for (const lane of itemsOf(this.#sleepers)) lane.wake();
+    for (const lane of itemsOf(this.#lingering)) lane.endSleep();
   }
 
-  /** Stops their timers, and has them all offered again. */
+  /** Stops all timers, and has their lanes offered again. */
   endSleeps(): void {
-    for (const lane of itemsOf(this.#sleepers)) lane.endSleep();
+    this.endLingering();
+    this.#backoffs?.wakeAll();
   }
 
   // Waiting for progress.

@@ -1,4 +1,6 @@
-import type { SharedStorage } from "../storage/engine.ts";
+import { RESOLVED } from "../base/pace.ts";
+import type { Cancel } from "../base/queue.ts";
+import type { SharedStorage, Store } from "../storage/engine.ts";
 import type { Consumer } from "./consumer.ts";
 import type { DeadLetterQueue } from "./dead_letter_queue.ts";
 import type { Member } from "./member.ts";
@@ -9,11 +11,14 @@ interface Services {
   readonly monitor: Monitor;
   readonly stalls: Stalls;
   readonly deadLetters: DeadLetterQueue;
+  readonly store: Store;
   readonly shared: SharedStorage | undefined;
   readonly closeTimeout: number;
   readonly onConsumerEnded: (consumer: Consumer) => void;
   /** Another broker has deleted the topic. */
   readonly onTopicDeleted: (name: string) => void;
+  /** Another broker has taken the topic out of the group. */
+  readonly onTopicLeftOut: (group: Consumer, topic: string) => void;
 }
 
 export interface Context extends Services {}
@@ -24,6 +29,7 @@ export class Context {
   /** Live consumers, by their own names and by those of their members. */
   readonly #byName = new Map<string, Consumer>();
   #drains = 0;
+  #suspensions = 0;
   #halted = false;
   #closed = false;
 
@@ -67,6 +73,22 @@ export class Context {
 
   countDrains(change: number): void {
     this.#drains += change;
+  }
+
+  /** Whether no member gets messages for now, because the engine wants one handled by itself. */
+  get suspended(): boolean {
+    return this.#suspensions > 0;
+  }
+
+  /** It must be cancelled once. */
+  suspend(): Cancel {
+    this.#suspensions++;
+    const resume = () => {
+      this.#suspensions--;
+      for (const member of [...this.#members]) member.wake();
+    };
+    // Later, since a lane is half way through a verdict when the engine hears of it.
+    return { cancel: () => RESOLVED.then(resume) };
   }
 
   /** Whether handlers and loops get no more messages, because the broker is closing. */

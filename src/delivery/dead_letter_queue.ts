@@ -7,9 +7,10 @@
 
 import { pace, RESOLVED } from "../base/pace.ts";
 import { type Cancel, Queue } from "../base/queue.ts";
+import { explain } from "../base/show.ts";
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
-import type { DeadLetterFilter, Store } from "../storage/engine.ts";
-import { type Letter, letterKey, originalOf } from "../storage/entry.ts";
+import type { DeadLetterFilter, MaybePromise, Store } from "../storage/engine.ts";
+import { type Letter, letterKey, type LetterRef, originalOf, refOf } from "../storage/entry.ts";
 import type { Assignment } from "./assignment.ts";
 import type { Monitor } from "./monitor.ts";
 import type { Stalls } from "./stalls.ts";
@@ -44,11 +45,13 @@ export class DeadLetterQueue {
   #storing = false;
   /** Whether room may have been made since the last try began. */
   #tryAgain = false;
-  #failing = false;
+  /** Why the last try failed, if it did. */
+  #failure: string | undefined;
   #storedCount = 0;
   #stall: Cancel | undefined;
   #retry: Cancel | undefined;
   #closed = false;
+  #lastRead: Promise<void> = RESOLVED;
   #lastExclusive: Promise<unknown> = RESOLVED;
   readonly #underWay = new Set<Promise<unknown>>();
 
@@ -63,14 +66,14 @@ export class DeadLetterQueue {
     return Math.max(0, await this.#store.letters.count() - this.#hidden.size);
   }
 
-  async list(filter: DeadLetterFilter, limit = Infinity): Promise<Letter[]> {
+  async find(filter: DeadLetterFilter, limit = Infinity): Promise<LetterRef[]> {
     // A copy, since one that is settled while the store answers is still in the answer.
     const hidden = new Set(this.#hidden);
-    const letters = await this.#store.letters.list(filter, limit + hidden.size);
+    const letters = await this.#store.letters.find(filter, limit + hidden.size);
     return letters.filter((letter) => !hidden.has(letterKey(letter))).slice(0, limit);
   }
 
-  async remove(letters: readonly Letter[]): Promise<number> {
+  async remove(letters: readonly LetterRef[]): Promise<number> {
     const count = await this.#store.letters.delete(letters);
     this.#startStoring();
     return count;
@@ -104,7 +107,7 @@ export class DeadLetterQueue {
   // Redriving.
 
   /** Hides a letter and sends it to `assignment`. Returns `false` if it is on its way already. */
-  redrive(letter: Letter, assignment: Assignment): boolean {
+  redrive(letter: LetterRef, assignment: Assignment): boolean {
     const key = letterKey(letter);
     if (this.#hidden.has(key)) return false;
     this.#hidden.add(key);
@@ -112,13 +115,32 @@ export class DeadLetterQueue {
     return true;
   }
 
+  /** Resolves once the reads so far are done, so that those letters are ready for a member. */
+  get lastRead(): Promise<void> {
+    return this.#lastRead;
+  }
+
+  /** Returns a letter's content, if it is still there. A failure is reported, not thrown. */
+  read(letter: LetterRef): MaybePromise<Letter | undefined> {
+    const report = (error: unknown) => void this.#monitor.report(error, letter.subscription);
+    try {
+      const found = this.#store.letters.get(letter);
+      if (!(found instanceof Promise)) return found;
+      const read = found.catch(report);
+      this.#lastRead = read.then(() => {});
+      return read;
+    } catch (error) {
+      return report(error);
+    }
+  }
+
   /** A redriven letter is a dead letter again, and so can be dropped to make room. */
-  unhide(letter: Letter): void {
+  unhide(letter: LetterRef): void {
     if (this.#hidden.delete(letterKey(letter)) && this.#additions.size > 0) this.#startStoring();
   }
 
   /** A redriven letter is settled. If it failed again, it has been replaced and is not hidden. */
-  redriven(letter: Letter): void {
+  redriven(letter: LetterRef): void {
     if (!this.#hidden.delete(letterKey(letter))) return;
     this.#track(this.remove([letter]).catch((error) => this.#monitor.report(error)));
   }
@@ -129,7 +151,8 @@ export class DeadLetterQueue {
   add(failed: Letter, assignment: Assignment, onStored: () => void): void {
     const redriven = failed.entry.letter;
     const subscription = redriven?.subscription ?? failed.subscription;
-    const letter = { ...failed, entry: originalOf(failed.entry), subscription };
+    const entry = originalOf(this.#store.renew(failed.entry));
+    const letter = { ...failed, entry, subscription };
     const queue = redriven ? this.#replacements : this.#additions;
     queue.push({ letter, assignment, onStored });
     this.#countUnstored(assignment, 1);
@@ -139,6 +162,11 @@ export class DeadLetterQueue {
   /** Whether `assignment` has a letter that is not stored yet. */
   holdsUp(assignment: Assignment): boolean {
     return this.#unstored.has(assignment);
+  }
+
+  /** Why letters are not being stored. */
+  diagnose(): string {
+    return this.#failure ?? "the dead-letter store is full: redrive or remove letters";
   }
 
   /** Its letters stop waiting for room. */
@@ -172,15 +200,15 @@ export class DeadLetterQueue {
       try {
         const put = this.#store.letters.put(letter, replaces ? Infinity : capacity);
         const accepted = typeof put === "boolean" ? put : await put;
-        this.#failing = false;
+        this.#failure = undefined;
         if (!accepted) {
           if (overflow === "drop-oldest") await this.exclusively(() => this.#dropOldest());
           if (this.#tryAgain) continue;
           break;
         }
       } catch (error) {
-        if (!this.#failing) this.#monitor.report(error, letter.subscription);
-        this.#failing = true;
+        if (!this.#failure) this.#monitor.report(error, letter.subscription);
+        this.#failure = `its dead letter cannot be stored: ${explain(error)}`;
         break;
       }
       this.#shift(queue);
@@ -197,13 +225,13 @@ export class DeadLetterQueue {
   #shift(queue: Queue<Unstored>): void {
     const { letter, assignment } = queue.shift()!;
     this.#countUnstored(assignment, -1);
-    this.unhide(letter);
+    this.unhide(refOf(letter));
   }
 
   async #dropOldest(): Promise<void> {
     // Something may have made room while this waited for earlier work.
     if (this.#tryAgain) return;
-    const oldest = await this.list({}, 1);
+    const oldest = await this.find({}, 1);
     if (oldest.length > 0) await this.remove(oldest);
   }
 
@@ -221,7 +249,7 @@ export class DeadLetterQueue {
       backlog: () => -this.#storedCount,
       blockers: () => [...this.#unstored.keys()].filter(({ closed }) => !closed),
     });
-    if (this.#failing || this.#store.shared) {
+    if (this.#failure || this.#store.shared) {
       this.#retry = startTimer(RETRY_MS, () => this.#startStoring(), REAL_TIMERS);
     }
   }

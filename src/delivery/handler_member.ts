@@ -4,7 +4,8 @@ import { type Failure, Member } from "./member.ts";
 import { Message } from "./message.ts";
 import type { Handler } from "./types.ts";
 
-const KEY_CONCURRENCY = 16;
+/** The default by key or without order. */
+const CONCURRENCY = 16;
 /** The most calls of a handler in a row, before other subscribers and publishers get a step. */
 const BURST = 16;
 
@@ -23,7 +24,7 @@ export class HandlerMember extends Member {
    */
   async run(handler: Handler, concurrency: number | undefined): Promise<void> {
     const { consumer } = this;
-    if (consumer.order === "key") concurrency ??= KEY_CONCURRENCY;
+    if (consumer.order !== "partition") concurrency ??= CONCURRENCY;
     await RESOLVED;
     while (this.active) {
       const turn = paceHandOver();
@@ -80,7 +81,8 @@ export class HandlerMember extends Member {
   #threw(message: Message, error: unknown): void {
     // The ack stands, and nothing else would ever tell of this error.
     if (Message.wasAcknowledged(message)) this.report(error);
-    Message.laneOf(message)?.nack(message, error);
+    if (this.isAbort(error)) Message.laneOf(message)?.giveBack(message);
+    else Message.laneOf(message)?.nack(message, error);
     this.stopAwaiting(message);
   }
 
@@ -95,7 +97,7 @@ export class HandlerMember extends Member {
     if (this.#full) this.wake();
   }
 
-  protected wake(): void {
+  wake(): void {
     this.#endWait?.();
     this.#endWait = undefined;
   }

@@ -12,17 +12,18 @@ import { nextTurn, pace } from "../base/pace.ts";
 import { type Place, Queue } from "../base/queue.ts";
 import { Ring } from "../base/ring.ts";
 import type { Cursor } from "../storage/engine.ts";
-import type { Entry } from "../storage/entry.ts";
-import { Lane, type Source } from "./lane.ts";
+import { Lane, type Queued, type Source } from "./lane.ts";
 import { PartitionReader } from "./partition_reader.ts";
 
-/** Of an entry with this many before it in its lane only the offset is kept, to read it again. */
+/** Of more waiting entries than this, in a lane or in all, only the offset is kept, to read it again. */
 const KEPT_PER_KEY = 16;
+const KEPT_IN_ALL = 2048;
 
 /** An entry that is read and not settled. */
 interface Sorted {
   readonly offset: number;
-  readonly entry: Entry | undefined;
+  /** Only while it waits, and not always then. */
+  entry: Queued | undefined;
   /** Where it waits, until the lane takes it. */
   waitsIn: KeySource | undefined;
 }
@@ -36,6 +37,9 @@ export class KeySorter extends PartitionReader {
   readonly #unsettled = new Queue<Sorted>();
   /** The first of those that still waits. */
   #firstWaiting: Place<Sorted> | undefined;
+  #waiting = 0;
+  /** How many of those have their entry kept. */
+  #kept = 0;
   #spare = new KeySource(this);
   /** A lane whose key is done, kept to be the next spare. */
   #retired: KeySource | undefined;
@@ -57,22 +61,27 @@ export class KeySorter extends PartitionReader {
   }
 
   /** The next entry for the lane of `source`. */
-  next(source: KeySource): Entry | undefined {
+  next(source: KeySource): Queued | undefined {
     if (source !== this.#spare) return this.#take(source);
+    if (this.overloaded(this.#unsettled.size - this.#waiting)) return undefined;
     const entry = this.#sortUntilNewKey();
     if (entry === undefined) return undefined;
-    const place = this.#unsettled.push({ offset: entry.offset, entry, waitsIn: undefined });
+    const place = this.#unsettled.push({
+      offset: entry.offset,
+      entry: undefined,
+      waitsIn: undefined,
+    });
     source.begin(entry.key, place);
     this.#newest = source;
     this.#spare = this.#retired ?? new KeySource(this);
     this.#retired = undefined;
     const taken = this.skips ? this.takeSkipping(entry) : entry;
-    if (this.cursor.pending()) this.lane.wake();
+    if (this.cursor.pending()) this.readOn(entry);
     return taken;
   }
 
   /** Returns the first entry whose key has no lane. */
-  #sortUntilNewKey(): Entry | undefined {
+  #sortUntilNewKey(): Queued | undefined {
     const newest = this.#newest;
     this.#newest = undefined;
     if (newest?.key !== undefined) this.#byKey.set(newest.key, newest);
@@ -81,19 +90,21 @@ export class KeySorter extends PartitionReader {
       if (entry === undefined || this.#byKey.size === 0) return entry;
       const source = this.#byKey.get(entry.key);
       if (source === undefined) return entry;
-      const kept = source.waiting < KEPT_PER_KEY ? entry : undefined;
+      const kept = source.waiting < KEPT_PER_KEY && this.#kept < KEPT_IN_ALL ? entry : undefined;
+      if (kept !== undefined) this.#kept++;
+      this.#waiting++;
       const place = this.#unsettled.push({ offset: entry.offset, entry: kept, waitsIn: source });
       this.#firstWaiting ??= place;
       source.add(place);
       const turn = pace();
       if (turn !== undefined) {
-        turn.then(() => this.lane.wake());
+        this.assignment.wakeAfter(turn, this.lane);
         return undefined;
       }
     }
   }
 
-  #take(source: KeySource): Entry | undefined {
+  #take(source: KeySource): Queued | undefined {
     const sorted = source.peek();
     if (sorted === undefined) {
       // All that waited there was skipped, or a loop is asking the lane that it has just emptied.
@@ -103,7 +114,7 @@ export class KeySorter extends PartitionReader {
     const entry = sorted.entry ?? this.cursor.reread(sorted.offset);
     if (entry === undefined) {
       // Storage has failed, which fails the members. One that joins later tries again.
-      nextTurn().then(() => source.lane.wake());
+      this.assignment.wakeAfter(nextTurn(), source.lane);
       return undefined;
     }
     source.take();
@@ -112,7 +123,9 @@ export class KeySorter extends PartitionReader {
   }
 
   #stopWaiting(sorted: Sorted): void {
-    sorted.waitsIn = undefined;
+    if (sorted.entry !== undefined) this.#kept--;
+    this.#waiting--;
+    sorted.entry = sorted.waitsIn = undefined;
     while (this.#firstWaiting !== undefined && this.#firstWaiting.value.waitsIn === undefined) {
       this.#firstWaiting = this.#firstWaiting.next;
     }
@@ -123,6 +136,7 @@ export class KeySorter extends PartitionReader {
     place.cancel();
     this.commitCursor();
     if (source.waiting === 0) this.#retire(source);
+    if (this.skips && this.cursor.pending()) this.lane.wake(); // It may have been overloaded.
   }
 
   #retire(source: KeySource): void {
@@ -200,11 +214,11 @@ class KeySource implements Source {
     return this.#waiting.size > 0;
   }
 
-  next(): Entry | undefined {
+  next(): Queued | undefined {
     return this.#sorter.next(this);
   }
 
-  commit(oldest: Entry | undefined): void {
+  commit(oldest: Queued | undefined): void {
     if (oldest !== undefined) return;
     const taken = this.#taken!;
     this.#taken = undefined;
@@ -212,6 +226,10 @@ class KeySource implements Source {
   }
 
   handBack(): boolean {
+    return false;
+  }
+
+  takeRetry(): boolean {
     return false;
   }
 }

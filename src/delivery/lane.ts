@@ -1,5 +1,6 @@
 // A lane is a run of entries that are handled one at a time: those of a partition, of a key, or the
 // dead letters being redriven. Order comes from there being one delivery per lane, not from locks.
+// Without order, each entry has a lane to itself.
 //
 // Invariants:
 // - An entry that the lane has read and not settled is in flight, in `#queued`, or on its way to
@@ -8,12 +9,12 @@
 // - Every delivery ends in a commit, once any dead letters are stored. Then `#schedule` chooses the
 //   next state, unless `ackAndDeliver` goes straight to the next delivery.
 
-import { pace } from "../base/pace.ts";
+import { nextTurn, pace } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { Countdown, startTimer } from "../base/timer.ts";
 import type { Cursor } from "../storage/engine.ts";
-import { type Entry, payloadOf, UNDECODABLE } from "../storage/entry.ts";
+import { type Entry, payloadOf, type Stub, UNDECODABLE } from "../storage/entry.ts";
 import type { Assignment } from "./assignment.ts";
 import type { Member } from "./member.ts";
 import { attemptOf, Message } from "./message.ts";
@@ -29,13 +30,16 @@ const READY = 1;
 const LINGERING = 2;
 /** A member has its message. */
 const IN_FLIGHT = 3;
-/** Its first entry has failed, and waits for its timer. */
+/** Its first entry has failed, and waits among its consumer's backoffs. */
 const BACKING_OFF = 4;
 /** It waits for its dead letters to be stored. */
 const DEAD_LETTERING = 5;
 
+/** An entry that has failed may be a stub, until its next attempt is due. */
+export type Queued = Entry | Stub;
+
 /** A lane with nothing queued has this very array as its queue. Nothing is added to it. */
-const NO_ENTRIES: Entry[] = [];
+const NO_ENTRIES: Queued[] = [];
 /** The most places that are reserved for a batch before it is read. */
 const MAX_RESERVED = 1024;
 
@@ -47,11 +51,13 @@ export interface Source {
   readonly urgent: boolean;
   /** Whether `next` is worth calling. If not, the source wakes the lane once it is. */
   pending(): boolean;
-  next(): Entry | undefined;
+  next(): Queued | undefined;
   /** All that the lane has read is settled, up to the `oldest` entry that it still has. */
-  commit(oldest: Entry | undefined): void;
+  commit(oldest: Queued | undefined): void;
   /** No member is left to take `entries`. Returns whether the source takes them back. */
-  handBack(entries: readonly Entry[], delay: number): boolean;
+  handBack(entries: readonly Queued[], delay: number): boolean;
+  /** The lane's `entry` may be tried again. Returns whether the source takes it, to choose when. */
+  takeRetry(entry: Queued): boolean;
 }
 
 export interface Batching {
@@ -78,9 +84,9 @@ export class Lane {
   #inFlight = 0;
   /** How many of its dead letters are not stored yet. */
   #letters = 0;
-  /** The backoff or the linger. It runs on while no timer waits for it. */
-  #delay: Countdown | undefined;
-  /** For the end of `#delay`, or in flight, for the ack timeout. */
+  /** How long a batch still gathers. It runs on while no timer waits for it. */
+  #linger: Countdown | undefined;
+  /** For the end of the linger or the backoff, or in flight, for the ack timeout. */
   #timer: Cancel | undefined;
 
   constructor(assignment: Assignment, source: Source) {
@@ -93,6 +99,15 @@ export class Lane {
     return this.#queued.length + this.#inFlight + this.#letters;
   }
 
+  get topic(): string {
+    return this.#assignment.topic.name;
+  }
+
+  /** The wait before its first entry's next attempt. */
+  get backoff(): Countdown | undefined {
+    return this.#queued[0]?.backoff;
+  }
+
   // From idle to in flight.
 
   /** There may be new entries, or a reason to stop lingering. */
@@ -101,8 +116,13 @@ export class Lane {
   }
 
   #enqueue(): void {
-    this.#state = READY;
-    this.#assignment.consumer.ready.send(this);
+    if (this.#queued !== NO_ENTRIES && this.#source.takeRetry(this.#queued[0]!)) {
+      this.#queued = NO_ENTRIES;
+      this.#state = IDLE;
+    } else {
+      this.#state = READY;
+      this.#assignment.consumer.ready.send(this);
+    }
   }
 
   /**
@@ -115,13 +135,14 @@ export class Lane {
     const assignment = this.#assignment;
     const source = this.#source;
     const queued = this.#queued;
-    let entry: Entry | undefined;
-    if (!assignment.closed) entry = queued === NO_ENTRIES ? source.next() : queued[0];
-    if (entry === undefined) {
+    let next: Queued | undefined;
+    if (!assignment.closed) next = queued === NO_ENTRIES ? source.next() : queued[0];
+    if (next === undefined) {
       this.#state = IDLE;
       return undefined;
     }
-    if (entry.spent !== undefined && !this.#mayRetry(member, entry)) return undefined;
+    const entry = next.spent === undefined ? next as Entry : this.#prepareRetry(member, next);
+    if (entry === undefined) return undefined;
 
     let message: Message;
     if (batching === undefined) {
@@ -133,44 +154,56 @@ export class Lane {
       const batch = this.#gather(member, entry, batching);
       if (batch === undefined) return undefined;
       message = new Message(this, batch, entry, undefined);
-      for (const entry of batch) source.cursor.delivered(entry);
+      source.cursor.delivered(batch);
       this.#inFlight = batch.length;
     }
     assignment.countInFlight(this.#inFlight);
     this.#state = IN_FLIGHT;
     if (this.#member !== member) this.#member = member; // A store costs more than the test.
     const { ackTimeout } = member.policy;
-    if (this.#delay !== undefined) this.#clearDelay();
+    if (this.#linger !== undefined) this.#clearLinger();
     if (ackTimeout !== undefined) this.#startAckTimer(member, message, ackTimeout);
     return message;
   }
 
-  /** Whether the first entry, which has failed before, may go now. If not, the lane deals with it. */
-  #mayRetry(member: Member, entry: Entry): boolean {
-    const spent = entry.spent!;
-    if (this.#queued === NO_ENTRIES) this.#queued = [entry];
-    if (spent < member.policy.retry.maxAttempts) return !this.#sleep(BACKING_OFF);
+  /** Returns `first`, which has had an attempt, if it may go now. If not, the lane deals with it. */
+  #prepareRetry(member: Member, first: Queued): Entry | undefined {
+    const { maxAttempts } = member.policy.retry;
+    if (this.#queued === NO_ENTRIES) this.#queued = [first];
+    if (first.spent! < maxAttempts && this.#backOff()) return undefined;
+    // If storage has failed, so have the members. One that joins later tries again.
+    if ("load" in first && !this.#load()) return this.#idleUntil(nextTurn());
+    const entry = this.#queued[0] as Entry;
+    if (entry.spent! < maxAttempts) return entry;
     // It is out of attempts already: by crashes, by another member's limit, or being undecodable.
     // No user code runs between such entries, so the lane itself lets the event loop turn.
     const turn = pace();
-    if (turn === undefined) {
-      this.#clearDelay();
-      this.#toDeadLetters(this.#dequeue(1), member, entry.error, spent);
-      this.#afterLetters();
-    } else {
-      this.#state = IDLE;
-      turn.then(() => this.wake());
-    }
-    return false;
+    if (turn !== undefined) return this.#idleUntil(turn);
+    this.#toDeadLetters(this.#dequeue(1), member, entry.error, entry.spent!);
+    this.#afterLetters();
   }
 
-  #putBack(entries: readonly Entry[]): void {
+  /** Replaces the stubs in the queue with their entries. Returns `false` if storage fails. */
+  #load(): boolean {
+    return this.#queued.every((queued, index, all) => {
+      const entry = "load" in queued ? queued.load() : queued;
+      if (entry !== undefined) all[index] = entry;
+      return entry !== undefined;
+    });
+  }
+
+  #idleUntil(turn: Promise<unknown>): undefined {
+    this.#state = IDLE;
+    this.#assignment.wakeAfter(turn, this);
+  }
+
+  #putBack(entries: readonly Queued[]): void {
     if (entries.length > 0) this.#queued = entries.concat(this.#queued);
   }
 
-  /** Takes out the first `count` entries, or all there are. */
+  /** Takes out the first `count` entries, or all there are. They must not be stubs. */
   #dequeue(count: number): Entry[] {
-    const entries = this.#queued;
+    const entries = this.#queued as Entry[];
     // Unlike `splice`, `shift` can take an entry out without moving the rest.
     if (count < entries.length) return count === 1 ? [entries.shift()!] : entries.splice(0, count);
     this.#queued = NO_ENTRIES;
@@ -186,13 +219,14 @@ export class Lane {
     const last = entries.at(-1)!;
     // Retries are put at the front, and reading stops at an entry that has failed before.
     const allFresh = first.spent === undefined && last.spent === undefined;
-    if (allFresh && entries.length < size && this.#linger(member, linger, first)) return undefined;
-    const others = allFresh ? -1 : entries.findIndex(({ spent }) => spent !== first.spent);
+    if (allFresh && entries.length < size && this.#lingers(member, linger, first)) return undefined;
+    const differs = (entry: Queued) => entry.spent !== first.spent || "load" in entry;
+    const others = allFresh ? -1 : entries.findIndex(differs);
     return this.#dequeue(others < 0 ? size : Math.min(others, size));
   }
 
   /** Reads on until `size` entries are queued, or one that has failed before. Returns the queue. */
-  #fill(first: Entry, size: number): Entry[] {
+  #fill(first: Entry, size: number): Queued[] {
     const source = this.#source;
     let entries = this.#queued;
     let count = entries.length;
@@ -211,17 +245,22 @@ export class Lane {
   }
 
   /** Returns whether the lane waits for a fuller batch. */
-  #linger(member: Member, linger: number, first: Entry): boolean {
+  #lingers(member: Member, linger: number, first: Entry): boolean {
     if (linger === 0 || this.#source.urgent || this.#assignment.consumer.draining) return false;
-    if (this.#delay === undefined || this.#member !== member) {
+    if (this.#linger === undefined || this.#member !== member) {
       // Of several members that have come for the batch, the least patient decides.
       const age = Math.max(0, Date.now() - first.timestamp);
-      const left = Math.min(linger - age, this.#delay?.left ?? Infinity);
+      const left = Math.min(linger - age, this.#linger?.left ?? Infinity);
       this.cancelTimer();
-      this.#delay = new Countdown(left);
+      this.#linger = new Countdown(left);
       this.#member = member;
     }
-    return this.#sleep(LINGERING);
+    const { consumer } = this.#assignment;
+    if (this.#linger.left === 0 || consumer.context.closed) return false;
+    this.#state = LINGERING;
+    this.#timer ??= this.#linger.onEnd(() => this.endSleep());
+    consumer.addLingering(this);
+    return true;
   }
 
   // The ways in which a delivery ends. `message` must be open.
@@ -271,26 +310,37 @@ export class Lane {
     this.#end(message);
   }
 
-  /** Its member has left. To a group that is a failed attempt, without backoff. */
+  /** Retries after `delay`, without spending the attempt. */
+  putOff(message: Message, error: unknown, delay: number): void {
+    const entries = this.#close(message);
+    this.#retry(entries, error, attemptIn(entries) - 1, delay);
+    this.#end(message);
+  }
+
+  /** Its member has left. Unless it was told to stop, that is a failed attempt, without backoff. */
   giveBack(message: Message): void {
     const member = this.#member!;
     const error = new Error(`${show(member.name)} unsubscribed without settling the message`);
-    const entries = this.#close(message);
-    const attempt = attemptIn(entries);
-    if (attempt < member.policy.retry.maxAttempts || this.#assignment.closed) {
-      this.#retry(entries, error, attempt, 0);
+    if (member.stopped) {
+      this.withdraw(message);
     } else {
-      this.#toDeadLetters(entries, member, error, attempt);
+      const entries = this.#close(message);
+      const attempt = attemptIn(entries);
+      if (attempt < member.policy.retry.maxAttempts || this.#assignment.closed) {
+        this.#retry(entries, error, attempt, 0);
+      } else {
+        this.#toDeadLetters(entries, member, error, attempt);
+      }
+      this.#end(message);
     }
-    this.#end(message);
     Message.abort(message, new DOMException(error.message, "AbortError"));
   }
 
   /** Undoes a delivery, without spending the attempt. */
   withdraw(message: Message): void {
+    const { store } = this.#assignment.consumer.context;
     const entries = this.#close(message);
-    for (const entry of entries) this.#source.cursor.failed(entry);
-    this.#putBack(entries);
+    this.#putBack(entries.map((entry) => this.#source.cursor.failed(store.renew(entry))));
     this.#end(message);
   }
 
@@ -312,15 +362,17 @@ export class Lane {
 
   #retry(entries: readonly Entry[], error: unknown, spent: number, delay: number): void {
     const assignment = this.#assignment;
-    const retries = entries.map((entry) => ({ ...entry, spent, error, skipped: 0 }));
-    this.#putBack(retries);
-    if (assignment.closed) return;
-    for (const entry of retries) {
-      this.#source.cursor.failed(entry);
-      assignment.consumer.context.monitor.retried(this.#member!.name, entry, delay);
-    }
-    assignment.countRetried(retries.length);
-    if (delay > 0) this.#delay = new Countdown(delay);
+    if (assignment.closed) return this.#putBack(entries);
+    const { store, monitor } = assignment.consumer.context;
+    const { name } = this.#member!;
+    const backoff = delay > 0 ? new Countdown(delay) : undefined;
+    this.#putBack(entries.map((entry) => {
+      const retry = store.renew({ ...entry, spent, error, backoff, skipped: 0 });
+      // The event gets a payload of its own, which the next attempt cannot change.
+      if (monitor.listening) monitor.retried(name, store.renew(retry), attemptOf(entry), delay);
+      return this.#source.cursor.failed(retry);
+    }));
+    assignment.countRetried(entries.length);
   }
 
   /** An entry counts as settled only once its letter is stored. */
@@ -371,7 +423,7 @@ export class Lane {
   #schedule(): void {
     if (this.#assignment.closed || (this.#queued === NO_ENTRIES && !this.#source.pending())) {
       this.#state = IDLE;
-    } else if (this.#delay === undefined || !this.#sleep(BACKING_OFF)) {
+    } else if (this.#queued === NO_ENTRIES || !this.#backOff()) {
       this.#enqueue();
     }
   }
@@ -385,42 +437,38 @@ export class Lane {
   }
 
   #handBack(): void {
-    if (!this.#source.handBack(this.#queued, this.#delay?.left ?? 0)) return;
+    if (!this.#source.handBack(this.#queued, this.backoff?.left ?? 0)) return;
     this.#queued = NO_ENTRIES;
-    this.#clearDelay();
+    this.#clearLinger();
   }
 
   // Timers.
 
-  /** Enters `state` until `#delay` is over. Returns `false` if there is nothing to wait for. */
-  #sleep(state: typeof BACKING_OFF | typeof LINGERING): boolean {
+  /** Waits until the backoff is over. Returns `false` if there is nothing to wait for. */
+  #backOff(): boolean {
     const { consumer } = this.#assignment;
-    // Without members no timer runs, so that the process can exit. The lane is ready instead, and
-    // sleeps for the rest of its delay when a new member receives it.
-    if (!this.#delay?.left || !consumer.hasMembers || consumer.context.closed) return false;
-    this.#state = state;
-    if (this.#timer === undefined) {
-      this.#timer = this.#delay.onEnd(() => this.endSleep());
-      consumer.addSleeper(this);
-    }
+    if (!this.backoff?.left || consumer.context.closed) return false;
+    this.#state = BACKING_OFF;
+    this.cancelTimer();
+    this.#timer = consumer.backoffs.add(this);
     return true;
   }
 
-  /** The lane becomes ready, and whoever receives it finds what is left of its delay. */
+  /** The lane becomes ready, and whoever receives it finds what is left of its wait. */
   endSleep(): void {
     this.cancelTimer();
     if (this.#state === BACKING_OFF || this.#state === LINGERING) this.#enqueue();
   }
 
-  #clearDelay(): void {
+  #clearLinger(): void {
     this.cancelTimer();
-    this.#delay = undefined;
+    this.#linger = undefined;
   }
 
   cancelTimer(): void {
     this.#timer?.cancel();
     this.#timer = undefined;
-    this.#assignment.consumer.removeSleeper(this);
+    this.#assignment.consumer.removeLingering(this);
   }
 
   #startAckTimer(member: Member, message: Message, ackTimeout: number): void {

@@ -3,6 +3,8 @@ import type { Cancel } from "../base/queue.ts";
 import { show } from "../base/show.ts";
 import { itemsOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
 import type { Blocker } from "../storage/engine.ts";
+import { type Selector, selects } from "../storage/selector.ts";
+import type { Assignment } from "./assignment.ts";
 import type { Barrier } from "./barrier.ts";
 import type { Consumer } from "./consumer.ts";
 import type { Batching, Lane } from "./lane.ts";
@@ -20,7 +22,10 @@ interface Ending {
   bounded?: boolean;
   barrier?: Barrier;
   barrierWatch?: Cancel;
+  signal?: AbortSignal;
   abortWatch?: Cancel;
+  /** Whether it was told to stop. */
+  stopped?: boolean;
   failure?: Failure | undefined;
   finished?: PromiseWithResolvers<{ unread: number }>;
   /** Whether `finished` has been settled. */
@@ -49,6 +54,8 @@ export abstract class Member {
   /** `true` once the engine has registered it, and a promise while that takes time. */
   #registration: Promise<void> | boolean = false;
   #ending: Ending | undefined;
+  /** The topics that it subscribed to, once its group has been given others. */
+  #ownTopics: Selector | undefined;
 
   constructor(name: string, consumer: Consumer, policy: Policy, bounded: boolean) {
     this.name = name;
@@ -67,13 +74,36 @@ export abstract class Member {
   protected abstract readonly busyWith: string;
   /** The messages, open or not, that user code has been given and has not moved on from. */
   protected abstract readonly current: Message[];
-  /** A lane has come, or the member has ended. */
-  protected abstract wake(): void;
+  /** A lane has come, the member has ended, or it may take messages again. */
+  abstract wake(): void;
 
   /** Stops waiting for the user code that was given `message`. */
   stopAwaiting(_message: Message): void {}
 
   partitionsChanged(): void {}
+
+  // Topics.
+
+  /** Whether its group may have topics that it does not read. */
+  get restricted(): boolean {
+    return this.#ownTopics !== undefined;
+  }
+
+  keepTopics(): void {
+    this.#ownTopics = this.topics;
+  }
+
+  get topics(): Selector {
+    return this.#ownTopics ?? this.consumer.topics;
+  }
+
+  reads(topic: string): boolean {
+    return this.#ownTopics === undefined || selects(this.#ownTopics, topic);
+  }
+
+  get assignments(): Assignment[] {
+    return this.consumer.assignments.filter(({ topic }) => this.reads(topic.name));
+  }
 
   // Taking messages.
 
@@ -85,7 +115,7 @@ export abstract class Member {
   /** Receives lanes until one delivers. Returns `undefined` if none is ready. */
   protected take(batching: Batching | undefined): Message | undefined {
     while (this.mayTake()) {
-      const lane = this.#received ?? this.consumer.ready.tryReceive();
+      const lane = this.#received ?? this.consumer.ready.tryReceive(this);
       if (lane === undefined) return undefined;
       this.#received = undefined;
       const message = lane.deliver(this, batching);
@@ -228,7 +258,30 @@ export abstract class Member {
     if (signal.aborted) this.end();
     if (!this.#active) return;
     this.#ending ??= {};
-    this.#ending.abortWatch = onAbort(signal, () => this.end());
+    this.#ending.signal = signal;
+    this.#ending.abortWatch = onAbort(signal, () => this.stop());
+  }
+
+  /** Ends it from outside. */
+  stop(): void {
+    if (!this.#active) return;
+    const ending = this.#ending ??= {};
+    // Without a handler or a loop, this may be how a reader that has thrown is cleaned up.
+    ending.stopped = this.attended || ending.signal?.aborted === true;
+    this.end();
+  }
+
+  /** Whether it was told to stop, so that giving a message back is no fault of the message. */
+  get stopped(): boolean {
+    return this.#ending?.stopped === true || (this.consumer.context.halted && this.attended);
+  }
+
+  /** Whether `error` says no more than that it was told to stop. */
+  protected isAbort(error: unknown): boolean {
+    if (!this.stopped) return false;
+    const signal = this.#ending?.signal;
+    return (error as Error | null)?.name === "AbortError" ||
+      (signal?.aborted === true && error === signal.reason);
   }
 
   endAt(barrier: Barrier): void {

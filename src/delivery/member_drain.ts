@@ -15,7 +15,7 @@ export async function dispose(member: Member): Promise<void> {
   let reason: unknown;
   try {
     if (consumer.grouped || await drainBacklog(member, who, undefined, deadline)) {
-      member.end();
+      member.stop();
       if (await waitUntil(member, () => member.hasFinished, who, undefined, deadline)) return;
     }
     reason = new DOMException("The subscription's closeTimeout has passed", "TimeoutError");
@@ -23,7 +23,7 @@ export async function dispose(member: Member): Promise<void> {
     reason = error;
   }
   const unsettled = member.active ? consumer.lag : member.inFlight;
-  member.end();
+  member.stop();
   for (const message of member.abandon()) Message.abort(message, reason);
   if (!consumer.grouped) monitor.abandoned([[member.name, unsettled]]);
 }
@@ -39,7 +39,7 @@ export async function drainBacklog(
   deadline?: Selectable<undefined>,
 ): Promise<boolean> {
   if (!member.active) return true;
-  const asked = Barrier.now(member.consumer, true);
+  const asked = Barrier.now(member, true);
   let barrier = asked instanceof Barrier ? asked : undefined;
   let failed = false;
   if (asked instanceof Promise) {
@@ -71,8 +71,7 @@ async function waitUntil(
   const stall = consumer.context.stalls.watch({
     who,
     backlog: () => -settled(),
-    blockers: () =>
-      member.busy ? member.blockers : consumer.assignments.filter(({ lag }) => lag > 0),
+    blockers: () => member.busy ? member.blockers : member.assignments.filter(({ lag }) => lag > 0),
   });
   try {
     return await consumer.drain(done, signal, deadline);

@@ -2,12 +2,12 @@
 // message prints as its data. The verdicts are getters of functions, so that they survive
 // destructuring and cost nothing until they are used. What only the broker may call is static.
 
-import { checkOptions, DELAY, type Rules } from "../base/check.ts";
+import { BOOLEAN, checkOptions, DELAY, type Rules } from "../base/check.ts";
 import { type Entry, payloadOf } from "../storage/entry.ts";
 import type { Lane } from "./lane.ts";
 import type * as Public from "./types.ts";
 
-const NACK_OPTIONS: Rules = { delay: DELAY };
+const NACK_OPTIONS: Rules = { delay: DELAY, countAttempt: BOOLEAN };
 
 /** The number of the attempt that delivers `entry`. */
 export function attemptOf(entry: Entry): number {
@@ -73,8 +73,11 @@ export class Message implements Public.Message {
   get nack(): Public.Verdicts["nack"] {
     return (error, options) => {
       checkOptions(options, NACK_OPTIONS, "nack");
+      const { delay, countAttempt = true } = options ?? {};
       const lane = this.#lane;
-      lane?.nack(this, error, options?.delay);
+      if (countAttempt) lane?.nack(this, error, delay);
+      else if (delay !== undefined) lane?.putOff(this, error, delay);
+      else throw new TypeError("Cannot nack: countAttempt: false needs a delay");
       return lane !== undefined;
     };
   }

@@ -1,5 +1,5 @@
 import { RESOLVED } from "../base/pace.ts";
-import { list, show } from "../base/show.ts";
+import { explain, list, show } from "../base/show.ts";
 import type { Blocker } from "../storage/engine.ts";
 import { dataOf, type Entry, type Letter } from "../storage/entry.ts";
 import { ConsoleLog } from "./console_log.ts";
@@ -26,6 +26,11 @@ export class Monitor {
     RESOLVED.then(() => this.#listener(event)).catch(() => {});
   }
 
+  /** Whether there is an `onEvent`. */
+  get listening(): boolean {
+    return this.#log === undefined;
+  }
+
   /** Has the console say how many events it has left out. */
   printCounts(): void {
     RESOLVED.then(() => this.#log?.printCounts());
@@ -33,30 +38,29 @@ export class Monitor {
 
   report(error: unknown, subscription?: string): void {
     if (subscription === undefined) {
-      this.#emit({ type: "error", error, description: show(error) });
+      this.#emit({ type: "error", error, description: explain(error) });
     } else {
-      const description = `Subscription ${show(subscription)}: ${show(error)}`;
+      const description = `Subscription ${show(subscription)}: ${explain(error)}`;
       this.#emit({ type: "error", error, subscription, description });
     }
   }
 
-  retried(subscription: string, entry: Entry, delay: number): void {
-    if (this.#log) return;
-    const { offset, topic, spent, error } = entry;
+  retried(subscription: string, entry: Entry, attempt: number, delay: number): void {
+    const { offset, topic, error } = entry;
     const description = `${show(subscription)} retries offset ${offset} of ${show(topic)} in ` +
-      `${Math.round(delay)} ms, after attempt ${spent}: ${show(error)}`;
+      `${Math.round(delay)} ms, after attempt ${attempt}: ${explain(error)}`;
     this.#emit({ type: "retry", subscription, message: dataOf(entry), error, delay, description });
   }
 
   deadLettered(letter: Letter): void {
     const { entry, subscription, attempts, error } = letter;
     const description = `${show(subscription)} dead-lettered offset ${entry.offset} of ` +
-      `${show(entry.topic)} after ${attempts} attempt(s): ${show(error)}`;
+      `${show(entry.topic)} after ${attempts} attempt(s): ${explain(error)}`;
     this.#emit({ type: "dead-letter", letter: deadLetterOf(letter), description });
   }
 
   skipped(subscriber: Blocker, count: number): void {
-    if (this.#log || count === 0) return;
+    if (!this.listening || count === 0) return;
     const earlier = this.#skips.get(subscriber) ?? 0;
     this.#skips.set(subscriber, earlier + count);
     if (earlier > 0) return;

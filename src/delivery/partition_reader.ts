@@ -1,10 +1,13 @@
+import { pace } from "../base/pace.ts";
 import type { Cursor, CursorListener } from "../storage/engine.ts";
-import type { Entry } from "../storage/entry.ts";
 import type { Assignment } from "./assignment.ts";
 import type { Progress } from "./barrier.ts";
-import type { Lane } from "./lane.ts";
+import type { Lane, Queued } from "./lane.ts";
 
-/** Reads one partition for a consumer, into one lane or into a lane for each key. */
+/** A consumer that skips may always have this many in lanes, however small the capacity. */
+const MIN_TAKEN = 1000;
+
+/** Reads one partition for a consumer, into one lane or into many. */
 export abstract class PartitionReader implements CursorListener, Progress {
   declare readonly assignment: Assignment;
   declare readonly cursor: Cursor;
@@ -66,14 +69,31 @@ export abstract class PartitionReader implements CursorListener, Progress {
   }
 
   /** The cursor's next entry, unless that is past the limit. */
-  protected read(): Entry | undefined {
+  protected read(): Queued | undefined {
     return this.#atLimit() ? undefined : this.cursor.next();
   }
 
+  /**
+   * Whether a consumer that skips has so much in backoff that it has to stop reading, and be
+   * skipped. Nothing else would bound it, since the log does not count what lanes have taken.
+   */
+  protected overloaded(taken: number): boolean {
+    return this.skips && taken >= Math.max(this.assignment.topic.config.capacity, MIN_TAKEN);
+  }
+
+  /** `entry` has been given a lane of its own. Offers the lane that reads next. */
+  protected readOn(entry: Queued): void {
+    // One that is still backing off runs no user code, so nothing else lets the event loop turn.
+    const turn = entry.spent === undefined ? undefined : pace();
+    if (turn === undefined) this.lane.wake();
+    else this.assignment.wakeAfter(turn, this.lane);
+  }
+
   /** A lane of a consumer that skips has taken `entry`. Returns it with the skips before it. */
-  protected takeSkipping(entry: Entry): Entry {
+  protected takeSkipping(entry: Queued): Queued {
     const skipped = this.#skipped;
     this.#skipped = 0;
+    this.cursor.settled(entry);
     this.commitCursor();
     return skipped === 0 ? entry : { ...entry, skipped };
   }

@@ -1,5 +1,4 @@
-import type { Entry } from "../storage/entry.ts";
-import { Lane, type Source } from "./lane.ts";
+import { Lane, type Queued, type Source } from "./lane.ts";
 import { PartitionReader } from "./partition_reader.ts";
 
 /** Fills one lane from a whole partition. */
@@ -24,22 +23,26 @@ export class PartitionSource extends PartitionReader implements Source {
     return this.cursor.pending();
   }
 
-  next(): Entry | undefined {
+  next(): Queued | undefined {
     const entry = this.read();
     if (entry === undefined) return undefined;
     this.#oldest ??= entry.offset;
     return this.skips ? this.takeSkipping(entry) : entry;
   }
 
-  commit(oldest: Entry | undefined): void {
+  commit(oldest: Queued | undefined): void {
     this.#oldest = oldest?.offset;
     this.commitCursor();
   }
 
-  handBack(_entries: readonly Entry[], delay: number): boolean {
+  handBack(_entries: readonly Queued[], delay: number): boolean {
     if (this.assignment.closed || !this.cursor.handBack(delay)) return false;
     this.#oldest = undefined;
     return true;
+  }
+
+  takeRetry(): boolean {
+    return false;
   }
 
   rest(): void {

@@ -7,7 +7,7 @@ import {
   type Rules,
   SIGNAL,
 } from "../base/check.ts";
-import { DURATION, FUNCTION, limit, NAME, nested, oneOf, overlay } from "../base/rules.ts";
+import { DURATION, FUNCTION, isDate, limit, NAME, nested, oneOf, overlay } from "../base/rules.ts";
 import type { HandlerOptions, RetryOptions } from "./types.ts";
 
 export type Retry = { readonly [Name in keyof RetryOptions]-?: NonNullable<RetryOptions[Name]> };
@@ -30,22 +30,27 @@ const DEFAULT_RETRY: Retry = {
 
 const DEFAULT_POLICY: Policy = { retry: DEFAULT_RETRY, ackTimeout: undefined, manual: false };
 
-const OPTIONS: Rules = {
-  group: NAME,
-  name: NAME,
+/** The options that `subscribe` and `createGroup` share. */
+export const GROUP_OPTIONS: Rules = {
   from: {
     allowed: '"latest", "earliest", a valid Date, an offset or { after: messageId }',
     is: (from) =>
       from === "latest" || from === "earliest" || typeof from === "number" ||
-      from instanceof Date ||
+      isDate(from) ||
       isObject(from) && typeof from.after === "string" && Object.keys(from).length === 1,
     within: (from: unknown) =>
       typeof from === "number"
         ? Number.isSafeInteger(from) && from >= 0
-        : !(from instanceof Date && isNaN(+from)),
+        : !(isDate(from) && isNaN(+from)),
   },
+  order: oneOf("partition", "key", "none"),
+};
+
+const OPTIONS: Rules = {
+  group: NAME,
+  name: NAME,
+  ...GROUP_OPTIONS,
   until: oneOf("end"),
-  order: oneOf("partition", "key"),
   concurrency: limit(1),
   retry: nested({
     maxAttempts: limit(1),

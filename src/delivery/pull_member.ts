@@ -105,7 +105,7 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
     this.stopWaiting();
   }
 
-  protected wake(): void {
+  wake(): void {
     if (this.#selecting) this.#serve();
     // A microtask later the publisher is a step ahead, so the next read need not wait at all.
     else if (this.#waiter !== undefined) RESOLVED.then(() => this.#serve());
@@ -150,6 +150,7 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
   leave(loop: Loop<unknown>): void {
     if (this.#loop !== undefined && this.#loop !== loop) return;
     const last = this.#last;
+    if (this.stopped) this.stop(); // The broker is closing, and has yet to end it.
     this.#loop = this.#last = undefined;
     if (last) this.awaitVerdict(last);
     this.end();

@@ -4,7 +4,7 @@
 // own. So nothing is allocated to send or to wait, and each lane has exactly one slot, which bounds
 // the channel and means that a send never waits.
 //
-// Invariant: members wait only while there is no lane, except in the midst of `#handOver`.
+// Invariant: members wait only while there is no lane that they read, except in the midst of `#handOver`.
 
 import type { Lane } from "./lane.ts";
 import type { Member } from "./member.ts";
@@ -36,24 +36,47 @@ export class ReadyChannel {
   /** A member may take its message at once, and so send another lane. This loops, not recurses. */
   #handOver(): void {
     this.#handingOver = true;
-    while (this.#firstLane !== undefined && this.#firstMember !== undefined) {
-      const member = this.#firstMember;
-      this.cancel(member);
-      member.receive(this.tryReceive()!);
+    let member = this.#firstMember;
+    while (member !== undefined && this.#firstLane !== undefined) {
+      const lane = this.tryReceive(member);
+      if (lane !== undefined) {
+        this.cancel(member);
+        member.receive(lane);
+      }
+      member = lane === undefined ? member.nextWaiting : this.#firstMember;
     }
     this.#handingOver = false;
   }
 
-  tryReceive(): Lane | undefined {
+  /** Takes out the first lane that `member` reads. */
+  tryReceive(member: Member): Lane | undefined {
     const lane = this.#firstLane;
     if (lane === undefined) return undefined;
+    if (member.restricted && !member.reads(lane.topic)) return this.#receiveAfter(lane, member);
     this.#firstLane = lane.nextReady;
     if (lane.nextReady === undefined) this.#lastLane = undefined;
     else lane.nextReady = undefined;
     return lane;
   }
 
-  /** Has `member` receive a later lane, unless it waits already. The channel must be empty. */
+  #receiveAfter(previous: Lane, member: Member): Lane | undefined {
+    let lane = previous.nextReady;
+    while (lane !== undefined && !member.reads(lane.topic)) {
+      [previous, lane] = [lane, lane.nextReady];
+    }
+    if (lane === undefined) return undefined;
+    previous.nextReady = lane.nextReady;
+    lane.nextReady = undefined;
+    if (this.#lastLane === lane) this.#lastLane = previous;
+    return lane;
+  }
+
+  /** Drops all lanes, which must never be sent again. */
+  clear(): void {
+    this.#firstLane = this.#lastLane = undefined;
+  }
+
+  /** Has `member` receive a later lane, unless it waits already. There must be none for it now. */
   wait(member: Member): void {
     if (this.#isWaiting(member)) return;
     if (this.#lastMember === undefined) this.#firstMember = member;

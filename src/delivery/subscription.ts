@@ -58,13 +58,13 @@ export class SubscriptionHandle implements Public.SubscriptionHandle {
   }
 
   unsubscribe(): void {
-    this.#member.end();
+    this.#member.stop();
   }
 
   async [Symbol.asyncDispose](): Promise<void> {
     const member = this.#member;
     if (member instanceof HandlerMember) await dispose(member);
-    else member.end();
+    else member.stop();
   }
 }
 
@@ -102,7 +102,7 @@ export class Subscription extends SubscriptionHandle implements Public.Subscript
     if (options?.size === undefined) {
       throw new TypeError(`${cannot(action, this.name)}: the option size is required`);
     }
-    if (this.#member.consumer.order === "key") {
+    if (this.#member.consumer.order !== "partition") {
       throw new TypeError(`${cannot(action, this.name)}: batches need order: "partition"`);
     }
     return new Loop(this.#member, { size: options.size, linger: options.linger ?? 0 });

@@ -9,6 +9,8 @@ import type { StartPosition } from "../storage/engine.ts";
 export interface NackOptions {
   /** Milliseconds until the next attempt, in place of the backoff and without its cap. */
   delay?: number | undefined;
+  /** `false` puts the message off without spending the attempt, as for a 429. Needs a `delay`. */
+  countAttempt?: boolean | undefined;
 }
 
 /**
@@ -92,8 +94,11 @@ export interface SubscribeOptions {
   from?: StartPosition | undefined;
   /** `"end"` finishes once all that was published before `subscribe` is settled. */
   until?: "end" | undefined;
-  /** One message in hand per `"partition"`, which is the default, or per `"key"`. */
-  order?: "partition" | "key" | undefined;
+  /**
+   * One message in hand per `"partition"`, which is the default, or per `"key"`. With `"none"`,
+   * messages go out oldest first, and none waits for another.
+   */
+  order?: "partition" | "key" | "none" | undefined;
   /** How a failed message is retried. */
   retry?: RetryOptions | undefined;
   /** Milliseconds from hand-over until an unsettled attempt fails with a `TimeoutError`. */
@@ -108,13 +113,13 @@ export interface SubscribeOptions {
    * `"skip"`s its oldest unread messages.
    */
   slow?: "wait" | "skip" | undefined;
-  /** Aborting unsubscribes. */
+  /** Aborting unsubscribes. A message that this interrupts keeps its attempt. */
   signal?: AbortSignal | undefined;
 }
 
 /** Options of `subscribe` with a handler. */
 export interface HandlerOptions extends SubscribeOptions {
-  /** The most handlers that run at once. By default one per partition, or 16 by key. */
+  /** The most handlers that run at once. By default one per partition, or else 16. */
   concurrency?: number | undefined;
 }
 

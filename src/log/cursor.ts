@@ -1,7 +1,13 @@
-// Invariant: hold <= committed <= position <= the partition's end.
+// A subscriber has settled all before its frontier, except for the gaps. While it settles in order
+// there are none. Its progress is the frontier less the gaps: where it would be if it had settled
+// as many in order. Room goes by that, so a gap takes one place however far behind it lies.
+//
+// Invariants:
+// - progress <= hold <= frontier <= the partition's end.
+// - `hold` and `progress` are as the partition last heard of them, and so may lag.
 
 import type { Cursor, CursorListener, Subscriber } from "../storage/engine.ts";
-import type { Entry } from "../storage/entry.ts";
+import type { Entry, Stub } from "../storage/entry.ts";
 import type { LocalPartition } from "./partition.ts";
 
 /** One subscriber's place in a partition that this process owns. */
@@ -11,19 +17,42 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   protected listener!: CursorListener;
   // These start as numbers, so that V8 stores them as small integers.
   #position = 0;
-  #committed = 0;
+  #frontier = 0;
   #hold = 0;
+  #progress = 0;
+  /** By rising offset, each with its entry if storage will not keep that. */
+  #gaps: Map<number, Entry | undefined> | undefined;
+  /** The unsettled entries that have had an attempt, while there are any. */
+  #failed: Map<number, Entry | Stub> | undefined;
+  /** While it reads its gaps again: the offsets to read after `position`, with the next one last. */
+  #replay: number[] | undefined;
   /** Whether it has read everything, and wants waking. */
   #waiting = false;
 
   constructor(log: Log, subscriber: Subscriber, position: number) {
     this.log = log;
     this.subscriber = subscriber;
-    this.#position = this.#committed = this.#hold = position;
+    this.#position =
+      this.#frontier =
+      this.#hold =
+      this.#progress =
+        position;
   }
 
-  /** The entry at `offset`, which is below `end`. `undefined` if storage fails. */
-  protected abstract read(offset: number): Entry | undefined;
+  /** The entry at `offset`, from `start` to `end` or in a gap. `undefined` if storage fails. */
+  protected abstract read(offset: number, inOrder: boolean): Entry | undefined;
+  /** `offset` has become a gap. Returns its entry, unless storage will keep that. */
+  protected abstract gapOpened(offset: number): Entry | undefined;
+  protected gapClosed(_offset: number): void {}
+
+  /** Takes over what an earlier broker left unsettled. It must not be attached yet. */
+  protected restore(gaps: readonly number[], failed: readonly Stub[]): void {
+    if (gaps.length > 0) this.#gaps = new Map();
+    for (const offset of gaps) this.#gaps!.set(offset, undefined);
+    for (const stub of failed) this.remember(stub);
+    this.#progress -= gaps.length;
+    this.rewind();
+  }
 
   get partition(): number {
     return this.log.index;
@@ -33,9 +62,26 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
     return this.#position;
   }
 
-  /** The oldest offset that the partition keeps for this cursor. */
+  /** The offset after the newest entry that is settled. */
+  get frontier(): number {
+    return this.#frontier;
+  }
+
+  get gaps(): Iterable<number> {
+    return this.#gaps?.keys() ?? [];
+  }
+
+  /** The partition keeps every entry from here on for this cursor. */
   get hold(): number {
     return this.#hold;
+  }
+
+  get progress(): number {
+    return this.#progress;
+  }
+
+  get #progressNow(): number {
+    return this.#gaps === undefined ? this.#frontier : this.#frontier - this.#gaps.size;
   }
 
   get end(): number {
@@ -47,12 +93,15 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   }
 
   get unread(): number {
-    return this.log.end - this.#position;
+    const replay = this.#replay;
+    return this.log.end - (replay === undefined ? this.#position : replay[0]! - replay.length);
   }
 
   get urgent(): boolean {
     return this.log.queue.size > 0;
   }
+
+  // Reading.
 
   listen(listener: CursorListener): void {
     this.listener = listener;
@@ -71,40 +120,34 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
     this.listener.wake();
   }
 
-  next(): Entry | undefined {
+  next(): Entry | Stub | undefined {
     if (!this.pending()) return undefined;
-    const entry = this.read(this.#position);
+    if (this.#failed !== undefined || this.#replay !== undefined) return this.#nextUnsettled();
+    const entry = this.read(this.#position, true);
     if (entry !== undefined) this.#position++;
     return entry;
   }
 
-  reread(offset: number): Entry | undefined {
-    return this.read(offset);
+  #nextUnsettled(): Entry | Stub | undefined {
+    const entry = this.#kept(this.#position) ?? this.read(this.#position, true);
+    if (entry === undefined) return undefined;
+    this.#position = this.#replay?.pop() ?? this.#position + 1;
+    if (this.#replay?.length === 0) this.#replay = undefined;
+    return entry;
   }
 
-  // Attempts matter only to an engine that stores them.
-  delivered(_entry: Entry): void {}
-  failed(_entry: Entry): void {}
-  settled(_entry: Entry): void {}
-
-  commit(offset: number): void {
-    const { log } = this;
-    this.#committed = offset;
-    if (offset - this.#hold >= log.releaseStep) this.release();
-    else if (offset === log.end) this.caughtUp();
+  reread(offset: number): Entry | Stub | undefined {
+    return this.#kept(offset) ?? this.read(offset, false);
   }
 
-  /** All is committed, and there may be no further commit for a long time. */
-  protected caughtUp(): void {
-    this.release();
+  #kept(offset: number): Entry | Stub | undefined {
+    return this.#failed?.get(offset) ?? this.#gaps?.get(offset);
   }
 
-  /** Lets the partition free all that is committed. */
-  release(): void {
-    const before = this.#hold;
-    if (this.#committed <= before) return;
-    this.#hold = this.#committed;
-    this.log.released(before);
+  rewind(): void {
+    const offsets = [...this.gaps, this.#frontier].reverse();
+    this.#position = offsets.pop()!;
+    this.#replay = offsets.length > 0 ? offsets : undefined;
   }
 
   /** No other broker could take over, so what is read stays with the subscriber. */
@@ -112,8 +155,75 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
     return false;
   }
 
-  /** Gives up all that is not delivered before `offset`. `missed` were gone before it began. */
-  skipTo(offset: number, missed = 0): void {
+  // Attempts.
+
+  delivered(_entries: Entry | Entry[]): void {}
+
+  failed(entry: Entry): Entry | Stub {
+    if (entry.spent !== undefined) this.remember(entry);
+    return entry;
+  }
+
+  protected remember(failed: Entry | Stub): void {
+    this.#failed ??= new Map();
+    this.#failed.set(failed.offset, failed);
+  }
+
+  protected hasFailed(offset: number): boolean {
+    return this.#failed?.has(offset) === true;
+  }
+
+  settled({ offset }: Pick<Entry, "offset">): void {
+    if (offset === this.#frontier && this.#failed === undefined) this.#frontier++;
+    else this.#settle(offset);
+  }
+
+  #settle(offset: number): void {
+    if (this.#failed?.delete(offset) && this.#failed.size === 0) this.#failed = undefined;
+    if (offset < this.#frontier) return this.#closeGap(offset);
+    for (let gap = this.#frontier; gap < offset; gap++) {
+      this.#gaps ??= new Map();
+      this.#gaps.set(gap, this.gapOpened(gap));
+    }
+    this.#frontier = offset + 1;
+  }
+
+  #closeGap(offset: number): void {
+    if (this.#gaps?.delete(offset)) this.gapClosed(offset);
+  }
+
+  // Making room.
+
+  commit(): void {
+    const { log } = this;
+    if (this.#progressNow - this.#progress >= log.releaseStep) this.release();
+    else if (this.#frontier === log.end) this.caughtUp();
+  }
+
+  /** The newest entry is settled, and there may be no further commit for a long time. */
+  protected caughtUp(): void {
+    this.release();
+  }
+
+  /** Lets the partition free all that is settled. */
+  release(): void {
+    const hold = this.#hold;
+    const progress = this.#progress;
+    if (this.#progressNow <= progress) return;
+    this.#hold = this.#frontier;
+    this.#progress = this.#progressNow;
+    this.log.moved(this, hold, progress);
+  }
+
+  /** Gives up its oldest entries until it has made `progress`. `missed` were gone before it began. */
+  skipTo(progress: number, missed = 0): void {
+    let offset = 0;
+    for (const gap of this.gaps) {
+      if (this.#progressNow >= progress) break;
+      this.#closeGap(gap);
+      offset = gap + 1;
+    }
+    if (this.#frontier < progress) offset = this.#frontier = progress;
     const count = Math.max(0, offset - this.#position);
     this.#position += count;
     this.listener.skip(count + missed, offset);
@@ -122,7 +232,8 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
 
   close(): void {
     this.#waiting = false;
-    this.#committed = this.#hold; // It has nothing more to release.
     this.log.detach(this);
+    this.#gaps = this.#failed = undefined;
+    this.#progress = Infinity; // It has nothing more to release.
   }
 }

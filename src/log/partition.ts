@@ -2,13 +2,15 @@
 // of room and retention are here.
 //
 // Invariants:
-// - The floor is the lowest hold of any cursor, from `start` to `end`, or `Infinity` without any.
-// - History is the newest entries that retention keeps. Entries between the floor and
-//   history are the backlog, and a publish is accepted only while that is below capacity.
+// - The log is the unbroken run from `start` to `end`. An older entry that a cursor has not settled
+//   is one of its gaps, and is kept apart for that cursor.
+// - History is the newest entries that retention keeps. Nothing before both history and the lowest
+//   hold of any cursor stays in the run.
+// - A publish is accepted only while every cursor's progress is less than `capacity` short of
+//   history: that is, while none has as many unsettled as `capacity` and history together.
 // - Publishers wait only while there is no room, and no publish passes one that waits.
-// - Nothing before both the floor and history is kept.
-// - A hold may lag a little behind what its cursor has committed, but not while publishers wait.
-//   Whatever else depends on the holds calls `compact` first.
+// - Holds and progress may lag a little behind what is settled, but not while publishers wait.
+//   Whatever else depends on them calls `compact` first.
 // - `#knownRoom` is 0 while publishers wait, and whatever could take room away resets it.
 
 import type { Blocker, Subscriber } from "../storage/engine.ts";
@@ -21,7 +23,9 @@ import {
   type QueuedPartition,
 } from "../storage/publish_queue.ts";
 import type { LocalCursor } from "./cursor.ts";
+import { Minimum } from "./minimum.ts";
 import { Skippers } from "./skippers.ts";
+import { type Stamped, Timeline } from "./timeline.ts";
 import type { LocalTopic } from "./topic.ts";
 
 /** While no one can tell the difference, a cursor lets this many entries gather before freeing them. */
@@ -29,11 +33,12 @@ const RELEASE_STEP = 32;
 /** The most room that is counted ahead. */
 const ROOM_STEP = 1024;
 
-export abstract class LocalPartition implements QueuedPartition {
+export abstract class LocalPartition implements QueuedPartition, Stamped {
   declare readonly topic: LocalTopic;
   declare readonly index: number;
   declare readonly ids: Ids;
   declare readonly queue: PublishQueue;
+  declare readonly timeline: Timeline;
   #start = 0;
   #end = 0;
   /** How many more entries are sure to fit, so that most publishes need not work that out. */
@@ -43,23 +48,19 @@ export abstract class LocalPartition implements QueuedPartition {
   #listed: LocalCursor[] | undefined;
   /** Whether any cursor may be waiting for a change. */
   #awaited = false;
-  #floor = Infinity;
-  /** How many cursors hold the floor. */
-  #atFloor = 0;
+  /** Over all cursors, and `Infinity` without any. */
+  readonly #lowestHold = new Minimum();
+  readonly #leastProgress = new Minimum();
   /** The cursors that skip, while there are any. */
   #skippers: Skippers | undefined;
   #grace: Promise<void> | undefined;
   #roomWait: PromiseWithResolvers<void> | undefined;
   #admitting = false;
-  /** It starts as `undefined`, so that V8 keeps one heap number, which the entries then share. */
-  #lastTimestamp: number;
-  /** The oldest entry that is young enough for history, and when it was accepted. */
-  #young: { offset: number; timestamp: number } | undefined;
 
   constructor(topic: LocalTopic, index: number) {
     this.topic = topic;
     this.index = index;
-    this.#lastTimestamp = 0;
+    this.timeline = new Timeline(this);
     this.ids = new Ids(topic.epoch, index);
     this.queue = new PublishQueue(topic, this);
   }
@@ -72,10 +73,11 @@ export abstract class LocalPartition implements QueuedPartition {
     options: AppendOptions,
     pending?: PendingPublish,
   ): PendingPublish | undefined;
-  protected abstract timestampAt(offset: number): number;
-  /** Lets go of the entries from `start` up to `offset`. */
+  abstract timestampAt(offset: number): number;
+  /** Lets go of the entries from `start` up to `offset`, other than gaps. */
   protected abstract discard(offset: number): void;
   protected abstract createCursor(subscriber: Subscriber, position: number): LocalCursor;
+  clockFell(): void {}
 
   get start(): number {
     return this.#start;
@@ -89,7 +91,12 @@ export abstract class LocalPartition implements QueuedPartition {
   protected restore(start: number, end: number): void {
     this.#start = start;
     this.#end = end;
-    if (end > start) this.#lastTimestamp = this.timestampAt(end - 1);
+  }
+
+  /** How many entries it keeps, gaps included. */
+  get held(): number {
+    const gaps = new Set(this.#cursors().flatMap((cursor) => [...cursor.gaps]));
+    return this.#end - this.#start + [...gaps].filter((offset) => offset < this.#start).length;
   }
 
   // Publishing.
@@ -128,13 +135,12 @@ export abstract class LocalPartition implements QueuedPartition {
     return pending;
   }
 
-  /** Sets an entry's place. Timestamps never fall, so that `seek` can bisect. */
+  /** Sets an entry's place. */
   protected stamp(entry: Entry, offset: number, now: number): void {
-    if (now > this.#lastTimestamp) this.#lastTimestamp = now;
     entry.id = this.ids.at(offset);
     entry.partition = this.index;
     entry.offset = offset;
-    entry.timestamp = this.#lastTimestamp;
+    entry.timestamp = this.timeline.stamp(now);
   }
 
   /** `count` more entries are stored. */
@@ -142,13 +148,13 @@ export abstract class LocalPartition implements QueuedPartition {
     this.#end += count;
     this.topic.countPublished(count);
     if (this.#skippers !== undefined) this.#skipOverflow(this.#skippers);
-    if (this.#start < this.#floor) this.#trim();
+    if (this.#start < this.#lowestHold.value) this.#trim();
     if (this.#roomWait !== undefined) this.#endRoomWait();
     if (this.#awaited) this.wake();
   }
 
   /**
-   * How many committed entries make a cursor move its hold. It is at most a quarter of the capacity,
+   * How many settled entries make a cursor release them. It is at most a quarter of the capacity,
    * so that `awaitRoom` sees the log half empty before the readers run out.
    */
   get releaseStep(): number {
@@ -187,7 +193,7 @@ export abstract class LocalPartition implements QueuedPartition {
       this.#skippers ??= new Skippers();
       this.#skippers.add(cursor);
     }
-    this.#countHold(position);
+    this.#count(cursor);
     subscriber.attach(cursor);
     return cursor;
   }
@@ -197,7 +203,7 @@ export abstract class LocalPartition implements QueuedPartition {
     this.#listed = undefined;
     this.#skippers?.delete(cursor);
     if (this.#skippers?.size === 0) this.#skippers = undefined;
-    this.released(cursor.hold);
+    this.#left(cursor.hold, cursor.progress);
   }
 
   #cursors(): readonly LocalCursor[] {
@@ -215,14 +221,21 @@ export abstract class LocalPartition implements QueuedPartition {
     for (let i = 0; i < cursors.length; i++) cursors[i]!.wake();
   }
 
-  /** A cursor that held `offset` no longer does. */
-  released(offset: number): void {
-    // Every cursor passes every offset, so a scan when the last one leaves the floor costs a
-    // constant for each delivery.
-    if (offset === this.#floor && --this.#atFloor === 0) {
-      this.#floor = Infinity;
+  /** `cursor` has moved on from `hold` and `progress`. */
+  moved(cursor: LocalCursor, hold: number, progress: number): void {
+    this.#count(cursor);
+    this.#left(hold, progress);
+  }
+
+  #left(hold: number, progress: number): void {
+    // A minimum rises at most once for each entry, and every cursor reads every entry. So a scan
+    // whenever one does costs a constant for each delivery.
+    const holdRose = this.#lowestHold.remove(hold);
+    if (this.#leastProgress.remove(progress) || holdRose) {
+      this.#lowestHold.clear();
+      this.#leastProgress.clear();
       const cursors = this.#cursors();
-      for (let i = 0; i < cursors.length; i++) this.#countHold(cursors[i]!.hold);
+      for (let i = 0; i < cursors.length; i++) this.#count(cursors[i]!);
       this.#trim();
       if (this.#roomWait !== undefined && this.#halfEmpty()) this.#endRoomWait();
     } else if (this.#skippers === undefined) {
@@ -231,29 +244,25 @@ export abstract class LocalPartition implements QueuedPartition {
     if (this.queue.size > 0) this.#admitWaiting();
   }
 
-  #countHold(hold: number): void {
-    if (hold < this.#floor) {
-      this.#floor = hold;
-      this.#atFloor = 0;
-    }
-    if (hold === this.#floor) this.#atFloor++;
+  #count(cursor: LocalCursor): void {
+    this.#lowestHold.add(cursor.hold);
+    this.#leastProgress.add(cursor.progress);
   }
 
   blockers(): Blocker[] {
-    return this.#cursorsBefore(this.#neededFloor())
+    return this.#cursorsBefore(this.#neededProgress())
       .map((cursor) => cursor.subscriber)
       .filter((subscriber) => !subscriber.skips);
   }
 
-  #cursorsBefore(offset: number): LocalCursor[] {
-    return this.#cursors().filter((cursor) => cursor.hold < offset);
+  #cursorsBefore(progress: number): LocalCursor[] {
+    return this.#cursors().filter((cursor) => cursor.progress < progress);
   }
 
   // Retention.
 
   /** The limits or the number of staged entries have changed. */
   review(): void {
-    this.#young = undefined;
     this.#knownRoom = 0;
     this.#trim();
     this.#admitWaiting();
@@ -266,50 +275,30 @@ export abstract class LocalPartition implements QueuedPartition {
   }
 
   #trim(): void {
-    const offset = Math.min(this.#floor, this.#historyStart(this.#end));
+    const offset = Math.min(this.#lowestHold.value, this.#historyStart(this.#end));
     if (offset <= this.#start) return;
     this.discard(offset);
     this.#start = offset;
-  }
-
-  /** The first offset that was accepted at or after `time`. */
-  seek(time: number): number {
-    let low = this.#start;
-    let high = this.#end;
-    while (low < high) {
-      const middle = Math.floor((low + high) / 2);
-      if (this.timestampAt(middle) < time) low = middle + 1;
-      else high = middle;
-    }
-    return low;
   }
 
   /** Where history starts if the log runs to `end`. */
   #historyStart(end: number): number {
     const { retainMessages, retainAge } = this.topic.config;
     const start = end - retainMessages;
-    return retainAge === Infinity ? start : Math.max(start, this.#since(Date.now() - retainAge));
-  }
-
-  /** `seek`, repeated only once its last answer has grown too old. */
-  #since(time: number): number {
-    if (this.#young === undefined || this.#young.timestamp < time) {
-      const offset = this.seek(time);
-      this.#young = { offset, timestamp: offset < this.#end ? this.timestampAt(offset) : time };
-    }
-    return this.#young.offset;
+    if (retainAge === Infinity) return start;
+    return Math.max(start, this.timeline.since(Date.now() - retainAge));
   }
 
   // Room.
 
-  /** The hold that every cursor must have reached for one more entry to fit. */
-  #neededFloor(): number {
+  /** The progress that every cursor must have made for one more entry to fit. */
+  #neededProgress(): number {
     return this.#historyStart(this.#end + this.staged) - this.topic.config.capacity + 1;
   }
 
   /** How many more entries fit. */
   #room(): number {
-    return this.#floor - this.#neededFloor() + 1;
+    return this.#leastProgress.value - this.#neededProgress() + 1;
   }
 
   #halfEmpty(): boolean {
@@ -336,20 +325,21 @@ export abstract class LocalPartition implements QueuedPartition {
 
   /** Returns whether one more entry fits, after skipping cursors if only those are in the way. */
   #makeRoom(impatient: boolean): boolean {
-    const needed = this.#neededFloor();
+    const needed = this.#neededProgress();
     const skippers = this.#skippers;
-    if (this.#floor >= needed) return true;
+    if (this.#leastProgress.value >= needed) return true;
     if (skippers === undefined) return false;
-    // A staged entry cannot be skipped. Storing it leads here again.
+    // A staged entry can be neither skipped nor read. Storing it leads here again.
     if (needed > this.#end && !impatient) return false;
     const behind = this.#cursorsBefore(needed);
     if (!behind.every((cursor) => cursor.subscriber.skips)) return false;
+    if (!impatient && this.staged > 0 && behind.some(({ unread }) => unread === 0)) return false;
     if (!impatient && !behind.every((cursor) => skippers.isStuck(cursor))) {
       this.#grace ??= this.#giveGrace(skippers);
       return false;
     }
     skippers.skipTo(Math.min(needed, this.#end));
-    return impatient || this.#floor >= needed;
+    return impatient || this.#leastProgress.value >= needed;
   }
 
   /** If cursors that skip are being given a turn to catch up, resolves when that is over. */
@@ -362,13 +352,15 @@ export abstract class LocalPartition implements QueuedPartition {
     const paused = await this.topic.host.nextTurn();
     this.#grace = undefined;
     if (this.queue.size === 0) return;
-    skippers.endGrace(Math.min(this.#neededFloor(), end), paused);
+    // No reader can be blamed for entries that were not stored when its grace began.
+    const enough = this.#end + this.staged > end ? end : Infinity;
+    skippers.endGrace(this.#neededProgress(), enough, paused);
     this.#admitWaiting();
   }
 
   /** An impatient publish may have been promised the room of entries that were staged. */
   #skipOverflow(skippers: Skippers): void {
     const least = this.#historyStart(this.#end) - this.topic.config.capacity;
-    if (this.#floor < least) skippers.skipTo(least);
+    if (this.#leastProgress.value < least) skippers.skipTo(least);
   }
 }

@@ -4,8 +4,8 @@
 import type { LocalCursor } from "./cursor.ts";
 
 interface Standing {
-  /** The cursor's hold at the end of its last grace, or since then by being skipped. */
-  hold: number;
+  /** The cursor's progress at the end of its last grace, or since then by being skipped. */
+  progress: number;
   stuck: boolean;
 }
 
@@ -18,7 +18,7 @@ export class Skippers {
   }
 
   add(cursor: LocalCursor): void {
-    this.#standings.set(cursor, { hold: -1, stuck: false });
+    this.#standings.set(cursor, { progress: -1, stuck: false });
   }
 
   delete(cursor: LocalCursor): void {
@@ -27,28 +27,29 @@ export class Skippers {
 
   isStuck(cursor: LocalCursor): boolean {
     const standing = this.#standings.get(cursor)!;
-    return standing.stuck && standing.hold === cursor.hold;
+    return standing.stuck && standing.progress === cursor.progress;
   }
 
-  /** Skips all that hold anything before `offset`. */
-  skipTo(offset: number): void {
+  /** Skips all that have not made `progress`. */
+  skipTo(progress: number): void {
     for (const [cursor, standing] of this.#standings) {
-      if (cursor.hold >= offset) continue;
+      if (cursor.progress >= progress) continue;
       const stuck = this.isStuck(cursor);
-      cursor.skipTo(offset);
-      if (stuck) standing.hold = cursor.hold; // It has moved, but not by reading.
+      cursor.skipTo(progress);
+      if (stuck) standing.progress = cursor.progress; // It has moved, but not by reading.
     }
   }
 
   /**
-   * A grace is over. A reader that does no I/O has reached `offset` by now, unless delivery was
-   * `paused` to let the event loop turn. Then it is stuck only if it has not moved at all.
+   * A grace is over. A reader that does no I/O has made the `needed` progress by now, or has read up to
+   * `enough`, unless delivery was `paused` to let the event loop turn. Then it is stuck only if it
+   * has not moved at all.
    */
-  endGrace(offset: number, paused: boolean): void {
-    for (const [{ hold }, standing] of this.#standings) {
-      if (hold >= offset) continue;
-      standing.stuck = !paused || hold === standing.hold;
-      standing.hold = hold;
+  endGrace(needed: number, enough: number, paused: boolean): void {
+    for (const [{ progress, position }, standing] of this.#standings) {
+      if (progress >= needed || position >= enough) continue;
+      standing.stuck = !paused || progress === standing.progress;
+      standing.progress = progress;
     }
   }
 }

@@ -54,7 +54,11 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
       log?.compact();
       return { start: log?.start ?? 0, end: log?.end ?? 0 };
     });
-    return { partitions, held: partitions.reduce((sum, { start, end }) => sum + end - start, 0) };
+    return { partitions, held: this.logs.reduce((sum, log) => sum + log.held, 0) };
+  }
+
+  expire(): void {
+    this.logs.forEach((log) => log.compact());
   }
 
   append(entry: Entry, options: AppendOptions): PendingPublish | undefined {
@@ -86,7 +90,7 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
     this.logs.forEach((log) => {
       if (start === "latest") return log.attach(subscriber, log.end);
       log.compact();
-      log.attach(subscriber, start === "earliest" ? log.start : log.seek(+start));
+      log.attach(subscriber, start === "earliest" ? log.start : log.timeline.seek(+start));
     });
   }
 

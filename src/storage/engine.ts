@@ -10,7 +10,7 @@
 import { sharedSymbol } from "../base/copies.ts";
 import type { Cancel } from "../base/queue.ts";
 import type { StatedConfig, TopicConfig } from "./config.ts";
-import type { Entry, Letter } from "./entry.ts";
+import type { Entry, Letter, LetterRef, Stub } from "./entry.ts";
 import type { AppendOptions, PendingPublish } from "./publish_queue.ts";
 
 /** The key under which an {@linkcode Engine} keeps the way to open it. */
@@ -38,9 +38,13 @@ export interface Store {
   topic(name: string, stated: StatedConfig): Topic;
   /** The stored topics, open or not. It may leave out those that `pattern` does not match. */
   topicNames(pattern: string): Iterable<string>;
+  /** The stored topics that hold messages and have a `retention.age`, to be told to `expire`. */
+  agingTopics(): Iterable<string>;
+  /** Returns `entry` with the payload that was stored, since a reader may have changed its copy. */
+  renew(entry: Entry): Entry;
   /** The stored groups that this broker has to hold messages for, before anyone joins them. */
   groups(): Iterable<GroupSpec>;
-  /** Stores a group that has just subscribed to its topics. */
+  /** Stores a new or changed group, which has subscribed to all its topics by now. */
   saveGroup(spec: GroupSpec): void;
   deleteGroup(name: string): MaybePromise<void>;
   /** Never rejects. Once `deadline` aborts, it waits no more than a moment. */
@@ -63,6 +67,8 @@ export interface Topic {
   /** Applies the stated options. Fails, changing nothing, on another partition count. */
   configure(stated: StatedConfig): MaybePromise<void>;
   describe(): MaybePromise<TopicState>;
+  /** Lets go of the history that has grown too old. The topic need not be open. */
+  expire(): void;
 
   /** Accepts `entry` and stamps it with its place at once, or returns a publish that will. */
   append(entry: Entry, options: AppendOptions): PendingPublish | undefined;
@@ -92,7 +98,7 @@ export interface Topic {
  *
  * An entry is read by `next`. Each attempt at it begins with `delivered`, and is followed by
  * `failed` or, in the end, by `settled`. Entries may settle in any order, so unsettled ones can lie
- * far behind `position`. `commit` tells how far all are settled.
+ * far behind `position`. A group's cursor starts with those that an earlier broker left unsettled.
  */
 export interface Cursor {
   readonly partition: number;
@@ -102,7 +108,7 @@ export interface Cursor {
   readonly end: number;
   /** What `end` will be once the publishes made so far are accepted. */
   readonly due: number;
-  /** How many entries lie from `position` on. */
+  /** How many entries `next` has yet to read. */
   readonly unread: number;
   /** Whether to wait for a fuller batch would be in vain, or would hold publishers up. */
   readonly urgent: boolean;
@@ -111,17 +117,22 @@ export interface Cursor {
   /** Whether `next` is worth calling. If not, the listener is woken once it is. */
   pending(): boolean;
   /** Reads the next entry. If there is none yet, the listener is woken for it. */
-  next(): Entry | undefined;
-  /** Reads an uncommitted entry again. If storage fails, so does the subscriber. */
-  reread(offset: number): Entry | undefined;
-  /** `entry` is about to be handed to a member. */
-  delivered(entry: Entry): void;
-  /** `entry` will be delivered again, having used `entry.spent` attempts. */
-  failed(entry: Entry): void;
-  /** `entry` is acknowledged or dead-lettered. */
-  settled(entry: Entry): void;
-  /** Nothing before `offset` will be read again. For a group, all of that is settled. */
+  next(): Entry | Stub | undefined;
+  /** Reads an unsettled entry again. If storage fails, so does the subscriber. */
+  reread(offset: number): Entry | Stub | undefined;
+  /** An entry or a batch is about to be handed to a member. */
+  delivered(entries: Entry | Entry[]): void;
+  /** `entry` will be delivered again, as its `spent` and `backoff` say. Returns what to keep of it. */
+  failed(entry: Entry): Entry | Stub;
+  /**
+   * The entry is acknowledged or dead-lettered. A subscriber that skips must hold no one back, so it
+   * also says this as soon as a lane takes the entry.
+   */
+  settled(entry: Pick<Entry, "offset">): void;
+  /** Follows a run of calls of `settled`. All entries before `offset` have had one. */
   commit(offset: number): void;
+  /** Has `next` start again at the oldest unsettled entry. None is in flight. */
+  rewind(): void;
   /**
    * Offers back all that is read and not settled, none of which is in flight. Returns whether the
    * engine takes it, to be read again after `delay`, by this broker or another.
@@ -138,16 +149,19 @@ export interface LetterStore {
    * `false` if there would then be more than `capacity`.
    */
   put(letter: Letter, capacity: number): MaybePromise<boolean>;
-  /** Oldest first. */
-  list(filter: DeadLetterFilter, limit: number): MaybePromise<Letter[]>;
+  /** Oldest first. It reads no payloads, which may not all fit in memory. */
+  find(filter: DeadLetterFilter, limit: number): MaybePromise<LetterRef[]>;
+  get(letter: LetterRef): MaybePromise<Letter | undefined>;
   /** Returns how many of them were there. */
-  delete(letters: readonly Letter[]): MaybePromise<number>;
+  delete(letters: readonly LetterRef[]): MaybePromise<number>;
 }
 
 /** What is needed only where other brokers publish, read and store dead letters too. */
 export interface SharedStorage {
   /** A subscription is about to be made. Throws if the engine cannot serve it. */
   admit(spec: GroupSpec, grouped: boolean): void;
+  /** Makes or changes a group, by the rules of `createGroup`. `topics` are those of `spec`. */
+  defineGroup(spec: GroupSpec, topics: readonly Topic[], from: StartPosition): Promise<void>;
   /** Learns of topics that other brokers have made. */
   refresh(): Promise<void>;
   /** Asks where each partition ends. If `due`, after this broker's waiting publishes. */
@@ -158,7 +172,7 @@ export interface SharedStorage {
    */
   freezeEnds(): Cancel & { readonly known: Promise<void> };
   /** Offers a letter to the other brokers to redrive. Resolves with whether one took it. */
-  forward(letter: Letter): Promise<boolean>;
+  forward(letter: LetterRef): Promise<boolean>;
 }
 
 // What the broker implements.
@@ -174,12 +188,18 @@ export interface Host {
    * broker's copy of the package knows that, and the engine may come from another.
    */
   nextTurn(): Promise<boolean>;
+  /** Whether any member has a message in hand. */
+  delivering(): boolean;
+  /** Until cancelled, no member is given another message. */
+  suspend(): Cancel;
+  /** Has the topics that no one is using let go of old history, unless they just did. */
+  expire(): void;
   /** Whether the topic has `clone: true`, which is never stored. */
   clones(topic: string): boolean;
   /** Whether a subscription of that name on that topic lives in this broker. */
   reads(subscription: string, topic: string): boolean;
   /** Hands a letter to its subscription. Returns `false` unless that lives in this broker. */
-  redrive(letter: Letter): boolean;
+  redrive(letter: LetterRef): boolean;
 }
 
 /** A group or a lone subscription, as one topic sees it. It has one of these for each topic. */
@@ -194,8 +214,8 @@ export interface Subscriber extends Blocker {
   attach(cursor: Cursor): void;
   /** Fails its members. A group keeps its position, for members that join later. */
   fail(error: unknown): void;
-  /** Another broker has deleted the topic or the group. */
-  deleted(what: "topic" | "group"): void;
+  /** Another broker has deleted the topic or the group, or taken the topic out of the group. */
+  deleted(what: "topic" | "group" | "assignment"): void;
 }
 
 export interface CursorListener {
@@ -233,7 +253,7 @@ export interface GroupSpec {
   readonly name: string;
   /** Sorted names, or a pattern. */
   readonly topics: readonly string[] | { readonly match: string };
-  readonly order: "partition" | "key";
+  readonly order: "partition" | "key" | "none";
 }
 
 /** A topic's figures for `stats`. */

@@ -1,3 +1,5 @@
+import type { Countdown } from "../base/timer.ts";
+
 /** Where an accepted message was put. */
 export interface Receipt<Topic extends string = string> {
   /** The same on every attempt, and unique across brokers and restarts. */
@@ -25,8 +27,8 @@ export interface MessageData<Payload = unknown, Topic extends string = string>
 
 /**
  * A message inside the broker. The publisher makes it, and the engine stamps it with its place.
- * From then on it is shared and never changed: `spent`, `error`, `skipped` and `letter` appear only
- * on one subscriber's copy.
+ * From then on it is shared and never changed: the fields from `spent` on appear only on one
+ * subscriber's copy.
  */
 export interface Entry extends MessageData {
   id: string;
@@ -41,10 +43,27 @@ export interface Entry extends MessageData {
   readonly spent?: number;
   /** Why the last attempt failed. */
   readonly error?: unknown;
+  /** The wait before the next attempt. */
+  readonly backoff?: Countdown | undefined;
   /** How many messages were skipped just before it. */
   readonly skipped?: number;
   /** The dead letter that it is redriven from. */
-  readonly letter?: Letter;
+  readonly letter?: LetterRef;
+}
+
+/** Stands for an entry that waits for another attempt, while its content stays in storage. */
+export interface Stub extends Pick<Entry, "offset" | "key" | "backoff"> {
+  readonly spent: number;
+  /** Reads the entry. If storage fails, so does the subscriber. */
+  load(): Entry | undefined;
+}
+
+/** Which dead letter is meant. */
+export interface LetterRef {
+  /** The id of its message. */
+  readonly id: string;
+  readonly topic: string;
+  readonly subscription: string;
 }
 
 /** A dead letter inside the broker. A message has at most one per subscription. */
@@ -63,12 +82,16 @@ export const UNDECODABLE = Infinity;
 
 /** An entry without what one subscriber's copy adds to it. */
 export function originalOf(copy: Entry): Entry {
-  const { spent: _spent, error: _error, skipped: _skipped, letter: _letter, ...entry } = copy;
+  const { spent: _s, error: _e, backoff: _b, skipped: _k, letter: _l, ...entry } = copy;
   return entry;
 }
 
-export function letterKey({ subscription, entry }: Letter): string {
-  return `${subscription}\n${entry.id}`;
+export function refOf({ entry: { id, topic }, subscription }: Letter): LetterRef {
+  return { id, topic, subscription };
+}
+
+export function letterKey({ subscription, id }: LetterRef): string {
+  return `${subscription}\n${id}`;
 }
 
 export function payloadOf(entry: Entry): unknown {

@@ -100,6 +100,14 @@ export function brokerClosed(action: string, subject?: string): BrokerClosedErro
   return new BrokerClosedError(`${cannot(action, subject)}: the broker is closed`);
 }
 
+/** The error for taking a topic out of a group that has `count` messages left there. */
+export function backlogLeftOut(group: string, topic: string, count: number): Error {
+  return new Error(
+    `${cannot("change group", group)}: leaving out ${show(topic)} would discard ${count} ` +
+      "unsettled message(s). Let the group finish them first",
+  );
+}
+
 /** `maxWaiting` is given if that limit is why the publish cannot wait. */
 export function topicFull(
   topic: string,

@@ -1,6 +1,7 @@
 // The rules of `from`, which are the same on every engine.
 
 import { cannot } from "../base/check.ts";
+import { isDate } from "../base/rules.ts";
 import { show } from "../base/show.ts";
 import type { StartPosition, Topic } from "./engine.ts";
 import { OffsetOutOfRangeError } from "./errors.ts";
@@ -16,16 +17,16 @@ export function startOn(topic: Topic, from: StartPosition, named: boolean): Star
   );
 }
 
-export function notSingle(topics: string): TypeError {
+export function notSingle(topics: string, action = "subscribe to"): TypeError {
   return new TypeError(
-    `${cannot("subscribe to", topics)}: from can be an offset or { after } only on a single ` +
+    `${cannot(action, topics)}: from can be an offset or { after } only on a single ` +
       'partition; use "earliest" or a Date',
   );
 }
 
 /** Whether `from` names one place in one partition. */
 export function isExact(from: StartPosition | undefined): from is number | { after: string } {
-  return typeof from === "number" || (typeof from === "object" && !(from instanceof Date));
+  return typeof from === "number" || (typeof from === "object" && !isDate(from));
 }
 
 /**

@@ -18,14 +18,14 @@ import { until, withinPatience } from "../support/waiting.ts";
 
 const tests = [];
 
-/** Declares a test, for the engines that have the trait it `needs`. */
+/** Declares a test, for the engines that have the trait or traits it `needs`. */
 export function test(name, ...rest) {
   tests.push({ name, run: rest.pop(), needs: rest[0] });
 }
 
 export function conform(rig) {
   for (const { name, run, needs } of tests) {
-    if (needs && !rig.traits.includes(needs)) continue;
+    if (needs && ![needs].flat().every((trait) => rig.traits.includes(trait))) continue;
     Deno.test({ name: `${rig.name}: ${name}`, ignore: rig.ignore, fn: () => perform(rig, run) });
   }
 }
@@ -52,6 +52,13 @@ async function perform(rig, run) {
         await until(() => t.events("error").length >= count);
         return t.events("error").map((event) => events.splice(events.indexOf(event), 1)[0]);
       },
+      /** Sets the system's clock wrong, until disposed. */
+      shiftClock(shift) {
+        const { Date: Right } = globalThis;
+        const now = () => Right.now() + shift;
+        globalThis.Date = new Proxy(Right, { get: (_, key) => key === "now" ? now : Right[key] });
+        return { [Symbol.dispose]: () => globalThis.Date = Right };
+      },
       /** Jumps from timer to timer until `condition` holds. */
       fastForward: (condition) => until(async () => await condition() || void time.next()),
     };
@@ -67,6 +74,8 @@ async function perform(rig, run) {
     await dispose?.();
   }
 }
+
+export const HOUR = 3_600_000;
 
 /** Retries without a wait. */
 export const AT_ONCE = { minTimeout: 0 };

@@ -63,21 +63,6 @@ test("a key that backs off delays no other", async (t) => {
   await until(() => subscription.lastProcessedOffset === 5);
 });
 
-test("a stuck key holds publishers back once capacity has followed it", async (t) => {
-  const broker = t.open({ defaults: { capacity: 5 } });
-  const gate = Promise.withResolvers();
-  const { seen } = record(broker, "t", { order: "key", name: "s" }, ({ payload }) => {
-    if (payload === 0) return gate.promise;
-  });
-  const all = track(broker.publishAll("t", range(8), { key: String }));
-  await until(() => seen.length === 5), await t.quiet();
-  assertEquals([seen.length, all.state], [5, "pending"]);
-  assertEquals((await subscriptionStats(broker, "s")).lag, 1);
-  gate.resolve();
-  await all.promise, await broker.drain();
-  assertEquals(seen, range(8));
-});
-
 test("each key keeps its order through retries and partitions", async (t) => {
   const broker = t.open({ defaults: { partitions: 3, capacity: 50 } });
   const done = [];

@@ -8,15 +8,23 @@
 import { select } from "@sluice/broker";
 import { assert, assertEquals } from "@std/assert";
 
+/** Longer than a run's faults go on for, unless it jumps ahead. */
+export const LONG_BACKOFF = 3_600_000;
 export const STYLES = ["handler", "loop", "batches", "receive", "select"];
 
 export class Member {
   active = true;
+  /** Whether it was told to stop, so that what it gives back keeps its attempt. */
+  stopped = false;
+  #stop = new AbortController();
   #running = 0;
 
   constructor(world, consumer, style, options) {
     Object.assign(this, { world, consumer, style, options });
     const { broker, random } = world;
+    this.topics = consumer.topics;
+    this.hasOwnSignal = random.chance(0.4);
+    if (this.hasOwnSignal) options.signal = this.#stop.signal;
     this.watchful = random.chance(0.4);
     /** How often it deals with a message on the spot. */
     this.haste = random.pick([world.haste, world.haste, 1]);
@@ -34,8 +42,15 @@ export class Member {
   }
 
   leave() {
+    this.expectEnd(this.hasOwnSignal);
+    if (this.hasOwnSignal) this.#stop.abort(new Error("stopping"));
+    else this.subscription.unsubscribe();
+  }
+
+  /** It is about to be ended from outside. */
+  expectEnd(bySignal = false) {
+    this.stopped = bySignal || !["receive", "select"].includes(this.style);
     this.#left();
-    this.subscription.unsubscribe();
   }
 
   #left() {
@@ -52,6 +67,7 @@ export class Member {
     const finish = (step) => {
       stopped();
       if (step === "throw") throw new Error("simulated");
+      if (step === "abort") throw this.#stop.signal.reason ?? new DOMException("", "AbortError");
     };
     this.world.catchUp();
     const limit = this.options.concurrency ?? Infinity;
@@ -84,6 +100,7 @@ export class Member {
   #hold(item, messages, onAbort = () => {}) {
     const { world, consumer, style, options } = this;
     const [first] = messages;
+    const attended = !["receive", "select"].includes(style);
     const later = Promise.withResolvers();
     let step;
     const resolve = (how) => later.resolve(step ??= how);
@@ -93,14 +110,17 @@ export class Member {
       open = false;
     };
     world.catchUp();
+    world.check(() => assert(this.topics.includes(first.topic), `Another's topic: ${first.id}`));
     world.check(() => consumer.delivered(messages, world.closed));
     // Returning takes a few microtasks to reach the broker, and a close can come between.
     const imply = (how) => (implied = open, conclude(how));
     const aborted = () => {
       onAbort();
-      const closed = first.signal.reason.name === "BrokerClosedError";
+      const { name } = first.signal.reason;
+      const closed = name === "BrokerClosedError";
+      const stopped = name === "AbortError" && (this.stopped || world.halted && attended);
       open ||= closed && implied;
-      conclude(closed ? "withdrawn" : "fail");
+      conclude(closed || stopped ? "withdrawn" : "fail");
     };
     const watch = () => {
       world.unwatched.delete(watch);
@@ -125,12 +145,16 @@ export class Member {
       if (move === "pluck" && style === "batches" && open && messages.length > 1) {
         const [message] = messages.splice(world.random.below(messages.length), 1);
         consumer.concluded(message, "dead");
-        consumer.messages.get(message.payload).plucked = true;
         assert(message.deadLetter());
       }
-      if (move === "nack") verdict("fail", () => item.nack("why", { delay: 30 }), 30);
-      else if (move === "dead") verdict("dead", () => item.deadLetter("why"));
-      else if (move === "throw" && style === "handler" && open) {
+      const delay = world.random.chance(0.25) ? LONG_BACKOFF : 30;
+      if (move === "nack") verdict("fail", () => item.nack("why", { delay }), delay);
+      else if (move === "put off") {
+        verdict("put off", () => item.nack("why", { delay, countAttempt: false }), delay);
+      } else if (move === "dead") verdict("dead", () => item.deadLetter("why"));
+      else if (move === "throw" && style === "handler" && open && world.random.chance(0.5)) {
+        return imply(this.stopped ? "withdrawn" : "fail"), resolve("abort");
+      } else if (move === "throw" && style === "handler" && open) {
         return imply("fail"), resolve("throw");
       } else if (
         move === "throw" && options.ack === "auto" && ["loop", "batches"].includes(style)

@@ -4,7 +4,7 @@ import { assert, assertEquals } from "@std/assert";
 
 /** The model of one group, or of a subscription outside any. */
 export class Consumer {
-  /** By payload: `{ attempts, inHand, notBefore, fate, filed, place }`. */
+  /** By payload: `{ message, attempts, inHand, notBefore, fate, filed, place }`. */
   messages = new Map();
   /** By partition or key: the newest payload seen, and whether it is unsettled. */
   lanes = new Map();
@@ -19,8 +19,8 @@ export class Consumer {
   }
 
   #lane({ topic, partition, key, payload }) {
-    const byKey = this.options.order === "key";
-    const name = `${topic}/${partition}/${byKey ? key ?? payload : ""}`;
+    const within = { partition: "", key: key ?? payload, none: payload }[this.options.order];
+    const name = `${topic}/${partition}/${within}`;
     if (!this.lanes.has(name)) this.lanes.set(name, { last: -1, open: new Set() });
     return this.lanes.get(name);
   }
@@ -29,40 +29,50 @@ export class Consumer {
   delivered(messages, closed) {
     const lane = this.#lane(messages[0]);
     const inBatch = new Set(messages.map(({ payload }) => payload));
-    for (const { topic, partition, offset, payload, attempt } of messages) {
+    for (const { topic, partition, offset, payload, attempt, key } of messages) {
       const about = `${this.name} got ${payload}, attempt ${attempt}`;
-      if (!this.messages.has(payload)) this.messages.set(payload, { attempts: 0, notBefore: 0 });
+      const first = !this.messages.has(payload);
+      if (first) {
+        this.#checkFirst(about, { topic, partition, offset });
+        const message = { topic, partition, key, payload };
+        this.messages.set(payload, { attempts: 0, notBefore: 0, message });
+      }
       const state = this.messages.get(payload);
-      assert(this.topics.includes(topic), `${about} of another topic`);
-      assert(!state.inHand || state.loose, `${about} while it was in hand`);
-      if (state.loose) state.fate = undefined;
+      assert(!state.inHand, `${about} while it was in hand`);
       assert(state.fate !== "acknowledged", `${about} after its ack`);
       assert(attempt <= this.options.retry.maxAttempts, `${about} past the limit`);
       if (state.filed) {
-        assert(this.mayBeRedriven || state.loose, `${about} after it was dead-lettered`);
-        assert(attempt === 1 || attempt === state.attempts + 1 || state.loose, about);
+        assert(this.mayBeRedriven, `${about} after it was dead-lettered`);
+        assert(attempt === 1 || attempt === state.attempts + 1, about);
       } else {
         assert(state.fate === undefined, `${about} when it should be a dead letter`);
-        if (!state.loose) assertEquals(attempt, state.attempts + 1, about);
+        if (state.unfiled) assert(attempt <= state.attempts + 1, about);
+        else assertEquals(attempt, state.attempts + 1, about);
         assert(closed || Date.now() >= state.notBefore, `${about} before its delay was over`);
         assert(lane.open.has(payload) || payload > lane.last, `${about} out of order`);
         for (const other of lane.open) {
           assert(other > payload || inBatch.has(other), `${about} before ${other} was settled`);
         }
         lane.open.add(payload);
-        lane.last = Math.max(lane.last, payload);
+        if (first) lane.last = payload;
       }
-      Object.assign(state, { attempts: attempt, inHand: true, fate: undefined });
+      Object.assign(state, { attempts: attempt, inHand: true, fate: undefined, unfiled: false });
       state.place = `${topic}/${partition}/${offset}`;
     }
   }
 
-  /** `how` is "ack", "fail", "dead" or "withdrawn". */
+  /** A message comes for the first time. */
+  #checkFirst(about, { topic, partition, offset }) {
+    assert(this.topics.includes(topic), `${about} of another topic`);
+    assert(offset >= (this.origins?.[topic]?.[partition] ?? 0), `${about} from before its start`);
+  }
+
+  /** `how` is "ack", "fail", "put off", "dead" or "withdrawn". */
   concluded(message, how, delay = 0) {
     const state = this.messages.get(message.payload);
     state.inHand = false;
     state.notBefore = Date.now() + delay;
-    if (how === "withdrawn") {
+    if (how === "withdrawn" || how === "put off") {
       Object.assign(state, { attempts: state.attempts - 1, fate: undefined });
       if (!state.filed) this.#lane(message).open.add(message.payload);
     }
@@ -75,31 +85,37 @@ export class Consumer {
   filed({ message, attempts }) {
     const state = this.messages.get(message.payload);
     const about = `${this.name} dead-lettered ${message.payload}`;
-    assert(state.fate === "dead" || state.loose, `${about} for no reason`);
-    if (!state.loose) assertEquals(attempts, state.attempts, about);
+    assert(state.fate === "dead", `${about} for no reason`);
+    assertEquals(attempts, state.attempts, about);
     Object.assign(state, { filed: true, fate: "dead" });
     this.#lane(message).open.delete(message.payload);
   }
 
   /**
-   * A new broker repeats what was settled beyond the stored position: by key, taken out of a
-   * batch, or in a batch with a letter that was not filed yet. Such messages become `loose`.
+   * A new broker repeats nothing that was settled, and shortens no backoff. A message whose letter
+   * was still waiting for room is not settled, and comes again with the attempts that had failed.
    */
   reopened() {
-    const states = [...this.messages.values()];
-    const lagging = this.options.order === "key" ||
-      states.some(({ fate, filed }) => fate === "dead" && !filed);
-    for (const state of states) {
-      state.notBefore = 0;
-      state.loose ||= state.plucked || lagging && (state.fate || state.filed);
+    for (const state of this.messages.values()) {
+      if (state.fate !== "dead" || state.filed) continue;
+      Object.assign(state, { fate: undefined, unfiled: true, notBefore: 0 });
+      this.#lane(state.message).open.add(state.message.payload);
     }
-    for (const lane of this.lanes.values()) lane.last = -1;
+  }
+
+  /** What is unsettled goes into the lanes of the new order. */
+  reorder(order) {
+    this.options = { ...this.options, order };
+    this.lanes.clear();
+    for (const { fate, filed, message } of this.messages.values()) {
+      if (!fate && !filed) this.#lane(message).open.add(message.payload);
+    }
   }
 
   /** The accepted publishes that it is owed and has neither acknowledged nor dead-lettered. */
-  unsettled(publishes) {
+  unsettled(publishes, topics = this.topics) {
     return publishes.filter(({ payload, receipt }) => {
-      if (!receipt || !this.topics.includes(receipt.topic)) return false;
+      if (!receipt || !topics.includes(receipt.topic)) return false;
       if (receipt.offset < this.origins[receipt.topic][receipt.partition]) return false;
       const state = this.messages.get(payload);
       return state?.fate !== "acknowledged" && !state?.filed;
@@ -152,17 +168,29 @@ export function checkPublishes(publishes, consumers) {
   }
 }
 
-export function checkBounds(stats, options) {
+export function checkBounds(stats, options, consumers) {
   assert(stats.deadLetters <= options.deadLetters.capacity, "Too many dead letters");
-  for (const { name, partitions, waitingPublishers, subscriptions } of stats.topics) {
+  for (const { name, held, partitions, waitingPublishers, subscriptions } of stats.topics) {
     const { capacity, retention, maxWaiting } = options.topics[name];
-    const room = capacity + (retention?.messages ?? 0);
-    assert(partitions.every(({ start, end }) => end - start <= room), `${name} holds too much`);
+    const history = retention?.messages ?? 0;
+    const room = capacity + history;
+    const runs = partitions.map(({ start, end }) => end - start);
+    const lags = subscriptions.map(({ lag }) => lag);
+    const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+    assert(runs.every((run) => run <= room), `${name} holds too much`);
+    assert(held >= sum(runs), `${name} holds less than its log`);
+    assert(held <= history * runs.length + sum(lags), `${name} holds what no one needs`);
     assert(waitingPublishers <= maxWaiting, `Too many publishers wait on ${name}`);
     assert(subscriptions.every((s) => s.inFlight >= 0 && s.lag >= s.inFlight), "Impossible lag");
     assert(
-      waitingPublishers === 0 || partitions.some(({ start, end }) => end - start === room),
+      waitingPublishers === 0 || lags.some((lag) => lag >= room),
       `Publishers wait on ${name}, which has room`,
     );
+    for (const { name: reader, lag } of subscriptions) {
+      const { options, mayBeRedriven } = consumers.find((consumer) => consumer.name === reader);
+      if (options.slow === "skip" || mayBeRedriven) continue;
+      assert(lag <= room * runs.length, `${reader} has too much unsettled`);
+      assert(held >= lag, `${name} does not hold all that ${reader} needs`);
+    }
   }
 }

@@ -8,11 +8,13 @@ import { FakeTime } from "@std/testing/time";
 import { range, seeded, seedMathRandom, watchedSignal } from "../support/data.ts";
 import { tempDir } from "../support/process.ts";
 import { track, turns } from "../support/waiting.ts";
-import { Member, STYLES } from "./member.ts";
+import { LONG_BACKOFF, Member, STYLES } from "./member.ts";
 import { checkBounds, checkPublishes, Consumer, inferReceipts } from "./model.ts";
 
 const STEPS = 120;
 const TOPICS = ["t.a", "t.b"];
+const ORDERS = ["partition", "key", "none"];
+const MOVES = ["return", "return", "ack", "ack", "nack", "put off", "throw", "dead", "pluck"];
 const KEYS = ["hot", "hot", "a", "b"];
 /** How many long bursts a run with large capacities has. */
 const BURSTS = 3;
@@ -45,6 +47,15 @@ export async function simulateOnFile(seed) {
   return await simulate(seed, () => sqlite(`${dir.path}/store.db`, { sync: "normal" }));
 }
 
+/** By topic and partition, the first offset that a consumer that starts now is owed. */
+function originsOf(stats, topics, from) {
+  const edge = from === "latest" ? "end" : "start";
+  return Object.fromEntries(topics.map((topic) => {
+    const { partitions = [] } = stats.topics.find(({ name }) => name === topic) ?? {};
+    return [topic, range(3).map((n) => partitions[n]?.[edge] ?? 0)];
+  }));
+}
+
 class World {
   publishes = [];
   consumers = [];
@@ -55,6 +66,8 @@ class World {
   restedAt = Date.now();
   calm = false;
   closed = false;
+  /** Whether it is closing without a drain. */
+  halted = false;
   /** The `publishAll` calls under way, by their controllers. */
   #streams = new Set();
   #bursts = 0;
@@ -110,7 +123,7 @@ class World {
 
   move() {
     if (this.calm) return "return";
-    return this.random.pick(["return", "return", "ack", "ack", "nack", "throw", "dead", "pluck"]);
+    return this.random.pick(MOVES);
   }
 
   #hear(event) {
@@ -226,31 +239,77 @@ class World {
     const replays = topics.every((topic) => this.options.topics[topic].retention);
     const consumer = new Consumer(name, topics, {
       ...grouped ? { group: name } : { name, slow: random.pick(["wait", "wait", "skip"]) },
-      order: random.pick(["partition", "key"]),
+      order: random.pick(ORDERS),
       from: replays ? random.pick(["earliest", "latest"]) : "latest",
       retry: { maxAttempts: 1 + random.below(3), minTimeout: random.pick([0, 10]) },
     });
     consumer.match = topics === TOPICS && random.chance(0.5);
     this.consumers.push(consumer);
     const stats = this.broker.stats();
-    this.#join(consumer);
-    const { topics: known } = await stats;
-    const edge = consumer.options.from === "latest" ? "end" : "start";
-    consumer.origins = Object.fromEntries(topics.map((topic) => [
-      topic,
-      range(3).map((n) => known.find(({ name }) => name === topic)?.partitions[n]?.[edge] ?? 0),
-    ]));
+    if (grouped && random.chance(0.3)) this.expect(this.#define(consumer));
+    else this.#join(consumer);
+    consumer.origins = originsOf(await stats, topics, consumer.options.from);
+  }
+
+  #define({ name, match, topics, options: { order, from } }) {
+    return this.broker.createGroup(name, match ? { match: "t.*" } : topics, { order, from });
+  }
+
+  /** Gives a group other topics, another order, or the same again. */
+  async #change(group) {
+    const { random } = this;
+    await this.#settle();
+    const stats = await this.broker.stats();
+    const topics = random.pick([[TOPICS[0]], [TOPICS[1]], TOPICS, group.topics]);
+    const order = random.pick([...ORDERS, group.options.order, group.options.order]);
+    const match = topics === TOPICS && random.chance(0.5);
+    const mine = stats.topics.flatMap(({ name, subscriptions, waitingPublishers }) =>
+      subscriptions.filter((s) => s.name === group.name).map((s) => ({
+        ...s,
+        name,
+        waitingPublishers,
+      }))
+    );
+    const discards = mine.some((s) => !topics.includes(s.name) && s.lag + s.waitingPublishers > 0);
+    const reorders = order !== group.options.order;
+    const inUse = group.members.size > 0 || mine.some(({ inFlight }) => inFlight > 0);
+    const mayBeFiling = [...group.messages.values()].some(({ fate }) => fate === "dead");
+    try {
+      await this.#define({ ...group, match, topics, options: { order, from: "latest" } });
+    } catch (error) {
+      assert(discards || reorders && (inUse || mayBeFiling), error);
+      return;
+    }
+    assert(!discards && !(reorders && inUse), `The change of ${group.name} was not refused`);
+    const added = topics.filter((topic) => !group.topics.includes(topic));
+    Object.assign(group.origins, originsOf(stats, added, "latest"));
+    Object.assign(group, { topics, match });
+    if (reorders) group.reorder(order);
+    for (const member of group.members) {
+      if (!member.topics.some((topic) => topics.includes(topic))) member.expectEnd();
+    }
+  }
+
+  /** Jumps to the end of the long backoffs. Each step has to rest, as in `#passTime`. */
+  async #waitLong() {
+    const end = Date.now() + LONG_BACKOFF;
+    for (let steps = 0; steps < 12 && Date.now() < end; steps++) {
+      await this.#settle();
+      if (!this.time.next()) this.time.tick(LONG_BACKOFF / 4);
+    }
   }
 
   #join(consumer) {
     const { random } = this;
-    const byKey = consumer.options.order === "key";
-    const style = random.pick(STYLES.filter((style) => !byKey || style !== "batches"));
+    const concurrent = consumer.options.order !== "partition";
+    const style = random.pick(STYLES.filter((style) => !concurrent || style !== "batches"));
     new Member(this, consumer, style, {
       ...consumer.options,
       ack: random.pick(["auto", "auto", "manual"]),
       ackTimeout: random.pick([undefined, 50]),
-      concurrency: style === "handler" ? random.pick([undefined, 1, byKey ? 3 : 1]) : undefined,
+      concurrency: style === "handler"
+        ? random.pick([undefined, 1, concurrent ? 3 : 1])
+        : undefined,
       signal: this.signal,
     });
   }
@@ -269,7 +328,7 @@ class World {
   async #step() {
     const { random, broker } = this;
     const consumer = random.pick(this.#live());
-    const roll = random.below(100);
+    const roll = random.below(106);
     if (roll < 25) range(1 + random.below(3)).forEach(() => this.#publish());
     else if (roll < 30) this.#burst();
     else if (roll < 65) random.pick([...this.hands])?.(this.move());
@@ -285,10 +344,12 @@ class World {
     else if (roll < 98) this.expect(broker.drain({ signal: this.signal }));
     else if (roll < 99) {
       this.expect(random.pick([...consumer.members])?.subscription.drain() ?? turns(0));
-    } else if (this.engine) await this.#reopen();
+    } else if (roll < 100) await this.#waitLong();
+    else if (roll < 104) consumer.options.group && await this.#change(consumer);
+    else if (this.engine) await this.#reopen();
     if (random.chance(0.4)) return;
     await this.#settle();
-    checkBounds(await this.broker.stats(), this.options);
+    checkBounds(await this.broker.stats(), this.options, this.consumers);
   }
 
   /** Lets members finish and timers fire until nothing is left to happen. */
@@ -315,7 +376,10 @@ class World {
   }
 
   async #finishCalmly() {
-    for (const consumer of this.#live()) if (consumer.members.size === 0) this.#join(consumer);
+    for (const consumer of this.#live()) {
+      const covers = ({ topics }) => consumer.topics.every((topic) => topics.includes(topic));
+      if (![...consumer.members].some(covers)) this.#join(consumer);
+    }
     await this.#runOut();
     await this.#inferReceipts();
     checkPublishes(this.publishes, this.consumers);
@@ -342,6 +406,7 @@ class World {
     const orphans = [...this.hands].reduce((sum, act) => sum + act.orphans(), 0);
     this.closed = true;
     const options = { timeout: random.pick([0, 40, Infinity]), drain: random.chance(0.5) };
+    this.halted = !options.drain;
     const closing = track(this.broker.close(options));
     await this.#settle();
     this.time.tick(random.pick([0, 40]));

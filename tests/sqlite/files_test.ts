@@ -48,8 +48,8 @@ const UNUSABLE = {
   ],
   "a truncated store": ["truncated", (path) => fill(path).then(() => Deno.truncate(path, 100_000))],
   "a newer format": [
-    "it has format 2",
-    (path) => fill(path).then(() => execute(path, "PRAGMA user_version = 2")),
+    "it has format 3",
+    (path) => fill(path).then(() => execute(path, "PRAGMA user_version = 3")),
   ],
 };
 

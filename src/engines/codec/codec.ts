@@ -1,7 +1,9 @@
 // How the durable engines turn entries into stored data and back.
 
+import { types } from "node:util";
 import { cannot, type Rule } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
+import { snapshot } from "../../storage/clone.ts";
 import { type Entry, NO_HEADERS, type Receipt, UNDECODABLE } from "../../storage/entry.ts";
 import { InvalidPayloadError } from "../../storage/errors.ts";
 import { fromJson, toJson, tooLarge, Unstorable } from "./json.ts";
@@ -50,7 +52,7 @@ export function encode(
       throw tooLarge(limit);
     }
     encoded = codec.encode(payload);
-    if (encoded instanceof Uint8Array) {
+    if (types.isUint8Array(encoded)) {
       if (encoded.length > limit) throw tooLarge(limit);
       return new Uint8Array(encoded); // A codec may reuse its buffer.
     }
@@ -75,12 +77,16 @@ export interface Stored extends Receipt {
 export function decode(stored: Stored, codec: Codec | undefined, clone: boolean): Entry {
   const { id, topic, partition, offset, timestamp, key, headers, encoded } = stored;
   try {
-    let payload = codec ? codec.decode(bytesOf(encoded)) : fromJson(textOf(encoded));
+    // A codec gets a copy, since the payload that it returns may be a view that a reader changes.
+    let payload = codec
+      ? codec.decode(new Uint8Array(bytesOf(encoded)))
+      : fromJson(textOf(encoded));
     // Each delivery will clone it. Trying that now turns a failure into a dead letter.
-    if (clone) payload = structuredClone(payload);
+    if (clone) payload = snapshot(topic, payload);
     return { id, topic, partition, offset, timestamp, key, headers, payload, clone, encoded };
   } catch (cause) {
-    const message = `Cannot decode offset ${offset} of ${show(topic)}: ${show(cause)}`;
+    const reason = cause instanceof InvalidPayloadError ? cause.issues[0]!.message : show(cause);
+    const message = `Cannot decode offset ${offset} of ${show(topic)}: ${reason}`;
     const error = new Error(message, { cause });
     return {
       ...stored,
@@ -90,6 +96,11 @@ export function decode(stored: Stored, codec: Codec | undefined, clone: boolean)
       error,
     };
   }
+}
+
+/** Returns a copy of `entry` whose payload is decoded anew, unless each reader gets a clone. */
+export function renew(entry: Entry, codec: Codec | undefined): Entry {
+  return entry.clone ? entry : { ...entry, ...decode(entry as Stored, codec, false) };
 }
 
 export function encodeHeaders(headers: Entry["headers"]): string | null {

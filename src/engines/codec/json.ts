@@ -1,6 +1,8 @@
 // The default codec. JSON data is stored as plain JSON. Anything else that it supports becomes
 // `{ "$sluice": kind, "value": … }`, and so does an object that has that key itself.
 
+import { Buffer } from "node:buffer";
+import { types } from "node:util";
 import { isObject } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
 
@@ -29,6 +31,34 @@ export function fromJson(text: string): unknown {
 
 function tagged(kind: string, value?: unknown): object {
   return { [TAG]: kind, value };
+}
+
+const BUILT_INS = new Map<unknown, (value: object) => boolean>([
+  ["Array", Array.isArray],
+  ["Date", types.isDate],
+  ["Set", types.isSet],
+  ["Map", types.isMap],
+  ["Uint8Array", types.isUint8Array],
+  ["Buffer", types.isUint8Array],
+]);
+
+/**
+ * Returns "Object" for plain data, or the name of a built-in that can be stored, whichever realm
+ * made it. A subclass is neither, since it would not come back as one.
+ */
+function kindOf(value: object): string | undefined {
+  let prototype = Object.getPrototypeOf(value);
+  if (prototype === Object.prototype) return "Object";
+  if (prototype === Array.prototype) return "Array";
+  if (prototype === Date.prototype) return "Date"; // A fake clock's is a subclass.
+  // Parsers of query strings and rows put an empty object in between, which adds nothing.
+  while (prototype !== null && Reflect.ownKeys(prototype).length === 0) {
+    prototype = Object.getPrototypeOf(prototype);
+  }
+  if (prototype === null) return "Object";
+  const name = Object.hasOwn(prototype, "constructor") ? prototype.constructor?.name : undefined;
+  if (name === "Object" && Object.getPrototypeOf(prototype) === null) return name;
+  return BUILT_INS.get(name)?.(value) ? name : undefined;
 }
 
 class Packer {
@@ -80,23 +110,28 @@ class Packer {
   }
 
   #byKind(value: object): unknown {
-    switch (Object.getPrototypeOf(value)) {
-      case Object.prototype:
-      case null:
+    const kind = kindOf(value);
+    switch (kind) {
+      case "Object":
         return this.#record(value as Record<string, unknown>);
-      case Array.prototype:
+      case "Array":
         return this.#array(value as unknown[]);
-      case Date.prototype:
+      case "Date":
         return tagged("Date", (value as Date).toJSON());
-      case Set.prototype:
+      case "Set":
         return tagged("Set", this.#array([...value as Set<unknown>]));
-      case Map.prototype: {
+      case "Map": {
         const pairs = [...value as Map<unknown, unknown>];
         return tagged("Map", pairs.map((pair, i) => pair.map((part) => this.#child(i, part))));
       }
-      case Uint8Array.prototype:
+      case "Uint8Array":
+      case "Buffer":
         this.#count((value as Uint8Array).length * 4 / 3);
-        return tagged("Uint8Array", toBase64(value as Uint8Array));
+        // A release that does not know of buffers still reads the bytes.
+        return {
+          ...tagged("Uint8Array", toBase64(value as Uint8Array)),
+          ...kind === "Buffer" && { buffer: true },
+        };
       default:
         throw new Unstorable(`an instance of ${show(value.constructor?.name)} cannot be stored`);
     }
@@ -159,7 +194,9 @@ function unpack(data: unknown): unknown {
     if (kind === "number") return Number(value);
     if (kind === "bigint") return BigInt(value);
     if (kind === "Date") return new Date(value);
-    if (kind === "Uint8Array") return fromBase64(value);
+    if (kind === "Uint8Array") {
+      return data.buffer ? Buffer.from(value, "base64") : fromBase64(value);
+    }
   } else if (Array.isArray(value)) {
     const items = value.map(unpack) as [string, unknown][];
     if (kind === "Set") return new Set(items);

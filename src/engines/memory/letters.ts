@@ -1,5 +1,5 @@
 import type { DeadLetterFilter, LetterStore } from "../../storage/engine.ts";
-import { type Letter, letterKey } from "../../storage/entry.ts";
+import { type Letter, letterKey, type LetterRef, refOf } from "../../storage/entry.ts";
 
 export class MemoryLetters implements LetterStore {
   /** Oldest first. */
@@ -10,26 +10,30 @@ export class MemoryLetters implements LetterStore {
   }
 
   put(letter: Letter, capacity: number): boolean {
-    const key = letterKey(letter);
+    const key = letterKey(refOf(letter));
     if (!this.#letters.delete(key) && this.#letters.size >= capacity) return false;
     this.#letters.set(key, letter);
     return true;
   }
 
-  list({ id, topic, subscription }: DeadLetterFilter, limit: number): Letter[] {
-    const found: Letter[] = [];
+  find({ id, topic, subscription }: DeadLetterFilter, limit: number): LetterRef[] {
+    const found: LetterRef[] = [];
     for (const letter of this.#letters.values()) {
       if (found.length >= limit) break;
       if (
         (id === undefined || id === letter.entry.id) &&
         (topic === undefined || topic === letter.entry.topic) &&
         (subscription === undefined || subscription === letter.subscription)
-      ) found.push(letter);
+      ) found.push(refOf(letter));
     }
     return found;
   }
 
-  delete(letters: readonly Letter[]): number {
+  get(letter: LetterRef): Letter | undefined {
+    return this.#letters.get(letterKey(letter));
+  }
+
+  delete(letters: readonly LetterRef[]): number {
     return letters.filter((letter) => this.#letters.delete(letterKey(letter))).length;
   }
 }

@@ -10,8 +10,10 @@ export function openMemory(host: Host): Store {
     letters: new MemoryLetters(),
     topic: (name, stated) =>
       new MemoryTopic(name, { ...DEFAULT_CONFIG, ...changesOf(stated) }, host),
+    renew: (entry) => entry,
     // Topics and groups exist only while the broker has them open.
     topicNames: () => [],
+    agingTopics: () => [],
     groups: () => [],
     saveGroup(): void {},
     deleteGroup(): void {},

@@ -66,7 +66,7 @@ class MemoryPartition extends LocalPartition {
     this.grow(1);
   }
 
-  protected timestampAt(offset: number): number {
+  timestampAt(offset: number): number {
     return this.at(offset).timestamp;
   }
 
@@ -82,6 +82,11 @@ class MemoryPartition extends LocalPartition {
 class MemoryCursor extends LocalCursor<MemoryPartition> {
   protected read(offset: number): Entry {
     return this.log.at(offset);
+  }
+
+  /** The log lets go of all before the frontier, so the cursor keeps the entry. */
+  protected gapOpened(offset: number): Entry | undefined {
+    return offset < this.log.start ? undefined : this.log.at(offset);
   }
 
   protected override caughtUp(): void {

@@ -4,6 +4,7 @@ import type { Codec } from "../codec/codec.ts";
 import type { Api } from "./api.ts";
 import { KeyValue } from "./key_value.ts";
 import { Scheduler } from "./scheduler.ts";
+import { SerialQueue } from "./serial_queue.ts";
 import type { NatsTopic } from "./topic.ts";
 
 /** What all parts of one broker's engine use. */
@@ -16,6 +17,8 @@ export class NatsContext {
   readonly scheduler: Scheduler;
   /** The topics of each group, spent attempts, and the payloads of dead letters. */
   readonly records: KeyValue;
+  /** Where messages that may have killed a member wait for their turn. */
+  readonly suspects: SerialQueue = new SerialQueue();
   readonly #topics = new Set<NatsTopic>();
   /** How many drains have the ends frozen. */
   #freezes = 0;

@@ -29,8 +29,8 @@ export abstract class NatsCursor implements Cursor {
   abstract pending(): boolean;
   abstract next(): Entry | undefined;
   abstract reread(offset: number): Entry | undefined;
-  abstract failed(entry: Entry): void;
-  abstract settled(entry: Entry): void;
+  abstract failed(entry: Entry): Entry;
+  abstract settled(): void;
   abstract commit(offset: number): void;
   abstract handBack(delay: number): boolean;
   abstract close(): void;
@@ -45,6 +45,10 @@ export abstract class NatsCursor implements Cursor {
 
   /** The server counts deliveries itself. */
   delivered(): void {}
+
+  rewind(): void {
+    this.handBack(0);
+  }
 
   listen(listener: CursorListener): void {
     this.#listener = listener;
@@ -115,8 +119,6 @@ export abstract class NatsCursor implements Cursor {
     const { offset } = delivery;
     const { key, headers, timestamp } = metadataOf(message, delivery);
     const id = this.log.ids.at(offset);
-    // A codec gets a copy to keep, since the client's bytes are a view of its whole read buffer.
-    const encoded = context.codec ? new Uint8Array(message.data) : message.data;
     const stored = {
       id,
       topic,
@@ -125,7 +127,7 @@ export abstract class NatsCursor implements Cursor {
       timestamp,
       key,
       headers,
-      encoded,
+      encoded: message.data,
     };
     return decode(stored, context.codec, config.clone);
   }

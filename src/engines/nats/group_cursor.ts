@@ -6,20 +6,12 @@ import { type Entry, UNDECODABLE } from "../../storage/entry.ts";
 import type { NatsMessage } from "./client.ts";
 import { realNow } from "./clock.ts";
 import { NatsCursor } from "./cursor.ts";
-import { consumerName, type DeliveryInfo, tokenOf } from "./format.ts";
+import { type DeliveryInfo, tokenOf } from "./format.ts";
+import { ACK_WAIT_MS, groupConsumerName, topicsOfGroup } from "./groups.ts";
 import { Inbox } from "./inbox.ts";
-import {
-  type ConsumerInfo,
-  consumerInfo,
-  createConsumer,
-  floorOf,
-  lagOf,
-  NANOS_PER_MS,
-} from "./jetstream.ts";
+import { type ConsumerInfo, consumerInfo, floorOf, lagOf, NANOS_PER_MS } from "./jetstream.ts";
 import { Lease } from "./lease.ts";
 
-/** How long after a member falls silent its message goes to another. */
-const ACK_WAIT_MS = 10_000;
 const PULL_EXPIRY_MS = 3000;
 /** After an ack this quick, a pull asks for many messages, so that each ack brings the next. */
 const QUICK_MS = 1;
@@ -31,12 +23,7 @@ const PULL_EXPIRED = 408;
 
 export class GroupCursor extends NatsCursor {
   readonly #token = tokenOf(this.subscriber.group!.name);
-  /** It includes the epoch, so that a cursor never pulls from a later topic of the same name. */
-  readonly consumer: string = consumerName(
-    "g",
-    `${this.#token}_${this.log.epoch.slice(0, 8)}`,
-    this.partition,
-  );
+  readonly consumer: string = groupConsumerName(this.subscriber.group!.name, this.log);
   readonly urgent = true;
   readonly #attemptsKey = `attempts.${this.topic.stream.token}.${this.#token}.${this.partition}`;
   #position = 0;
@@ -74,27 +61,6 @@ export class GroupCursor extends NatsCursor {
     return consumerInfo(this.topic.context.api, this.topic.stream.name, this.consumer);
   }
 
-  /** Reads the group's position from its consumer. Returns `false` if there is no consumer yet. */
-  async load(): Promise<boolean> {
-    const info = await this.#fetchInfo();
-    if (info) this.update(info);
-    return info !== undefined;
-  }
-
-  async create(start: number): Promise<void> {
-    const { context, stream } = this.topic;
-    const info = await createConsumer(context.api, stream.name, this.consumer, {
-      description: JSON.stringify(this.subscriber.group!.name),
-      filter_subject: this.log.subject,
-      deliver_policy: "by_start_sequence",
-      opt_start_seq: start + 1,
-      ack_policy: "explicit",
-      ack_wait: ACK_WAIT_MS * NANOS_PER_MS,
-      max_ack_pending: 1,
-    });
-    this.update(info);
-  }
-
   update(info: ConsumerInfo): void {
     this.#ackWait = info.config.ack_wait / NANOS_PER_MS;
     const floor = floorOf(info);
@@ -125,10 +91,11 @@ export class GroupCursor extends NatsCursor {
       this.#pull();
       return undefined;
     }
-    const { spent, error } = lease.take();
+    const attempts = lease.take();
     this.#unread = Math.max(0, this.#unread - 1);
     const entry = this.entryOf(lease.message, lease.delivery);
-    return spent === 0 || entry.spent !== undefined ? entry : { ...entry, spent, error };
+    const fresh = attempts.spent === 0 && attempts.backoff === undefined;
+    return fresh || entry.spent !== undefined ? entry : { ...entry, ...attempts };
   }
 
   #pull(): void {
@@ -172,7 +139,7 @@ export class GroupCursor extends NatsCursor {
       this.#unread = this.countAfter(delivery) + 1;
       this.arrived(delivery.offset);
       if (lease.state === "loading") {
-        context.scheduler.run(lease.loadAttempts()).then(() => this.wake());
+        context.scheduler.run(lease.prepare()).then(() => this.wake());
       }
     }
     this.wake();
@@ -184,13 +151,15 @@ export class GroupCursor extends NatsCursor {
     return offset === settled?.offset && (count > 1 || sequence === settled.sequence + 1);
   }
 
-  failed({ spent = 0, error }: Entry): void {
-    if (spent !== UNDECODABLE) this.#lease?.failed(spent, error);
+  failed(entry: Entry): Entry {
+    if (entry.spent !== UNDECODABLE) this.#lease?.failed(entry);
+    return entry;
   }
 
   settled(): void {
     if (this.#lease === undefined) return;
     const { delivery, renewedAt } = this.#lease;
+    this.#lease.settled();
     this.#lease = undefined;
     this.#lastSettled = delivery;
     this.#ackConfirmed = false;
@@ -245,9 +214,9 @@ export class GroupCursor extends NatsCursor {
     if (lease?.state === "ready" && now - lease.renewedAt > MAX_READY_MS) {
       this.handBack(0);
       this.wake();
-    } else if (lease?.state === "taken") {
-      lease.renew(now, this.#ackWait);
-    } else if (lease === undefined) {
+    } else if (lease !== undefined) {
+      if (lease.state !== "ready") lease.renew(now, this.#ackWait);
+    } else {
       const overdue = now > (this.#pullDeadline ?? Infinity);
       const awaited = this.subscriber.watched && this.#position < this.end;
       if (overdue || awaited) this.runCheck(() => this.#checkConsumer(overdue));
@@ -266,7 +235,10 @@ export class GroupCursor extends NatsCursor {
     if (this.#closed) return;
     if (info === undefined) {
       // If the whole stream is gone, `refresh` tells the subscriber that instead.
-      if (await this.topic.refresh()) this.subscriber.deleted("group");
+      if (!await this.topic.refresh()) return;
+      const topics = await topicsOfGroup(this.topic.context, this.subscriber.group!.name);
+      const leftOut = topics !== undefined && !topics.includes(this.topic.name);
+      if (!this.#closed) this.subscriber.deleted(leftOut ? "assignment" : "group");
       return;
     }
     this.update(info);

@@ -17,6 +17,7 @@ export interface StreamInfo {
     messages: number;
     first_seq: number;
     last_seq: number;
+    first_ts: string;
     /** How many messages each subject has, if that was asked for. */
     subjects?: Record<string, number>;
   };

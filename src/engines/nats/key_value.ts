@@ -1,3 +1,4 @@
+import type { MaybePromise } from "../../storage/engine.ts";
 import { type Encoded, textOf } from "../codec/codec.ts";
 import { fromBase64 } from "../codec/json.ts";
 import { type Api, CODES, type HeaderFields, Refused } from "./api.ts";
@@ -63,6 +64,23 @@ export class KeyValue {
       return false;
     }
     throw new Refused(error);
+  }
+
+  /**
+   * Replaces a JSON value with what `change` makes of it, unless that is `undefined`. If another
+   * broker has changed the value meanwhile, it starts again.
+   */
+  async update<T>(
+    key: string,
+    change: (value: T | undefined) => MaybePromise<T | undefined>,
+  ): Promise<void> {
+    while (true) {
+      const found = await this.#read({ last_by_subj: this.#root + key });
+      const value = await change(found && JSON.parse(textOf(fromBase64(found.data!))));
+      if (value === undefined) return;
+      const unchanged = { "Nats-Expected-Last-Subject-Sequence": String(found?.seq ?? 0) };
+      if (await this.put(key, JSON.stringify(value), unchanged)) return;
+    }
   }
 
   /** Returns how many keys matched. */

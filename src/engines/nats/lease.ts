@@ -1,7 +1,12 @@
-// The server counts deliveries, not attempts. So a message that is handed back leaves a record of
-// its attempts, and only deliveries after that record count as crashes. The first of those is not
-// counted, since it may never have reached a member.
+// The server counts deliveries, not attempts. So a group keeps a record of the attempts at the
+// message that it has out in each partition. A delivery that the record does not explain means that
+// a member was lost, which makes the message a suspect and spends no attempt.
+//
+// A suspect has its attempt recorded before it is handed over, so that one that kills every member
+// runs out of them. Suspects take turns, so that those beside it do not.
 
+import { Countdown } from "../../base/timer.ts";
+import type { Entry } from "../../storage/entry.ts";
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
 import type { NatsMessage } from "./client.ts";
 import { realNow } from "./clock.ts";
@@ -12,14 +17,21 @@ import type { Partition } from "./partition.ts";
 
 /** About 30 years. The server counts nanoseconds in 64 bits. */
 const MAX_DELAY_MS = 1e12;
+/** How long a suspect keeps the others waiting, by the attempts that it has spent. */
+const TURN_MS = [2000, 8000, 32_000];
 
-/** What is stored of the message that a group last handed back in a partition. */
 interface AttemptsRecord {
   id: string;
   deliveries: number;
   spent: number;
   error: Thrown;
+  suspect?: boolean;
+  /** A backoff that a member was waiting out: when it began, and its length. */
+  backoff?: [since: number, delay: number];
 }
+
+/** What an entry tells of its earlier attempts. */
+type Attempts = Pick<Entry, "error" | "backoff"> & { spent: number };
 
 /** Its earlier attempts are being looked up, it waits for a member, or a member has it. */
 type LeaseState = "loading" | "ready" | "taken";
@@ -35,8 +47,15 @@ export class Lease {
   readonly #log: Partition;
   readonly #recordKey: string;
   #state: LeaseState;
-  #spent = 0;
-  #error: unknown;
+  #attempts: Attempts = { spent: 0 };
+  #suspect = false;
+  #loading: Promise<void> | undefined;
+  /** Resolves once a suspect's turn is over, or is not needed. */
+  #turn: PromiseWithResolvers<void> | undefined;
+  /** The last write of the record, and what the next is to store. Only the newest has to be. */
+  #writing: Promise<unknown> | undefined;
+  #unwritten: AttemptsRecord | undefined;
+  #ended = false;
   #renewedAt = realNow();
 
   constructor(message: NatsMessage, context: NatsContext, log: Partition, recordKey: string) {
@@ -57,51 +76,105 @@ export class Lease {
     return this.#renewedAt;
   }
 
-  /** Finds out how many attempts earlier deliveries have spent. Never rejects. */
-  async loadAttempts(): Promise<void> {
-    const { records } = this.#context;
-    const found = await records.getJson<AttemptsRecord>(this.#recordKey).catch(() => {});
-    const record = found?.id === this.#log.ids.at(this.delivery.offset) ? found : undefined;
-    const crashes = Math.max(0, this.delivery.count - (record?.deliveries ?? 0) - 2);
-    this.#spent = (record?.spent ?? 0) + crashes;
-    this.#error = crashes > 0
-      ? new Error("A member was lost while the message was in hand")
-      : unpackThrown(record?.error ?? null);
-    this.#state = "ready";
+  get #id(): string {
+    return this.#log.ids.at(this.delivery.offset);
   }
 
-  /** A member takes the message. Returns the attempts spent on it, and why the last one failed. */
-  take(): { spent: number; error: unknown } {
+  /** Makes a message that has been delivered before ready for a member. */
+  async prepare(): Promise<void> {
+    await this.#load();
+    try {
+      if (this.#suspect && !this.#ended) await this.#startTurn();
+    } finally {
+      this.#state = "ready";
+    }
+  }
+
+  /** Reads the record, once. Never rejects. */
+  #load(): Promise<void> {
+    const reading = () => this.#context.records.getJson<AttemptsRecord>(this.#recordKey);
+    return this.#loading ??= reading().catch(() => {}).then((found) => {
+      const record = found?.id === this.#id ? found : undefined;
+      const [since, delay] = record?.backoff ?? [0, 0];
+      const left = delay - Math.max(0, Date.now() - since);
+      const backoff = left > 0 ? new Countdown(left) : undefined;
+      const lost = this.delivery.count > (record?.deliveries ?? 0) + 1;
+      const error = unpackThrown(record?.error ?? null);
+      this.#attempts = { spent: record?.spent ?? 0, error, backoff };
+      this.#suspect = backoff === undefined && (lost || record?.suspect === true);
+    });
+  }
+
+  async #startTurn(): Promise<void> {
+    const { api, suspects } = this.#context;
+    const { spent } = this.#attempts;
+    const { promise: over } = this.#turn = Promise.withResolvers();
+    const started = Promise.withResolvers<void>();
+    suspects.add(() => {
+      started.resolve();
+      return api.sleep(TURN_MS[spent] ?? TURN_MS.at(-1)!, over);
+    });
+    await Promise.race([started.promise, over]);
+    if (this.#ended) return;
+    const error = new Error("A member was lost while the message was in hand");
+    await this.#write({ spent: spent + 1, error });
+    this.renew(Infinity, 0);
+  }
+
+  /** A member takes the message. */
+  take(): Attempts {
     this.#state = "taken";
-    return { spent: this.#spent, error: this.#error };
+    return this.#attempts;
   }
 
-  failed(spent: number, error: unknown): void {
-    this.#spent = spent;
-    this.#error = error;
+  failed({ spent = 0, error, backoff }: Entry): void {
+    this.#attempts = { spent, error, backoff };
+    this.#suspect = false;
+    this.#context.scheduler.run(this.#write(this.#attempts).finally(() => this.#turn?.resolve()));
+  }
+
+  settled(): void {
+    this.#unwritten = undefined;
+    this.#turn?.resolve();
+  }
+
+  #write({ spent, error, backoff }: Attempts): Promise<unknown> {
+    this.#unwritten = {
+      id: this.#id,
+      deliveries: this.delivery.count,
+      spent,
+      error: packThrown(error),
+      ...this.#suspect && { suspect: true },
+      ...backoff?.left && { backoff: [Date.now(), Math.min(backoff.left, MAX_DELAY_MS)] },
+    };
+    const put = async () => {
+      const record = this.#unwritten;
+      this.#unwritten = undefined;
+      if (record) await this.#context.records.put(this.#recordKey, JSON.stringify(record));
+    };
+    return this.#writing = this.#writing?.then(put, put) ?? put();
   }
 
   /** Tells the server that work goes on, at most five times in each `ackWait`. */
   renew(now: number, ackWait: number): void {
     if (now - this.#renewedAt < ackWait / 5) return;
-    this.#renewedAt = now;
+    this.#renewedAt = realNow();
     this.#context.api.publish(this.delivery.reply, "+WPI");
   }
 
   /** Records its attempts, and has the server deliver it again after `delay`, to any member. */
   async handBack(delay: number, ackWait: number): Promise<void> {
-    const { api, records } = this.#context;
-    if (this.#state === "loading") await this.loadAttempts();
-    if (realNow() - this.#renewedAt > ackWait) return; // The server has taken it back already.
-    const { offset, count, reply } = this.delivery;
-    const record: AttemptsRecord = {
-      id: this.#log.ids.at(offset),
-      deliveries: count,
-      spent: this.#spent,
-      error: packThrown(this.#error),
-    };
-    await records.put(this.#recordKey, JSON.stringify(record));
+    this.#ended = true;
+    try {
+      if (this.#state === "loading") await this.#load();
+      if (realNow() - this.#renewedAt > ackWait) return; // The server has taken it back already.
+      // With a delay it is the server that waits out the backoff.
+      await this.#write(delay > 0 ? { ...this.#attempts, backoff: undefined } : this.#attempts);
+    } finally {
+      this.#turn?.resolve();
+    }
     const nanos = Math.ceil(Math.min(delay, MAX_DELAY_MS)) * NANOS_PER_MS;
-    await api.request(reply, delay > 0 ? `-NAK {"delay":${nanos}}` : "-NAK");
+    const verdict = delay > 0 ? `-NAK {"delay":${nanos}}` : "-NAK";
+    await this.#context.api.request(this.delivery.reply, verdict);
   }
 }

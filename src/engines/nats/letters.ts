@@ -2,7 +2,14 @@
 // a message of the largest size still fits.
 
 import type { DeadLetterFilter, LetterStore } from "../../storage/engine.ts";
-import { type Entry, type Letter, type Receipt, receiptOf } from "../../storage/entry.ts";
+import {
+  type Entry,
+  type Letter,
+  type LetterRef,
+  type Receipt,
+  receiptOf,
+  refOf,
+} from "../../storage/entry.ts";
 import { bytesOf, decode, textOf } from "../codec/codec.ts";
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
 import { realNow } from "./clock.ts";
@@ -28,7 +35,7 @@ function keyOf(topic?: string, subscription?: string, id?: string): string {
   return parts.map((part) => part === undefined ? "*" : tokenOf(part)).join(".");
 }
 
-const keyOfLetter = ({ entry, subscription }: Letter) => keyOf(entry.topic, subscription, entry.id);
+const keyOfLetter = ({ topic, subscription, id }: LetterRef) => keyOf(topic, subscription, id);
 
 export class NatsLetters implements LetterStore {
   readonly #context: NatsContext;
@@ -65,7 +72,7 @@ export class NatsLetters implements LetterStore {
       failedAt,
     };
     const { records } = this.#context;
-    const letterKey = keyOfLetter(letter);
+    const letterKey = keyOfLetter(refOf(letter));
     return this.#serialize(async () => {
       let payloadWritten = false;
       while (true) {
@@ -83,15 +90,21 @@ export class NatsLetters implements LetterStore {
     });
   }
 
-  list({ topic, subscription, id }: DeadLetterFilter, limit: number): Promise<Letter[]> {
+  find({ topic, subscription, id }: DeadLetterFilter, limit: number): Promise<LetterRef[]> {
     return this.#serialize(async () => {
-      const letters: Letter[] = [];
+      const letters: LetterRef[] = [];
       for await (const stored of this.#store.scan<StoredLetter>(keyOf(topic, subscription, id))) {
         if (letters.length >= limit) break;
-        const letter = await this.#load(stored);
-        if (letter) letters.push(letter);
+        letters.push({ id: stored.id, topic: stored.topic, subscription: stored.subscription });
       }
       return letters;
+    });
+  }
+
+  get(letter: LetterRef): Promise<Letter | undefined> {
+    return this.#serialize(async () => {
+      const stored = await this.#store.getJson<StoredLetter>(keyOfLetter(letter));
+      return stored && await this.#load(stored);
     });
   }
 
@@ -109,7 +122,7 @@ export class NatsLetters implements LetterStore {
     return { entry, subscription, error: unpackThrown(error), attempts, failedAt };
   }
 
-  delete(letters: readonly Letter[]): Promise<number> {
+  delete(letters: readonly LetterRef[]): Promise<number> {
     return this.#serialize(async () => {
       let count = 0;
       for (const key of letters.map(keyOfLetter)) {
@@ -121,9 +134,9 @@ export class NatsLetters implements LetterStore {
   }
 
   /** Asks which brokers have the subscription, and hands the letter to the first that answers. */
-  async forward(letter: Letter): Promise<boolean> {
+  async forward(letter: LetterRef): Promise<boolean> {
     const { api, prefix } = this.#context;
-    const target = JSON.stringify([letter.subscription, letter.entry.topic]);
+    const target = JSON.stringify([letter.subscription, letter.topic]);
     for (const [key, until] of this.#absent) {
       if (realNow() > until) this.#absent.delete(key);
     }
@@ -157,8 +170,9 @@ export class NatsLetters implements LetterStore {
   /** Returns whether a subscription in this broker took the letter that is stored under `key`. */
   async #redrive(key: string): Promise<boolean> {
     const stored = await this.#store.getJson<StoredLetter>(key);
-    const letter = stored && await this.#load(stored);
-    return letter !== undefined && this.#context.host.redrive(letter);
+    if (stored === undefined) return false;
+    const { id, topic, subscription } = stored;
+    return this.#context.host.redrive({ id, topic, subscription });
   }
 
   /** Anyone can publish on `subject`, so a malformed request is reported rather than thrown. */

@@ -20,7 +20,7 @@ import {
 } from "./jetstream.ts";
 import type { StreamState } from "./stream.ts";
 
-/** How many unsettled messages are read ahead, unless the order is by key. */
+/** How many unsettled messages are read ahead, if the order is by partition. */
 const WINDOW = 1024;
 const HEARTBEAT_MS = 1000;
 /** How long the server keeps the consumer after its reader has gone. */
@@ -75,7 +75,7 @@ export class LoneCursor extends NatsCursor {
         opt_start_seq: start + 1,
         ack_policy: "all",
         ack_wait: NEVER_MS * NANOS_PER_MS,
-        max_ack_pending: order === "key" ? -1 : WINDOW,
+        max_ack_pending: order === "partition" ? WINDOW : -1,
         flow_control: true,
         idle_heartbeat: HEARTBEAT_MS * NANOS_PER_MS,
         inactive_threshold: INACTIVE_MS * NANOS_PER_MS,
@@ -136,7 +136,10 @@ export class LoneCursor extends NatsCursor {
   }
 
   // Attempts are not stored and nothing is handed back, since no other broker could take over.
-  failed(): void {}
+  failed(entry: Entry): Entry {
+    return entry;
+  }
+
   settled(): void {}
 
   handBack(): boolean {

@@ -2,13 +2,15 @@ import { cannot } from "../../base/check.ts";
 import type { Cancel } from "../../base/queue.ts";
 import { select } from "../../channel/select.ts";
 import type { StatedConfig } from "../../storage/config.ts";
-import type { GroupSpec, SharedStorage, Store } from "../../storage/engine.ts";
-import type { Letter } from "../../storage/entry.ts";
+import type { GroupSpec, SharedStorage, StartPosition, Store } from "../../storage/engine.ts";
+import type { Entry, LetterRef } from "../../storage/entry.ts";
+import { renew } from "../codec/codec.ts";
 import type { NatsContext } from "./context.ts";
 import { settingsOf } from "./format.ts";
 import { deleteGroup } from "./groups.ts";
-import { listStreams } from "./jetstream.ts";
+import { listStreams, type StreamInfo } from "./jetstream.ts";
 import { NatsLetters } from "./letters.ts";
+import { defineGroup } from "./subscribe.ts";
 import { NatsTopic } from "./topic.ts";
 
 /** How long past its deadline closing may take to hand back what this broker holds. */
@@ -20,6 +22,7 @@ export class NatsStore implements Store, SharedStorage {
   readonly letters: NatsLetters;
   readonly #context: NatsContext;
   #names: string[] = [];
+  #expiring = false;
 
   constructor(context: NatsContext) {
     this.#context = context;
@@ -34,11 +37,39 @@ export class NatsStore implements Store, SharedStorage {
     return this.#names;
   }
 
-  async refresh(): Promise<void> {
+  async #streams(): Promise<StreamInfo[]> {
     const { api, prefix } = this.#context;
     const streams = await listStreams(api, `${prefix}.topic.>`);
-    this.#names = streams.filter(({ config }) => config.name.startsWith(`${prefix}_topic_`))
-      .map(({ config }) => settingsOf<{ topic: string }>(config).topic);
+    return streams.filter(({ config }) => config.name.startsWith(`${prefix}_topic_`));
+  }
+
+  async refresh(): Promise<void> {
+    const streams = await this.#streams();
+    this.#names = streams.map(({ config }) => settingsOf<{ topic: string }>(config).topic);
+  }
+
+  /** Only the server knows of them, so they are swept in the background instead. */
+  agingTopics(): string[] {
+    if (!this.#expiring) {
+      this.#expiring = true;
+      // It is only housekeeping, so an outage is left for the calls that it fails to report.
+      this.#expire().catch(() => {}).then(() => this.#expiring = false);
+    }
+    return [];
+  }
+
+  async #expire(): Promise<void> {
+    for (const { config, state } of await this.#streams()) {
+      const { topic: name, retainAge } = settingsOf<{ topic: string; retainAge: number }>(config);
+      if (state.messages === 0 || Date.parse(state.first_ts) >= Date.now() - retainAge) continue;
+      const topic = this.topic(name, { defaults: {}, own: {} });
+      await topic.refresh();
+      await topic.purger.sweep();
+    }
+  }
+
+  renew(entry: Entry): Entry {
+    return renew(entry, this.#context.codec);
   }
 
   admit({ topics, order, name }: GroupSpec, grouped: boolean): void {
@@ -46,8 +77,9 @@ export class NatsStore implements Store, SharedStorage {
       const reason = "the NATS engine has no { match }. List the topics";
       throw new TypeError(`${cannot("subscribe to", topics.match)}: ${reason}`);
     }
-    if (grouped && order === "key") {
-      const reason = 'on NATS a group cannot have order: "key". Give the topic more partitions';
+    if (grouped && order !== "partition") {
+      const reason =
+        `on NATS a group cannot have order: "${order}". Give the topic more partitions`;
       throw new TypeError(`${cannot("join", name)}: ${reason}`);
     }
     this.letters.serve();
@@ -64,15 +96,26 @@ export class NatsStore implements Store, SharedStorage {
     return topic.ends(due);
   }
 
-  forward(letter: Letter): Promise<boolean> {
+  forward(letter: LetterRef): Promise<boolean> {
     return this.letters.forward(letter);
   }
 
+  async defineGroup(spec: GroupSpec, topics: NatsTopic[], from: StartPosition): Promise<void> {
+    // Not in the group's order, since a later `subscribe` waits for that in the topic's.
+    await Promise.all(topics.map((topic) => topic.open()));
+    await this.#changeGroup(spec.name, () => defineGroup(this.#context, spec, topics, from));
+  }
+
   deleteGroup(name: string): Promise<void> {
+    return this.#changeGroup(name, () => deleteGroup(this.#context, name));
+  }
+
+  /** Runs `change` after earlier calls on the group. It may make room in any topic. */
+  #changeGroup(name: string, change: () => Promise<void>): Promise<void> {
     const { scheduler, topics } = this.#context;
     return scheduler.inOrder(`group ${name}`, async (earlier) => {
       await earlier;
-      await deleteGroup(this.#context, name);
+      await change();
       for (const topic of topics) {
         for (const partition of topic.partitions) topic.released(partition);
       }

@@ -1,10 +1,20 @@
-// Sets up the consumers of a new subscriber.
+// Sets up the consumers of a new subscriber or group.
 
 import { cannot } from "../../base/check.ts";
-import type { StartPosition, Subscriber } from "../../storage/engine.ts";
+import { isDate } from "../../base/rules.ts";
+import type { GroupSpec, StartPosition, Subscriber } from "../../storage/engine.ts";
 import { isExact, locate, notSingle, startOn } from "../../storage/start.ts";
+import type { NatsContext } from "./context.ts";
 import { GroupCursor } from "./group_cursor.ts";
-import { registerGroup } from "./groups.ts";
+import {
+  createGroupConsumer,
+  groupConsumerName,
+  leaveTopic,
+  registerGroup,
+  setTopicsOfGroup,
+  topicsOfGroup,
+} from "./groups.ts";
+import { type ConsumerInfo, consumerInfo } from "./jetstream.ts";
 import { LoneCursor } from "./lone_cursor.ts";
 import type { NatsTopic } from "./topic.ts";
 
@@ -16,8 +26,8 @@ function isWanted(topic: NatsTopic, subscriber: Subscriber): boolean {
 /** Where each partition starts, and how many messages are missed by starting there. */
 async function startsOf(
   topic: NatsTopic,
-  subscriber: Subscriber,
   from: StartPosition,
+  skips: boolean,
 ): Promise<{ offsets: number[]; missed: number }> {
   const { partitions, stream } = topic;
   if (startOn(topic, from, true) !== "latest") await topic.purger.sweep();
@@ -32,14 +42,14 @@ async function startsOf(
       topic.name,
       from,
       { ids: partitions[0]!.ids, start, end },
-      subscriber.skips,
+      skips,
     );
     return { offsets: [offset], missed };
   }
   // A cursor must not start before its partition does, since only a delivery moves it on.
   const offsets = partitions.map(async ({ index }) => {
     const oldest = from === "latest" ? end : await stream.startOf(state, index) ?? end;
-    if (!(from instanceof Date)) return oldest;
+    if (!isDate(from)) return oldest;
     return Math.max(oldest, await stream.seek(index, from.getTime()));
   });
   return { offsets: await Promise.all(offsets), missed: 0 };
@@ -50,7 +60,7 @@ export async function subscribeAlone(
   subscriber: Subscriber,
   from: StartPosition,
 ): Promise<void> {
-  const { offsets, missed } = await startsOf(topic, subscriber, from);
+  const { offsets, missed } = await startsOf(topic, from, subscriber.skips);
   const cursors = topic.partitions.map((partition) => new LoneCursor(topic, partition, subscriber));
   const opened = await Promise.allSettled(
     cursors.map((cursor, index) => cursor.open(offsets[index]!)),
@@ -65,23 +75,64 @@ export async function subscribeAlone(
   if (missed > 0) cursors[0]!.missed(missed);
 }
 
+/**
+ * Checks `from` if the group lacks consumers on `topic`. Returns a function that makes those, and
+ * resolves with all of them.
+ */
+async function planConsumers(
+  topic: NatsTopic,
+  group: string,
+  from: StartPosition,
+): Promise<() => Promise<ConsumerInfo[]>> {
+  const { context: { api }, stream, partitions } = topic;
+  const found = await Promise.all(
+    partitions.map((partition) =>
+      consumerInfo(api, stream.name, groupConsumerName(group, partition))
+    ),
+  );
+  const { offsets = [] } = found.includes(undefined) ? await startsOf(topic, from, false) : {};
+  return () =>
+    Promise.all(partitions.map((partition, index) => {
+      return found[index] ?? createGroupConsumer(topic, group, partition, offsets[index]!);
+    }));
+}
+
 export async function subscribeAsGroup(
   topic: NatsTopic,
   subscriber: Subscriber,
   from: StartPosition,
 ): Promise<void> {
-  const cursors = topic.partitions.map((partition) =>
-    new GroupCursor(topic, partition, subscriber)
-  );
-  const found = await Promise.all(cursors.map((cursor) => cursor.load()));
-  const starts = found.includes(false) ? await startsOf(topic, subscriber, from) : undefined;
-  await registerGroup(topic.context, subscriber.group!);
-  const missing = cursors.filter((cursor) => !found[cursor.partition]);
-  await Promise.all(missing.map((cursor) => cursor.create(starts!.offsets[cursor.partition]!)));
+  const { context, partitions } = topic;
+  const create = await planConsumers(topic, subscriber.group!.name, from);
+  await registerGroup(context, subscriber.group!);
+  const consumers = await create();
   if (!isWanted(topic, subscriber)) return;
-  for (const cursor of cursors) {
-    topic.partitions[cursor.partition]!.attach(cursor);
-    topic.context.scheduler.startTicking(cursor);
+  for (const partition of partitions) {
+    const cursor = new GroupCursor(topic, partition, subscriber);
+    cursor.update(consumers[partition.index]!);
+    partition.attach(cursor);
+    context.scheduler.startTicking(cursor);
     subscriber.attach(cursor);
+  }
+}
+
+/** `topics` must be open. If this is cut short, the next call finishes it. */
+export async function defineGroup(
+  context: NatsContext,
+  spec: GroupSpec,
+  topics: readonly NatsTopic[],
+  from: StartPosition,
+): Promise<void> {
+  const { name } = spec;
+  const before = await topicsOfGroup(context, name) ?? [];
+  const added = topics.filter((topic) => !before.includes(topic.name));
+  if (isExact(from) && added.length > 1) throw notSingle(name, "create group");
+  const plans = await Promise.all(topics.map((topic) => planConsumers(topic, name, from)));
+  await setTopicsOfGroup(context, spec);
+  await Promise.all(plans.map((create) => create()));
+  // Another broker may have changed the group again, and missed the consumers that were just made.
+  const after = await topicsOfGroup(context, name) ?? [];
+  for (const topic of topics) {
+    if (!after.includes(topic.name)) await leaveTopic(context, name, topic.name);
   }
 }

@@ -215,6 +215,14 @@ export class NatsTopic extends BaseTopic implements Topic {
       : subscribe();
   }
 
+  /** Opens the stream, after the calls and publishes so far. */
+  open(): Promise<void> {
+    return this.#serialize(async () => {
+      if (this.#opened) await this.refresh(); // Another broker may have deleted it.
+      if (!this.#opened) await this.#open();
+    });
+  }
+
   configure(stated: StatedConfig): Promise<void> {
     return this.#serialize(async () => {
       await this.#open(stated);
@@ -252,6 +260,9 @@ export class NatsTopic extends BaseTopic implements Topic {
         : { held: 0, partitions: [] };
     });
   }
+
+  /** The store sweeps all topics at once, open or not. */
+  expire(): void {}
 
   delete(): Promise<void> {
     this.forget();

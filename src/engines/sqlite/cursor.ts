@@ -1,11 +1,13 @@
 import { RESOLVED } from "../../base/pace.ts";
+import { Countdown } from "../../base/timer.ts";
 import { LocalCursor } from "../../log/cursor.ts";
 import type { Subscriber } from "../../storage/engine.ts";
-import type { Entry } from "../../storage/entry.ts";
+import { type Entry, type Stub, UNDECODABLE } from "../../storage/entry.ts";
 import { decode } from "../codec/codec.ts";
+import type { StoredConsumer } from "./consumers.ts";
 import type { SqlitePartition } from "./partition.ts";
-import { Position } from "./position.ts";
-import { contentOf, type ContentRow, MAX_OFFSET, RANGE } from "./schema.ts";
+import { type FailedRow, loadPlace, Position } from "./position.ts";
+import { contentOf, type ContentRow, fromExact, MAX_OFFSET, RANGE } from "./schema.ts";
 
 /** A page ends at whichever of these it reaches first. No more of a backlog is in memory. */
 const PAGE_ROWS = 256;
@@ -16,49 +18,120 @@ const SELECT_BYTES =
   `SELECT total(length(payload)) + total(length(headers)) + total(length(key)) AS bytes
   ${RANGE}`;
 
-/** Reads a partition from the file, a page at a time. */
+/** A message that waits for its retry in the file. */
+class SqliteStub implements Stub {
+  readonly offset: number;
+  readonly key: string | undefined;
+  readonly spent: number;
+  readonly backoff: Countdown | undefined;
+  readonly #cursor: SqliteCursor;
+
+  constructor(cursor: SqliteCursor, { offset, key, spent, backoff }: Omit<Stub, "load">) {
+    this.offset = offset;
+    this.key = key;
+    this.spent = spent;
+    this.backoff = backoff;
+    this.#cursor = cursor;
+  }
+
+  load(): Entry | undefined {
+    return this.#cursor.load(this);
+  }
+}
+
+/** Reads a partition from the file, a page at a time, and tells the file what becomes of it. */
 export class SqliteCursor extends LocalCursor<SqlitePartition> {
-  /** Only a group's position is stored. */
-  readonly #stored: Position | undefined;
+  readonly #stored: Position;
+  /** Messages before this may have been in hand in a crash. */
+  readonly #crashedBefore: number;
+  /** For those that are known to have been, in how many crashes. */
+  readonly #suspects = new Map<number, number>();
   /** The rows that are fetched and unread, newest first. */
   #page: ContentRow[] = [];
   /** The size of the last page. */
   #rows = 8;
 
-  constructor(log: SqlitePartition, subscriber: Subscriber, position: number) {
+  /** `reach` is given if the file has the position already. */
+  constructor(
+    log: SqlitePartition,
+    subscriber: Subscriber,
+    consumer: StoredConsumer,
+    position: number,
+    reach?: number,
+  ) {
     super(log, subscriber, position);
-    this.#stored = subscriber.group && new Position(log, subscriber.group.name, position);
+    this.#crashedBefore = reach ?? 0;
+    this.#stored = new Position(log, consumer, position, reach ?? 0);
+    if (consumer.grouped && reach === undefined) this.#stored.markUnsaved();
   }
 
-  protected read(offset: number): Entry | undefined {
-    let row = this.#page.pop();
-    while (row !== undefined && row[0] < offset) row = this.#page.pop(); // Those were skipped.
-    return this.#load(offset, row, true);
+  /** Returns a cursor that goes on where the group was. */
+  static restore(
+    log: SqlitePartition,
+    subscriber: Subscriber,
+    group: StoredConsumer,
+  ): SqliteCursor {
+    const { position, reach, gaps, failed } = loadPlace(log, group.id);
+    const cursor = new SqliteCursor(log, subscriber, group, position, reach);
+    const now = Date.now();
+    cursor.restore(gaps, failed.map((row) => cursor.#stubOf(row, now)));
+    return cursor;
   }
 
-  override reread(offset: number): Entry | undefined {
-    return this.#load(offset, undefined, false);
+  #stubOf([offset, key, spent, crashes, retryAt]: FailedRow, now: number): Stub {
+    if (crashes > 0) this.#suspects.set(offset, crashes);
+    const backoff = retryAt !== null && retryAt > now ? new Countdown(retryAt - now) : undefined;
+    return new SqliteStub(this, {
+      offset,
+      key: key === null ? undefined : fromExact(key),
+      spent,
+      backoff,
+    });
   }
 
-  /** Decodes `row`. Without one, it fetches the row, and if `paged`, the page that it begins. */
-  #load(offset: number, row: ContentRow | undefined, paged: boolean): Entry | undefined {
-    const { log } = this;
-    const { store: { db, codec }, name, config } = log.topic;
+  // Reading.
+
+  protected read(offset: number, inOrder: boolean): Entry | undefined {
     try {
-      row ??= paged
-        ? this.#fetchPage(offset)
-        : db.tuples<ContentRow>(SELECT, log.id, offset, log.id, offset)[0];
-      if (row?.[0] !== offset) throw new Error(`offset ${offset} is missing`);
-      const content = contentOf(row, log.ids.at(offset), name, log.index);
-      const entry = decode(content, codec, config.clone);
-      return this.#stored?.withAttempts(entry) ?? entry;
+      return this.#decode(offset, inOrder ? this.#nextRow(offset) : this.#fetchRow(offset));
     } catch (cause) {
-      this.#page = [];
-      RESOLVED.then(() => {
-        this.subscriber.fail(db.failure("read", cause));
-        this.listener.wake(); // A member that joins later tries again.
-      });
+      return this.#fail(cause);
     }
+  }
+
+  load({ offset, spent, backoff }: Stub): Entry | undefined {
+    try {
+      const entry = this.#decode(offset, this.#fetchRow(offset));
+      if (entry.spent === UNDECODABLE) return entry;
+      return { ...entry, spent, backoff, error: this.#stored.errorOf(offset) };
+    } catch (cause) {
+      return this.#fail(cause);
+    }
+  }
+
+  #decode(offset: number, row: ContentRow | undefined): Entry {
+    const { ids, index, topic: { store, name, config } } = this.log;
+    if (row?.[0] !== offset) throw new Error(`offset ${offset} is missing`);
+    return decode(contentOf(row, ids.at(offset), name, index), store.codec, config.clone);
+  }
+
+  #fail(cause: unknown): undefined {
+    this.#page = [];
+    RESOLVED.then(() => {
+      this.subscriber.fail(this.log.topic.store.db.failure("read", cause));
+      this.listener.wake(); // A member that joins later tries again.
+    });
+  }
+
+  #fetchRow(offset: number): ContentRow | undefined {
+    const { id, topic } = this.log;
+    return topic.store.db.tuples<ContentRow>(SELECT, id, offset, id, offset)[0];
+  }
+
+  #nextRow(offset: number): ContentRow | undefined {
+    let row = this.#page.pop();
+    while (row !== undefined && row[0] < offset) row = this.#page.pop(); // Skipped, or settled.
+    return row ?? this.#fetchPage(offset);
   }
 
   /** Returns the first row of the new page. */
@@ -76,31 +149,66 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
     return this.#page.pop();
   }
 
-  override delivered(entry: Entry): void {
-    this.#stored?.delivered(entry);
-  }
-
-  override failed(entry: Entry): void {
-    this.#stored?.failed(entry);
-  }
-
-  override settled(entry: Entry): void {
-    this.#stored?.settled(entry);
-  }
-
-  override commit(offset: number): void {
-    this.#stored?.moveTo(offset);
-    super.commit(offset);
-  }
-
   /** No one is reading, so the page need not take up memory. */
   override handBack(delay: number): boolean {
     this.#page = [];
     return super.handBack(delay);
   }
 
+  override rewind(): void {
+    this.#page = [];
+    super.rewind();
+  }
+
+  // Attempts.
+
+  override delivered(entries: Entry | Entry[]): void {
+    const { crashes } = this.log.topic.store;
+    const first = Array.isArray(entries) ? entries[0]! : entries;
+    const last = Array.isArray(entries) ? entries.at(-1)! : entries;
+    if (this.#stored.consumer.grouped) this.#stored.reach(last.offset);
+    const suspected = this.#suspects.size > 0 ? this.#suspects.get(first.offset) ?? 0 : 0;
+    if (first.offset < this.#crashedBefore || suspected > 0) {
+      crashes.delivered(this.#stored, [entries].flat().map(({ offset }) => offset), suspected);
+    } else if (crashes.watching) {
+      crashes.overlap();
+    }
+  }
+
+  override failed(entry: Entry): Entry | Stub {
+    this.#ended(entry.offset);
+    // The file does not keep what a subscriber that skips has taken.
+    if (entry.spent === undefined || this.subscriber.skips) return entry;
+    const stub = new SqliteStub(this, entry as Omit<Stub, "load">);
+    this.#stored.failed(entry);
+    this.remember(stub);
+    return entry.backoff?.left ? stub : entry;
+  }
+
+  override settled(entry: Pick<Entry, "offset">): void {
+    this.#ended(entry.offset);
+    if (this.hasFailed(entry.offset)) this.#stored.forget(entry.offset);
+    super.settled(entry);
+    this.#stored.moveTo(this.frontier);
+  }
+
+  #ended(offset: number): void {
+    const { crashes } = this.log.topic.store;
+    if (crashes.watching) crashes.ended(this.#stored, offset);
+    if (this.#suspects.size > 0) this.#suspects.delete(offset);
+  }
+
+  protected gapOpened(offset: number): undefined {
+    this.#stored.gapOpened(offset);
+  }
+
+  protected override gapClosed(offset: number): void {
+    this.#stored.gapClosed(offset);
+  }
+
   override close(): void {
-    this.#stored?.close();
+    this.log.topic.store.crashes.release(this.#stored);
+    this.#stored.close();
     super.close();
   }
 }

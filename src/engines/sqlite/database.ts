@@ -2,43 +2,52 @@ import { statSync } from "node:fs";
 import { DatabaseSync, type SQLInputValue, type StatementSync } from "node:sqlite";
 import { show } from "../../base/show.ts";
 import { APPLICATION_ID, SCHEMA, VERSION } from "./schema.ts";
+import { UPGRADE } from "./upgrade.ts";
 
 /** The WAL is cut back to this after a large commit. */
 const WAL_BYTES = 16 * 2 ** 20;
+
+type Sync = "full" | "normal";
 
 /** The open file: its lock, its statements, and errors that name it. */
 export class Database {
   readonly #path: string;
   readonly #db: DatabaseSync;
+  readonly #sync: Sync;
+  /** How commits are synced now. */
+  #syncing: Sync;
   readonly #statements = new Map<string, StatementSync>();
 
   /** Writes nothing unless the file is ours, or new. */
-  constructor(path: string, sync: "full" | "normal") {
+  constructor(path: string, sync: Sync) {
     this.#path = path;
+    this.#sync = this.#syncing = sync;
     let db: DatabaseSync | undefined;
     try {
       db = new DatabaseSync(path);
       this.#db = db;
       db.exec("PRAGMA locking_mode = EXCLUSIVE");
-      const fresh = this.#identify();
-      db.exec(`PRAGMA journal_mode = WAL; PRAGMA synchronous = ${sync};
-        PRAGMA journal_size_limit = ${WAL_BYTES}`);
+      const setUp = [SCHEMA, UPGRADE, `PRAGMA user_version = ${VERSION};`][this.#identify()];
+      // On macOS only `fullfsync` reaches the disk. A temporary file would be made in another
+      // folder, which may not be writable.
+      db.exec(`PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY; PRAGMA journal_mode = WAL;
+        PRAGMA synchronous = ${sync}; PRAGMA journal_size_limit = ${WAL_BYTES}`);
       // A write takes the lock for good, and shows now if the file cannot be written.
-      db.exec(`BEGIN EXCLUSIVE; ${fresh ? SCHEMA : `PRAGMA user_version = ${VERSION};`} COMMIT`);
+      db.exec(`BEGIN EXCLUSIVE; ${setUp} COMMIT`);
     } catch (cause) {
       db?.close();
       throw this.failure("open", cause, hintFor(cause));
     }
   }
 
-  /** Throws unless the file is ours. Returns whether it is still empty. */
-  #identify(): boolean {
+  /** Throws unless the file is ours. Returns its format, or 0 if it is still empty. */
+  #identify(): number {
     const { id, version, objects, pages } = this.get<Record<string, number>>(
       `SELECT application_id AS id, user_version AS version, page_count AS pages,
         (SELECT count(*) FROM sqlite_schema) AS objects
       FROM pragma_application_id, pragma_user_version, pragma_page_count`,
     )!;
-    if (id === APPLICATION_ID && version === VERSION) return false;
+    if (id === APPLICATION_ID && version! >= 1 && version! <= VERSION) return version!;
     if (id === APPLICATION_ID) {
       throw new Error(
         `it has format ${version}, and this release reads format ${VERSION}: upgrade Sluice`,
@@ -47,7 +56,7 @@ export class Database {
     // SQLite takes a file of one byte for an empty one.
     const hasStrayByte = pages === 0 && statSync(this.#path, { throwIfNoEntry: false })?.size;
     if (id || version || objects || hasStrayByte) throw new Error("it is not a Sluice store");
-    return true;
+    return 0;
   }
 
   failure(action: string, cause: unknown, hint = ""): Error {
@@ -93,9 +102,15 @@ export class Database {
     }
   }
 
-  /** All of `work` is stored, or none. A `single` statement is a transaction by itself. */
-  write(work: () => void, single = false): void {
+  /**
+   * All of `work` is stored, or none. A `single` statement is a transaction by itself. What is
+   * `unsynced` only has to survive a crash of the process.
+   */
+  write(work: () => void, { single = false, unsynced = false } = {}): void {
     try {
+      const sync = unsynced ? "normal" : this.#sync;
+      if (sync !== this.#syncing) this.#db.exec(`PRAGMA synchronous = ${sync}`);
+      this.#syncing = sync;
       if (single) return work();
       this.run("BEGIN");
       work();

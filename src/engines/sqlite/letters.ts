@@ -1,5 +1,5 @@
 import type { DeadLetterFilter, LetterStore } from "../../storage/engine.ts";
-import type { Letter } from "../../storage/entry.ts";
+import { type Letter, type LetterRef, refOf } from "../../storage/entry.ts";
 import { decode, encodeHeaders } from "../codec/codec.ts";
 import { packThrown, unpackThrown } from "../codec/thrown.ts";
 import { contentOf, type ContentRow, type Exact, fromExact, toExact } from "./schema.ts";
@@ -7,13 +7,12 @@ import type { SqliteStore } from "./store.ts";
 
 const BY_KEY = "FROM letters WHERE message_id = ? AND subscription = ?";
 
-const COLUMNS = `message_id, subscription, topic, number, attempts, failed_at, error,
-  offset, timestamp, key, headers, payload`;
+const COLUMNS = "number, attempts, failed_at, error, offset, timestamp, key, headers, payload";
 
-type Row = [string, Exact, Exact, number, number, number, string, ...ContentRow];
+type Row = [number, number, number, string, ...ContentRow];
 
-function keyOf({ entry, subscription }: Letter): [string, Exact] {
-  return [entry.id, toExact(subscription)];
+function keyOf({ id, subscription }: LetterRef): [string, Exact] {
+  return [id, toExact(subscription)];
 }
 
 export class SqliteLetters implements LetterStore {
@@ -33,13 +32,14 @@ export class SqliteLetters implements LetterStore {
   put(letter: Letter, capacity: number): boolean {
     const { db, writer } = this.#store;
     const { entry } = letter;
+    const key = keyOf(refOf(letter));
     const before = this.count();
-    const replaces = db.read(() => db.get(`SELECT 1 ${BY_KEY}`, ...keyOf(letter))) !== undefined;
+    const replaces = db.read(() => db.get(`SELECT 1 ${BY_KEY}`, ...key)) !== undefined;
     if (!replaces && before >= capacity) return false;
     writer.commit(() =>
       db.run(
         "REPLACE INTO letters VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        ...keyOf(letter),
+        ...key,
         toExact(entry.topic),
         entry.partition,
         entry.offset,
@@ -56,29 +56,32 @@ export class SqliteLetters implements LetterStore {
     return true;
   }
 
-  list({ id, topic, subscription }: DeadLetterFilter, limit: number): Letter[] {
-    const { db, codec, host } = this.#store;
+  find({ id, topic, subscription }: DeadLetterFilter, limit: number): LetterRef[] {
+    const { db } = this.#store;
     const conditions = Object.entries({ message_id: id, topic, subscription })
       .filter((pair): pair is [string, string] => pair[1] !== undefined);
     const where = conditions.map(([column]) => `AND ${column} = ?`).join(" ");
     const values = [...conditions.map(([, text]) => toExact(text)), Math.min(limit, 2 ** 31)];
-    const sql = `SELECT ${COLUMNS} FROM letters WHERE true ${where} ORDER BY id LIMIT ?`;
-    return db.read(() =>
-      db.tuples<Row>(sql, ...values).map((row) => {
-        const [id, subscription, topic, partition, attempts, failedAt, error, ...content] = row;
-        const stored = contentOf(content, id, fromExact(topic), partition);
-        return {
-          entry: decode(stored, codec, host.clones(stored.topic)),
-          subscription: fromExact(subscription),
-          error: unpackThrown(JSON.parse(error)),
-          attempts,
-          failedAt,
-        };
-      })
-    );
+    const sql = `SELECT message_id, topic, subscription FROM letters WHERE true ${where}
+      ORDER BY id LIMIT ?`;
+    return db.read(() => db.tuples<[string, Exact, Exact]>(sql, ...values)).map((row) => (
+      { id: row[0], topic: fromExact(row[1]), subscription: fromExact(row[2]) }
+    ));
   }
 
-  delete(letters: readonly Letter[]): number {
+  get(letter: LetterRef): Letter | undefined {
+    const { db, codec, host } = this.#store;
+    const { id, topic, subscription } = letter;
+    return db.read(() => {
+      const [row] = db.tuples<Row>(`SELECT ${COLUMNS} ${BY_KEY}`, ...keyOf(letter));
+      if (row === undefined) return undefined;
+      const [partition, attempts, failedAt, error, ...content] = row;
+      const entry = decode(contentOf(content, id, topic, partition), codec, host.clones(topic));
+      return { entry, subscription, error: unpackThrown(JSON.parse(error)), attempts, failedAt };
+    });
+  }
+
+  delete(letters: readonly LetterRef[]): number {
     if (letters.length === 0) return 0;
     const { db, writer } = this.#store;
     const before = this.count();

@@ -61,6 +61,13 @@ export function sqlite(path: string | URL, options?: SqliteOptions): Engine {
   check(path, PATH, "the path", "use SQLite");
   checkOptions(options, OPTIONS, "use SQLite");
   const { codec, sync = "full" } = options ?? {};
-  const file = path instanceof URL ? fileURLToPath(path) : path;
+  const file = fileOf(path);
   return { [OPEN]: (host) => new SqliteStore(new Database(file, sync), codec, host) };
+}
+
+/** Some runtimes' SQLite reads a name that starts with "file:" as a URL, and others' does not. */
+function fileOf(path: string | URL): string {
+  if (typeof path !== "string" || path.startsWith("file:/")) return fileURLToPath(path);
+  // `fileURLToPath` would take a relative one for absolute.
+  return path.startsWith("file:") ? decodeURIComponent(path.slice(5).split(/[?#]/)[0]!) : path;
 }

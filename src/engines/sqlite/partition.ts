@@ -1,15 +1,15 @@
 // Invariants:
-// - The file has every entry from `start` to `end`, and may still have some before `start`.
+// - The file has every entry from `start` to `end`, and may still have some from `#trimmed` on.
+//   Before that it has only those that a row of `unsettled` names.
 // - Staged publishes get their offsets in the commit, so one that fails uses none.
 
-import type { LocalCursor } from "../../log/cursor.ts";
 import { LocalPartition } from "../../log/partition.ts";
 import type { Subscriber } from "../../storage/engine.ts";
 import type { Entry } from "../../storage/entry.ts";
 import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { encodeHeaders } from "../codec/codec.ts";
 import { SqliteCursor } from "./cursor.ts";
-import { MAX_OFFSET, RANGE, ROWID, toExact } from "./schema.ts";
+import { FORGET_PARTITION, MAX_OFFSET, RANGE, ROWID, toExact } from "./schema.ts";
 import type { SqliteTopic } from "./topic.ts";
 import type { Change } from "./writer.ts";
 
@@ -21,42 +21,45 @@ const ROWS_AT_ONCE = 32;
 const INSERT_ONE = `INSERT INTO messages VALUES (${ROWID}, ?, ?, ?, ?)`;
 const INSERT_MANY = INSERT_ONE + `, (${ROWID}, ?, ?, ?, ?)`.repeat(ROWS_AT_ONCE - 1);
 
+const TRIM = `DELETE ${RANGE} AND id NOT IN (
+  SELECT message FROM unsettled WHERE message BETWEEN ${ROWID} AND ${ROWID})`;
+
 export interface PartitionRow {
   id: number;
   number: number;
   start: number;
+  trimmed: number;
+  clock_falls: string | null;
 }
 
 export class SqlitePartition extends LocalPartition implements Change {
   declare readonly topic: SqliteTopic;
-  #id = -1;
+  #id: number | undefined;
   #stored = false;
   /** The staged publishes: those that have room, and wait for the next commit. */
   readonly #publishes: PendingPublish[] = [];
   /** How many of them the last commit inserted. More can be staged before `conclude` is called. */
   #inserted = 0;
-  /** The oldest offset that has a row. */
-  #kept = 0;
+  #trimmed = 0;
 
-  /** The id of its row, once it has been saved. */
+  /** The id of its row, which may not be saved yet. */
   get id(): number {
-    return this.#id;
+    return this.#id ??= this.topic.store.freePartitionId();
   }
 
   get staged(): number {
     return this.#publishes.length;
   }
 
-  load({ id, start }: PartitionRow): void {
-    const edge = (order: string) =>
-      this.topic.store.db.get<{ offset: number }>(
-        `SELECT id & ${MAX_OFFSET} AS offset ${RANGE} ORDER BY id ${order} LIMIT 1`,
-        ...[id, 0, id, MAX_OFFSET],
-      )?.offset;
+  load({ id, start, trimmed, clock_falls }: PartitionRow): void {
+    const sql = `SELECT id & ${MAX_OFFSET} AS offset ${RANGE} ORDER BY id DESC LIMIT 1`;
+    const newest = this.topic.store.db.get<{ offset: number }>(sql, id, start, id, MAX_OFFSET);
     this.#id = id;
     this.#stored = true;
-    this.#kept = edge("ASC") ?? start;
-    this.restore(start, Math.max(start, (edge("DESC") ?? -1) + 1));
+    this.#trimmed = trimmed;
+    this.restore(start, newest ? newest.offset + 1 : start);
+    this.timeline.restore(JSON.parse(clock_falls ?? "[]"));
+    if (trimmed < start) this.discard();
   }
 
   protected write(entry: Entry, options: AppendOptions, publish?: PendingPublish): PendingPublish {
@@ -82,7 +85,7 @@ export class SqlitePartition extends LocalPartition implements Change {
         this.stamp(entry, this.end + i, now);
         const key = entry.key === undefined ? null : toExact(entry.key);
         values.push(
-          this.#id,
+          this.id,
           entry.offset,
           entry.timestamp,
           key,
@@ -115,11 +118,11 @@ export class SqlitePartition extends LocalPartition implements Change {
     if (publishes.length > 0) this.wake();
   }
 
-  protected timestampAt(offset: number): number {
+  timestampAt(offset: number): number {
     const { store: { db }, host } = this.topic;
     try {
       const sql = `SELECT timestamp FROM messages WHERE id = ${ROWID}`;
-      return db.get<{ timestamp: number }>(sql, this.#id, offset)!.timestamp;
+      return db.get<{ timestamp: number }>(sql, this.id, offset)!.timestamp;
     } catch (cause) {
       host.report(db.failure("read", cause));
       return Date.now(); // Taking it for new means that retention keeps it.
@@ -130,40 +133,58 @@ export class SqlitePartition extends LocalPartition implements Change {
     this.topic.store.writer.add(this);
   }
 
-  /** What `#kept` will be after the next commit. */
-  get #keptNext(): number {
-    return Math.min(this.start, this.#kept + DELETE_STEP);
+  override clockFell(): void {
+    this.topic.store.writer.add(this);
+  }
+
+  /** What `#trimmed` will be after the next commit. */
+  get #trimmedNext(): number {
+    return Math.min(this.start, this.#trimmed + DELETE_STEP);
   }
 
   save(): void {
     const { store: { db }, exact, deleted } = this.topic;
+    if (deleted || this.#stored) return;
+    db.run(
+      "INSERT INTO partitions (id, topic, number) VALUES (?, ?, ?)",
+      this.id,
+      exact,
+      this.index,
+    );
+  }
+
+  trim(): void {
+    const { store: { db }, deleted } = this.topic;
     if (deleted) return;
-    if (this.#stored) {
-      db.run("UPDATE partitions SET start = ? WHERE id = ?", this.start, this.#id);
-      if (this.start > this.#kept) this.#delete(this.#keptNext - 1);
-    } else {
-      this.#id = this.topic.store.freePartitionId();
-      db.run("INSERT INTO partitions VALUES (?, ?, ?, 0)", this.#id, exact, this.index);
-    }
+    const { id, start, timeline: { falls } } = this;
+    // A topic that is no longer open goes on trimming, and by then it may have been opened anew.
+    db.run(
+      `UPDATE partitions SET start = max(start, ?), trimmed = max(trimmed, ?),
+        clock_falls = coalesce(?, clock_falls) WHERE id = ?`,
+      ...[start, this.#trimmedNext, falls.length > 0 ? JSON.stringify(falls) : null, id],
+    );
+    const range = [id, this.#trimmed, id, this.#trimmedNext - 1];
+    if (this.#trimmed < start) db.run(TRIM, ...range, ...range);
   }
 
   saved(): void {
     if (this.topic.deleted) return;
     this.#stored = true;
-    this.#kept = this.#keptNext;
-    if (this.#kept < this.start) this.discard();
+    this.#trimmed = this.#trimmedNext;
+    if (this.#trimmed < this.start) this.discard();
   }
 
-  #delete(last: number): void {
-    this.topic.store.db.run(`DELETE ${RANGE}`, this.#id, 0, this.#id, last);
-  }
-
-  /** Deletes all its messages, inside a commit. */
+  /** Deletes all that is stored of it, inside a commit. */
   erase(): void {
-    if (this.#stored) this.#delete(MAX_OFFSET);
+    for (const sql of FORGET_PARTITION) this.topic.store.db.run(sql, this.id);
   }
 
-  protected createCursor(subscriber: Subscriber, position: number): LocalCursor {
-    return new SqliteCursor(this, subscriber, position);
+  protected createCursor(subscriber: Subscriber, position: number): SqliteCursor {
+    const { store, name } = this.topic;
+    const consumer = store.consumers.of(subscriber);
+    if (!consumer.reads(name) || this.end === 0) {
+      return new SqliteCursor(this, subscriber, consumer, position);
+    }
+    return store.db.read(() => SqliteCursor.restore(this, subscriber, consumer));
   }
 }

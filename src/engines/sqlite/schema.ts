@@ -1,17 +1,17 @@
-// Format 1 of the file. docs/sqlite.md describes it, and any change needs a new version.
+// Format 2 of the file. docs/sqlite.md describes it, and any change needs a new version.
 
 import { Buffer } from "node:buffer";
 import { decodeHeaders, type Encoded, type Stored } from "../codec/codec.ts";
 
 /** "Slce". */
 export const APPLICATION_ID = 0x536c6365;
-export const VERSION = 1;
+export const VERSION = 2;
 
 /**
  * A message's rowid is its partition's id above its offset. That keeps a partition's rows
  * together and in order, without the cost of a composite key.
  */
-const OFFSET_BITS = 43;
+export const OFFSET_BITS = 43;
 export const MAX_PARTITIONS = 2 ** (63 - OFFSET_BITS);
 /** SQL for a rowid. Takes the partition's id and the offset. */
 export const ROWID = `(? << ${OFFSET_BITS} | ?)`;
@@ -19,37 +19,103 @@ export const ROWID = `(? << ${OFFSET_BITS} | ?)`;
 export const RANGE = `FROM messages WHERE id BETWEEN ${ROWID} AND ${ROWID}`;
 export const MAX_OFFSET = 2 ** OFFSET_BITS - 1;
 
+/** A `consumer` is a group's id, or is negative for a subscription that ends with its broker. */
 export const SCHEMA = `
   CREATE TABLE topics (
     name PRIMARY KEY, epoch TEXT NOT NULL, created INTEGER NOT NULL, partitions INTEGER NOT NULL,
-    capacity INTEGER, retain_messages INTEGER, retain_age REAL, max_waiting INTEGER
+    capacity REAL, retain_messages REAL, retain_age REAL, max_waiting REAL,
+    idempotency_age REAL DEFAULT 86400000, idempotency_keys REAL DEFAULT 1000000
   ) WITHOUT ROWID;
   CREATE TABLE partitions (
-    id INTEGER PRIMARY KEY, topic NOT NULL, number INTEGER NOT NULL, start INTEGER NOT NULL,
+    id INTEGER PRIMARY KEY, topic NOT NULL, number INTEGER NOT NULL,
+    start INTEGER NOT NULL DEFAULT 0, trimmed INTEGER NOT NULL DEFAULT 0, clock_falls TEXT,
     UNIQUE (topic, number)
   );
-  CREATE TABLE messages (
+  CREATE TABLE IF NOT EXISTS messages (
     id INTEGER PRIMARY KEY, timestamp INTEGER NOT NULL, key, headers TEXT, payload
   );
-  CREATE TABLE groups (name PRIMARY KEY, topics TEXT NOT NULL, ordering TEXT NOT NULL) WITHOUT ROWID;
-  CREATE TABLE positions (
-    topic, number INTEGER, group_name, settled INTEGER NOT NULL, reach INTEGER NOT NULL,
-    PRIMARY KEY (topic, number, group_name)
-  ) WITHOUT ROWID;
-  CREATE TABLE attempts (
-    topic, number INTEGER, group_name, offset INTEGER, spent INTEGER NOT NULL, error TEXT NOT NULL,
-    PRIMARY KEY (topic, number, group_name, offset)
-  ) WITHOUT ROWID;
-  CREATE TABLE letters (
+  CREATE TABLE IF NOT EXISTS letters (
     id INTEGER PRIMARY KEY, message_id TEXT NOT NULL, subscription NOT NULL, topic NOT NULL,
     number INTEGER NOT NULL, offset INTEGER NOT NULL, timestamp INTEGER NOT NULL,
     attempts INTEGER NOT NULL, failed_at INTEGER NOT NULL, error TEXT NOT NULL,
     key, headers TEXT, payload,
     UNIQUE (message_id, subscription)
   );
+  CREATE TABLE groups (
+    id INTEGER PRIMARY KEY, name NOT NULL UNIQUE, topics TEXT NOT NULL, ordering TEXT NOT NULL,
+    paused INTEGER NOT NULL DEFAULT 0, generation INTEGER NOT NULL DEFAULT 0
+  );
+  CREATE TABLE positions (
+    partition INTEGER, consumer INTEGER, position INTEGER NOT NULL, reach INTEGER NOT NULL,
+    owner INTEGER, PRIMARY KEY (partition, consumer)
+  ) WITHOUT ROWID;
+  CREATE TABLE unsettled (
+    message INTEGER, consumer INTEGER, PRIMARY KEY (message, consumer)
+  ) WITHOUT ROWID;
+  CREATE TABLE attempts (
+    message INTEGER NOT NULL, consumer INTEGER NOT NULL, spent INTEGER NOT NULL,
+    crashes INTEGER NOT NULL DEFAULT 0, failed_at INTEGER, retry_at REAL, error TEXT,
+    UNIQUE (message, consumer)
+  );
+  CREATE TABLE in_hand (
+    message INTEGER, consumer INTEGER, blamed INTEGER NOT NULL, PRIMARY KEY (message, consumer)
+  ) WITHOUT ROWID;
+  CREATE TRIGGER settled AFTER DELETE ON unsettled BEGIN
+    DELETE FROM messages WHERE id = old.message
+      AND id & ${MAX_OFFSET} < (SELECT start FROM partitions WHERE id = old.message >> ${OFFSET_BITS})
+      AND NOT EXISTS (SELECT 1 FROM unsettled WHERE message = old.message);
+  END;
+
+  CREATE TABLE scheduled (
+    sequence INTEGER PRIMARY KEY, topic NOT NULL, id NOT NULL, at INTEGER NOT NULL,
+    idempotency_key, key, headers TEXT, payload
+  );
+  CREATE INDEX scheduled_by_time ON scheduled (topic, at);
+  CREATE INDEX scheduled_by_id ON scheduled (topic, id);
+  CREATE TABLE idempotency_keys (
+    sequence INTEGER PRIMARY KEY, topic NOT NULL, key NOT NULL,
+    number INTEGER NOT NULL, offset INTEGER NOT NULL, timestamp INTEGER NOT NULL,
+    UNIQUE (topic, key)
+  );
+  CREATE INDEX idempotency_keys_by_age ON idempotency_keys (topic);
+  CREATE TABLE brokers (id INTEGER PRIMARY KEY AUTOINCREMENT, token TEXT NOT NULL);
+  CREATE TABLE members (
+    consumer INTEGER, broker INTEGER, name NOT NULL, topics TEXT NOT NULL, count INTEGER NOT NULL,
+    skips INTEGER NOT NULL, generation INTEGER NOT NULL, PRIMARY KEY (consumer, broker)
+  ) WITHOUT ROWID;
+  CREATE TABLE redrives (letter INTEGER PRIMARY KEY, broker INTEGER NOT NULL);
+
   PRAGMA application_id = ${APPLICATION_ID};
   PRAGMA user_version = ${VERSION};
 `;
+
+/** The tables that have rows about a consumer's place. */
+const PLACES = ["unsettled", "attempts", "in_hand"];
+
+/** Statements that each take a consumer, and together forget it. */
+export const FORGET_CONSUMER: string[] = [...PLACES, "positions"]
+  .map((table) => `DELETE FROM ${table} WHERE consumer = ?`);
+
+/** Statements that each take a partition and a consumer, and together forget its place there. */
+export const FORGET_PLACE: string[] = [
+  ...PLACES.map((table) =>
+    `DELETE FROM ${table} WHERE ${inPartition("message")} AND consumer = ?2`
+  ),
+  "DELETE FROM positions WHERE partition = ?1 AND consumer = ?2",
+];
+
+/** Statements that each take a partition, and together forget it. */
+export const FORGET_PARTITION: string[] = [
+  `DELETE FROM messages WHERE ${inPartition("id")}`,
+  ...PLACES.map((table) => `DELETE FROM ${table} WHERE ${inPartition("message")}`),
+  "DELETE FROM positions WHERE partition = ?1",
+  "DELETE FROM partitions WHERE id = ?1",
+];
+
+/** SQL for whether a rowid in `column` is of the partition that is the first parameter. */
+export function inPartition(column: string): string {
+  return `${column} BETWEEN ?1 << ${OFFSET_BITS} AND ?1 << ${OFFSET_BITS} | ${MAX_OFFSET}`;
+}
 
 /** A user's string in a column: text, or UTF-16LE bytes where SQLite's text would change it. */
 export type Exact = string | Uint8Array;

@@ -1,10 +1,13 @@
 import type { StatedConfig } from "../../storage/config.ts";
 import type { GroupSpec, Host, Store, Topic } from "../../storage/engine.ts";
-import type { Codec } from "../codec/codec.ts";
+import type { Entry } from "../../storage/entry.ts";
+import { type Codec, renew } from "../codec/codec.ts";
+import { StoredConsumers } from "./consumers.ts";
+import { Crashes } from "./crashes.ts";
 import type { Database } from "./database.ts";
 import { SqliteLetters } from "./letters.ts";
 import type { Position } from "./position.ts";
-import { type Exact, fromExact, MAX_PARTITIONS, toExact } from "./schema.ts";
+import { type Exact, fromExact, MAX_PARTITIONS, OFFSET_BITS } from "./schema.ts";
 import { SqliteTopic } from "./topic.ts";
 import { Writer } from "./writer.ts";
 
@@ -16,8 +19,8 @@ export class SqliteStore implements Store {
   readonly codec: Codec | undefined;
   readonly host: Host;
   readonly letters: SqliteLetters;
-  /** The names of the stored groups. */
-  readonly #groups = new Set<string>();
+  readonly consumers: StoredConsumers;
+  readonly crashes: Crashes;
   /** The positions whose reach has to be taken back for a stop to count as clean. */
   readonly #reaching = new Set<Position>();
   /** Where the search for a free partition id starts. */
@@ -29,6 +32,27 @@ export class SqliteStore implements Store {
     this.codec = codec;
     this.letters = new SqliteLetters(this);
     this.host = host;
+    this.consumers = new StoredConsumers(db, this.writer);
+    this.crashes = new Crashes(db, this.writer, host);
+    try {
+      this.writer.commit(() => this.#recover());
+    } catch (error) {
+      db.close();
+      throw error;
+    }
+  }
+
+  /** Clears up after the last broker. */
+  #recover(): void {
+    const { db } = this;
+    db.run("DELETE FROM unsettled WHERE consumer < 0");
+    db.run("DELETE FROM attempts WHERE consumer < 0");
+    // If the clock has been set back, a backoff starts again rather than last that much longer.
+    db.run(
+      "UPDATE attempts SET retry_at = ?1 + retry_at - failed_at, failed_at = ?1 WHERE failed_at > ?1",
+      Date.now(),
+    );
+    this.crashes.recover();
   }
 
   topic(name: string, stated: StatedConfig): Topic {
@@ -53,48 +77,28 @@ export class SqliteStore implements Store {
     return rows.map(({ name }) => fromExact(name));
   }
 
-  groups(): GroupSpec[] {
+  agingTopics(): string[] {
     const { db } = this;
-    type Row = { name: Exact; topics: string; ordering: GroupSpec["order"] };
-    return db.read(() =>
-      db.all<Row>("SELECT * FROM groups").map((row) => {
-        const name = fromExact(row.name);
-        this.#groups.add(name);
-        return { name, topics: JSON.parse(row.topics), order: row.ordering };
-      })
-    );
+    const sql = `SELECT DISTINCT name FROM topics JOIN partitions p ON topic = name
+      WHERE retain_age IS NOT NULL
+        AND EXISTS (SELECT 1 FROM messages WHERE id = p.id << ${OFFSET_BITS} | start)`;
+    return db.read(() => db.all<{ name: Exact }>(sql)).map(({ name }) => fromExact(name));
   }
 
-  hasGroup(name: string): boolean {
-    return this.#groups.has(name);
+  renew(entry: Entry): Entry {
+    return renew(entry, this.codec);
   }
 
-  saveGroup({ name, topics, order }: GroupSpec): void {
-    if (this.hasGroup(name)) return;
-    this.#groups.add(name); // Its positions are saved from here on, and so in the same commit.
-    try {
-      const values = [toExact(name), JSON.stringify(topics), order];
-      this.writer.commit(() => this.db.run("REPLACE INTO groups VALUES (?, ?, ?)", ...values));
-    } catch (error) {
-      this.#groups.delete(name);
-      throw error;
-    }
+  groups(): GroupSpec[] {
+    return this.db.read(() => this.consumers.load());
+  }
+
+  saveGroup(spec: GroupSpec): void {
+    this.consumers.save(spec);
   }
 
   deleteGroup(name: string): void {
-    const { db, writer } = this;
-    if (!this.#groups.delete(name)) return;
-    // As a change, it outlasts a failed commit. Otherwise a later one could free the group's
-    // backlog and leave the group.
-    writer.add({
-      save(): void {
-        db.run("DELETE FROM groups WHERE name = ?", toExact(name));
-        db.run("DELETE FROM positions WHERE group_name = ?", toExact(name));
-        db.run("DELETE FROM attempts WHERE group_name = ?", toExact(name));
-      },
-      saved(): void {},
-    });
-    writer.commit();
+    this.consumers.delete(name);
   }
 
   /** Notes whether `position` has a reach in the file. */
@@ -114,6 +118,7 @@ export class SqliteStore implements Store {
   }
 
   close(): void {
+    this.crashes.release();
     for (const position of this.#reaching) position.dropReach();
     this.writer.close();
     try {

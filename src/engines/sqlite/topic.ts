@@ -1,3 +1,5 @@
+import { Buffer } from "node:buffer";
+import { cannot } from "../../base/check.ts";
 import { LocalTopic } from "../../log/topic.ts";
 import {
   changesOf,
@@ -7,17 +9,17 @@ import {
   type TopicConfig,
 } from "../../storage/config.ts";
 import type { StartPosition, Subscriber } from "../../storage/engine.ts";
-import type { Entry } from "../../storage/entry.ts";
+import { type Entry, NO_HEADERS } from "../../storage/entry.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
-import { encode } from "../codec/codec.ts";
+import { encode, encodeHeaders } from "../codec/codec.ts";
 import { type PartitionRow, SqlitePartition } from "./partition.ts";
-import { storedPosition } from "./position.ts";
 import { type Exact, toExact } from "./schema.ts";
 import type { SqliteStore } from "./store.ts";
 import type { Change } from "./writer.ts";
 
-const MAX_PAYLOAD_BYTES = 16 * 2 ** 20;
+/** The most that a payload, a key, and a message's headers may each take. */
+const MAX_BYTES = 16 * 2 ** 20;
 
 /** In the order of their columns. `NULL` is `Infinity`. */
 const STORED = ["partitions", "capacity", "retainMessages", "retainAge", "maxWaiting"] as const;
@@ -53,7 +55,7 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
     this.#conflict = conflict;
     this.#saved = STORED.every((key) => stored?.[key] === this.config[key]);
     if (row === undefined) return;
-    const sql = "SELECT id, number, start FROM partitions WHERE topic = ?";
+    const sql = "SELECT * FROM partitions WHERE topic = ?";
     for (const partition of store.db.all<PartitionRow>(sql, exact)) {
       const log = this.createPartition(partition.number);
       this.logs[partition.number] = log;
@@ -76,23 +78,33 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
 
   override append(entry: Entry, options: AppendOptions): PendingPublish | undefined {
     this.verify();
-    entry.encoded = encode(entry, this.store.codec, MAX_PAYLOAD_BYTES);
+    if (entry.key !== undefined) this.#checkSize("the key", toExact(entry.key));
+    if (entry.headers !== NO_HEADERS) this.#checkSize("the headers", encodeHeaders(entry.headers)!);
+    entry.encoded = encode(entry, this.store.codec, MAX_BYTES);
     if (!this.#saved) this.store.writer.add(this);
     return super.append(entry, options);
   }
 
+  #checkSize(what: string, stored: Exact): void {
+    const bytes = Buffer.byteLength(stored);
+    if (bytes <= MAX_BYTES) return;
+    throw new RangeError(
+      `${cannot("publish to", this.name)}: ${what} may take ${MAX_BYTES} bytes, got ${bytes}`,
+    );
+  }
+
   protected override connect(subscriber: Subscriber, from: StartPosition, named: boolean): void {
     const { store } = this;
-    const { db, writer } = store;
-    const group = subscriber.group?.name;
+    const { writer } = store;
+    const { group } = subscriber;
     // As in memory, a publish that had room before `subscribe` is not for the subscriber.
     if (this.#staging) writer.commitPublishes();
     if (group !== undefined && !this.#saved) writer.add(this);
-    if (group === undefined || !store.hasGroup(group)) {
+    if (group === undefined || !store.consumers.of(subscriber).reads(this.name)) {
       return super.connect(subscriber, from, named);
     }
-    // Nothing is trimmed here, since other stored groups may have yet to attach.
-    db.read(() => this.logs.forEach((log) => log.attach(subscriber, storedPosition(log, group))));
+    // The cursors go to their stored places. Nothing is trimmed here, since other stored groups may have yet to attach.
+    this.logs.forEach((log) => log.attach(subscriber, 0));
   }
 
   protected override saveConfig(config: TopicConfig): void {
@@ -110,7 +122,9 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
 
   #write(config: TopicConfig): void {
     const values = STORED.map((key) => config[key] === Infinity ? null : config[key]);
-    const sql = "REPLACE INTO topics VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
+    const sql = `REPLACE INTO topics (
+      name, epoch, created, partitions, capacity, retain_messages, retain_age, max_waiting
+    ) VALUES (?, ?, ?, ?, ?, ?, ?, ?)`;
     this.store.db.run(sql, this.exact, this.epoch, Number(config.created), ...values);
   }
 
@@ -125,6 +139,12 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
   override rejectPending(error: () => Error): void {
     super.rejectPending(error);
     this.logs.forEach((log) => log.unstage(error));
+  }
+
+  override expire(): void {
+    super.expire();
+    // It may not be open, and then it may be read from the file again in this very turn.
+    if (this.subscribers.size === 0) this.store.writer.flush();
   }
 
   override forget(): void {
@@ -143,9 +163,6 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
     const save = () => {
       this.logs.forEach((log) => log.erase());
       db.run("DELETE FROM topics WHERE name = ?", this.exact);
-      for (const table of ["partitions", "positions", "attempts"]) {
-        db.run(`DELETE FROM ${table} WHERE topic = ?`, this.exact);
-      }
     };
     this.#deleted = true;
     writer.add({ save, saved(): void {} });

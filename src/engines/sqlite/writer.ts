@@ -12,6 +12,8 @@ import type { SqlitePartition } from "./partition.ts";
 /** Something in memory that the file has to catch up with. */
 export interface Change {
   save(): void;
+  /** Deletes messages. It runs after every `save`, since those say which are still needed. */
+  trim?(): void;
   /** The commit went through. Must not call into the broker. */
   saved(): void;
 }
@@ -47,6 +49,11 @@ export class Writer {
     this.#plan();
   }
 
+  /** The same for a change that matters only if there is a commit anyway. */
+  addLazily(change: Change): void {
+    this.#changes.add(change);
+  }
+
   /** Has the next commit insert what `partition` has staged. */
   append(partition: SqlitePartition): void {
     this.#appending.add(partition);
@@ -59,6 +66,7 @@ export class Writer {
     this.#behind = changes.length > 0;
     this.#db.write(() => {
       for (const change of changes) change.save();
+      for (const change of changes) change.trim?.();
       work?.();
     });
     this.#failing = false;
@@ -69,11 +77,23 @@ export class Writer {
 
   /** Commits the changes at once. A failure is reported, once until a commit succeeds. */
   flush(): void {
+    if (this.#changes.size > 0) this.#try(() => this.commit());
+  }
+
+  /** Stores `work` alone, at once, and without waiting for the disk. A failure is reported. */
+  note(work: () => void, single = false): boolean {
+    return this.#try(() => this.#db.write(work, { single, unsynced: true }));
+  }
+
+  /** Returns whether it went through. */
+  #try(write: () => void): boolean {
     try {
-      if (this.#changes.size > 0 && !this.#closed) this.commit();
+      if (!this.#closed) write();
+      return true;
     } catch (error) {
       if (!this.#failing) this.#host.report(error);
       this.#failing = true;
+      return false;
     }
   }
 
@@ -97,15 +117,17 @@ export class Writer {
     let failure: Error | undefined;
     try {
       const now = Date.now();
+      for (const { timeline } of partitions) timeline.notice(now);
       const insert = () => partitions.forEach((partition) => partition.insert(now));
       const single = this.#changes.size === 0 && partitions.length === 1 &&
         partitions[0]!.staged === 1;
-      if (single) this.#db.write(insert, true);
+      if (single) this.#db.write(insert, { single });
       else this.commit(insert);
     } catch (error) {
       failure = error as Error;
       this.flush(); // The changes alone may fit, and they are what frees space.
     }
     for (const partition of partitions) partition.conclude(failure);
+    this.#host.expire();
   }
 }

@@ -1,6 +1,6 @@
 import { check, isObject, type Rule } from "../base/check.ts";
 import { isLabel, NAME } from "../base/rules.ts";
-import type { GroupSpec } from "../storage/engine.ts";
+import type { GroupSpec } from "./engine.ts";
 
 export type Selector = GroupSpec["topics"];
 
@@ -16,21 +16,29 @@ const PATTERN: Rule = {
   is: (value) => typeof value === "string" && isLabel(value) && !/(^|\.)>\./.test(value),
 };
 
-/** Checks the first argument of `subscribe`, and returns it in a form that can be compared. */
-export function selectorOf(topics: unknown): Selector {
-  check(topics, TOPICS, "topics", "subscribe");
+/** Checks the topics that a caller has given, and returns them in a form that can be compared. */
+export function selectorOf(topics: unknown, action: string): Selector {
+  check(topics, TOPICS, "topics", action);
   if (isObject(topics)) {
-    check(topics.match, PATTERN, "the pattern", "subscribe");
+    check(topics.match, PATTERN, "the pattern", action);
     return { match: topics.match as string };
   }
   const names = Array.isArray(topics) ? [...new Set(topics)] : [topics];
-  for (const name of names) check(name, NAME, "a topic name", "subscribe");
+  for (const name of names) check(name, NAME, "a topic name", action);
   return names.sort();
 }
 
 /** What error messages and generated names call it. */
 export function labelOf(selector: Selector): string {
   return "match" in selector ? selector.match : selector.join(",");
+}
+
+export function namesOf(selector: Selector): readonly string[] {
+  return "match" in selector ? [] : selector;
+}
+
+export function isSame(one: Selector, other: Selector): boolean {
+  return JSON.stringify(one) === JSON.stringify(other);
 }
 
 export function isWildcard(part: string): boolean {

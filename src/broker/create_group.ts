@@ -1,0 +1,106 @@
+import { cannot, check, checkOptions } from "../base/check.ts";
+import { NAME } from "../base/rules.ts";
+import { Consumer } from "../delivery/consumer.ts";
+import { GROUP_OPTIONS } from "../delivery/policy.ts";
+import type { GroupSpec, StartPosition } from "../storage/engine.ts";
+import { backlogLeftOut, brokerClosed } from "../storage/errors.ts";
+import { isSame, namesOf, selectorOf, selects } from "../storage/selector.ts";
+import { isExact, notSingle } from "../storage/start.ts";
+import type { Parts } from "./parts.ts";
+import type { TopicHandle } from "./topics.ts";
+import type { GroupOptions } from "./types.ts";
+
+const ACTION = "create group";
+
+/** On an engine that answers at once, it has taken effect when this returns. */
+export async function createGroup(
+  parts: Parts,
+  name: string,
+  selection: unknown,
+  options: GroupOptions,
+): Promise<void> {
+  const { context, topics, store: { shared } } = parts;
+  check(name, NAME, "a group name", "create a group");
+  checkOptions(options, GROUP_OPTIONS, ACTION, name);
+  const selector = selectorOf(selection, "create a group");
+  const { order = findGroup(parts, name)?.order ?? "partition", from = "latest" } = options;
+  const spec = { name, topics: selector, order };
+  const handles = () => namesOf(selector).map((name) => topics.get(name, "create a group"));
+  let group = findGroup(parts, name);
+  if (shared === undefined) {
+    if (group === undefined) return create(parts, spec, handles(), from);
+    checkChange(group, spec);
+    return change(parts, group, spec, handles(), from);
+  }
+  shared.admit(spec, true);
+  const named = handles();
+  topics.open(named);
+  await shared.defineGroup(spec, named.map(({ topic }) => topic), from);
+  if (context.closed) throw brokerClosed(ACTION, name);
+  // The storage holds the group's messages, so this broker has to act only if it has been reading.
+  group = findGroup(parts, name);
+  if (group !== undefined) change(parts, group, spec, handles(), "latest");
+}
+
+function findGroup({ context }: Parts, name: string): Consumer | undefined {
+  const owner = context.find(name);
+  if (owner === undefined || (owner.grouped && owner.name === name)) return owner;
+  throw new TypeError(`${cannot(ACTION, name)}: the name is in use`);
+}
+
+/** Opens the topics that a group is about to start reading at `from`. */
+function open({ topics }: Parts, spec: GroupSpec, added: TopicHandle[], from: StartPosition): void {
+  const partitions = added.reduce((sum, { topic }) => sum + topic.config.partitions, 0);
+  if (isExact(from) && ("match" in spec.topics || partitions > 1)) {
+    throw notSingle(spec.name, ACTION);
+  }
+  for (const { topic } of added) topic.verify();
+  topics.open(added);
+}
+
+function create(parts: Parts, spec: GroupSpec, named: TopicHandle[], from: StartPosition): void {
+  open(parts, spec, named, from);
+  const group = new Consumer(parts.context, spec, "group");
+  try {
+    parts.consumers.start(group, named, from);
+  } catch (error) {
+    group.end();
+    throw error;
+  }
+}
+
+function checkChange(group: Consumer, { name, topics, order }: GroupSpec): void {
+  if (order !== group.order && !group.unused) {
+    throw new Error(
+      `${cannot("change group", name)} to order: "${order}": it has members, or a message in ` +
+        "hand. Stop them first",
+    );
+  }
+  for (const { topic, lag, readers } of group.assignments) {
+    if (selects(topics, topic.name)) continue;
+    // Publishes that were made before this call count, though they are not accepted yet.
+    const count = readers.reduce((sum, { cursor }) => sum + cursor.due - cursor.end, lag);
+    if (count > 0) throw backlogLeftOut(name, topic.name, count);
+  }
+}
+
+function change(
+  parts: Parts,
+  group: Consumer,
+  spec: GroupSpec,
+  named: TopicHandle[],
+  from: StartPosition,
+): void {
+  const { topics, consumers } = parts;
+  if (isSame(spec.topics, group.topics) && spec.order === group.order) return;
+  const isNew = (name: string) => !selects(group.topics, name);
+  const added = named.filter(({ topic }) => isNew(topic.name));
+  open(parts, spec, added, from);
+  // A topic that stays may have been evicted or deleted. Opening it assigns it again.
+  for (const { topic } of named) topics.openPastLimit(topic.name);
+  if ("match" in spec.topics) {
+    const matching = [...topics.matching(spec.topics.match)].filter(isNew);
+    added.push(...matching.map((name) => topics.openPastLimit(name)));
+  }
+  consumers.change(group, spec, added.map(({ topic }) => topic), from);
+}
