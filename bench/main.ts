@@ -24,6 +24,8 @@ const SUITES = [
   "scale",
   "size",
   "sqlite",
+  "jobs",
+  "queues",
   "nats",
 ];
 const HERE = import.meta.dirname!;
@@ -45,7 +47,15 @@ function configFor(checkout: string): string {
 }
 
 async function trial(suite: string, work: string, name: string, config: string): Promise<number> {
-  const args = ["run", "-A", "--quiet", "--v8-flags=--expose-gc", "--config", config];
+  const args = [
+    "run",
+    "-A",
+    "--quiet",
+    "--unstable-kv",
+    "--v8-flags=--expose-gc",
+    "--config",
+    config,
+  ];
   args.push(join(HERE, "trial.ts"), suite, work, name);
   if (flags.quick) args.push("--quick");
   const { success, stdout } = await new Deno.Command(Deno.execPath(), {

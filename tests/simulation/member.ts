@@ -129,7 +129,7 @@ export class Member {
     };
     // It was handed over no earlier than when the world was last at rest.
     const timeout = world.restedAt + (options.ackTimeout ?? Infinity);
-    const inDoubt = () => !this.active || world.closed || Date.now() >= timeout;
+    const inDoubt = () => !this.active || world.closed || world.reopening || Date.now() >= timeout;
     if (this.watchful || inDoubt()) watch();
     else world.unwatched.set(watch, inDoubt);
 

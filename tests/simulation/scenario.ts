@@ -68,6 +68,7 @@ class World {
   closed = false;
   /** Whether it is closing without a drain. */
   halted = false;
+  reopening = false;
   /** The `publishAll` calls under way, by their controllers. */
   #streams = new Set();
   #bursts = 0;
@@ -317,7 +318,9 @@ class World {
   /** Closes at once, with whatever is in hand, and opens the same store again. */
   async #reopen() {
     await this.#settle();
+    this.reopening = true;
     await this.broker.close({ timeout: 0 });
+    this.reopening = false;
     for (const watch of this.unwatched.keys()) watch();
     for (const act of [...this.hands]) act("return");
     await this.#settle();
