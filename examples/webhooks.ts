@@ -13,7 +13,7 @@ interface Hook {
 const received = new Map<string, number[]>();
 const seen = new Map<string, number>();
 const hangUps: (() => void)[] = [];
-const calls = { now: 0, most: 0, retryAfter: 0 };
+const calls = { now: 0, most: 0, retryAfter: 0, attempt: "" };
 
 await using server = Deno.serve({ hostname: "127.0.0.1", port: 0, onListen() {} }, async (req) => {
   const { customer, sequence }: Hook = await req.json();
@@ -31,6 +31,7 @@ await using server = Deno.serve({ hostname: "127.0.0.1", port: 0, onListen() {} 
   if (customer === "limited" && sequence === 1) {
     if (!triedAt) return new Response(null, { status: 429, headers: { "retry-after": "1" } });
     calls.retryAfter = seen.get(id)! - triedAt;
+    calls.attempt = req.headers.get("attempt")!;
   } else if (sequence === 2 && !triedAt) return new Response(null, { status: 503 });
   received.set(customer, [...received.get(customer) ?? [], sequence]);
   return new Response(null, { status: 204 });
@@ -48,10 +49,11 @@ function retryAfter(response: Response): number | undefined {
   return delay >= 0 ? delay : undefined;
 }
 
-const sender = broker.subscribe("hooks", async ({ id, payload, signal, nack, deadLetter }) => {
+const sender = broker.subscribe("hooks", async (message) => {
+  const { id, payload, attempt, signal, nack, deadLetter } = message;
   const response = await fetch(`http://127.0.0.1:${server.addr.port}/`, {
     method: "POST",
-    headers: { "idempotency-key": id },
+    headers: { "idempotency-key": id, attempt: `${attempt}` },
     body: JSON.stringify(payload),
     signal,
   });
@@ -59,9 +61,12 @@ const sender = broker.subscribe("hooks", async ({ id, payload, signal, nack, dea
   if (response.ok) return;
   const { status } = response;
   const error = new Error(`${payload.customer} answered ${status}`);
-  if (status >= 500 || status === 408 || status === 429) {
-    nack(error, { delay: retryAfter(response) });
-  } else deadLetter(error);
+  const delay = retryAfter(response);
+  // Being asked to come back later is no failure, so it spends none of the attempts.
+  if (delay !== undefined && (status === 429 || status === 503)) {
+    nack(error, { delay, countAttempt: false });
+  } else if (status >= 500 || status === 408 || status === 429) nack(error, { delay });
+  else deadLetter(error);
 }, { name: "sender", order: "key", concurrency: 20, ackTimeout: 10_000 });
 
 const customers = ["limited", ...Array.from({ length: 30 }, (_, n) => `customer-${n}`)];
@@ -80,5 +85,5 @@ for (const hangUp of hangUps) hangUp();
 const inOrder = [...received.values()].filter((sequences) => sequences.join() === "1,2,3");
 console.log(`${inOrder.length} of ${customers.length} customers got all their hooks in order`);
 console.log(`At most ${calls.most} calls ran at once`);
-console.log(`Retry-After: 1 was followed by a wait of ${calls.retryAfter} ms`);
+console.log(`Retry-After: 1 meant a wait of ${calls.retryAfter} ms, then attempt ${calls.attempt}`);
 console.log(`${deadLetters} dead letter, and ${abandoned} call abandoned at the deadline`);

@@ -31,14 +31,14 @@ export class Backoffs {
 
   /** Wakes the lanes that are due, and waits for the next. */
   #review(): void {
-    while (this.#lanes.first?.value.backoff!.left === 0) this.#lanes.shift()!.endSleep();
+    while (this.#lanes.first?.value.backoff?.left === 0) this.#lanes.shift()!.endSleep();
     this.#setTimer();
   }
 
   #setTimer(): void {
     this.#timer?.cancel();
     const lane = this.#running ? this.#lanes.first?.value : undefined;
-    this.#timer = lane?.backoff!.onEnd(() => this.#review());
+    this.#timer = lane?.backoff?.onEnd(() => this.#review());
   }
 
   /** Wakes every lane, due or not. */

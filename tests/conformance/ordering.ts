@@ -2,7 +2,7 @@ import { select } from "@sluice/broker";
 import { assert, assertEquals, assertThrows } from "@std/assert";
 import { range } from "../support/data.ts";
 import { never, track, until } from "../support/waiting.ts";
-import { AT_ONCE, fail, record, subscriptionStats, test } from "./harness.ts";
+import { AT_ONCE, fail, record, test } from "./harness.ts";
 
 const firstLetter = (text) => text[0];
 

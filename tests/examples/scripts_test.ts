@@ -30,7 +30,7 @@ Deno.test("webhooks: in order, 20 at once, with a dead letter and a deadline", a
   assertStringIncludes(output, "1 dead letter, and 1 call abandoned");
   const most = Number(output.match(/At most (\d+) calls/)[1]);
   assert(most > 1 && most <= 20, output);
-  assert(Number(output.match(/a wait of (\d+) ms/)[1]) >= 1000, output);
+  assert(Number(output.match(/a wait of (\d+) ms, then attempt 1\n/)[1]) >= 1000, output);
 });
 
 Deno.test("durable jobs: killed, it resumes where it was", async () => {

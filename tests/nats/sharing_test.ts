@@ -4,17 +4,8 @@ import { assert, assertEquals, assertRejects } from "@std/assert";
 import { fail, payloads, record, take, topicStats } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
 import { until } from "../support/waiting.ts";
-import { headers, join, natsTest, startServer } from "./server.ts";
-
-function test(name, options, run) {
-  natsTest(name, async () => {
-    await using server = await startServer();
-    await using one = await join(server, options);
-    await using two = await join(server, options);
-    await run(one.broker, two.broker, one, server);
-    assertEquals([...one.events, ...two.events].filter(({ type }) => type === "error"), []);
-  });
-}
+import { headers, join } from "./server.ts";
+import { test } from "./support.ts";
 
 test("un-awaited publishes keep their order while rivals fill the topic", {
   defaults: { capacity: 7, partitions: 2 },

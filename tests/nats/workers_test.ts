@@ -6,6 +6,7 @@ import { range } from "../support/data.ts";
 import { startDeno } from "../support/process.ts";
 import { realDelay, track, until } from "../support/waiting.ts";
 import { join, natsTest, startServer } from "./server.ts";
+import { foundGroup } from "./support.ts";
 
 async function startWorker(server, ...args) {
   const child = startDeno([
@@ -18,22 +19,6 @@ async function startWorker(server, ...args) {
   ]);
   await until(() => child.output.stdout.includes("ready"));
   return child;
-}
-
-/** Makes the group "g", with a shorter ack wait than its own so that tests need not take long. */
-async function foundGroup({ broker, api }) {
-  const member = broker.subscribe("t", { group: "g" });
-  await member.ready;
-  member.unsubscribe();
-  for (
-    const { stream_name, name, config } of (await api("CONSUMER.LIST.sluice_topic_t")).consumers
-  ) {
-    const changed = { stream_name, config: { ...config, ack_wait: 1.5e9 } };
-    assertEquals(
-      (await api(`CONSUMER.DURABLE.CREATE.${stream_name}.${name}`, changed)).error,
-      undefined,
-    );
-  }
 }
 
 natsTest("with one worker killed and one frozen, nothing is lost and keys keep order", async () => {

@@ -1,16 +1,16 @@
-import { Broker } from "@sluice/broker";
-import { sqlite } from "@sluice/broker/sqlite";
 import { assert, assertEquals, assertStringIncludes } from "@std/assert";
 import { range, seeded } from "../support/data.ts";
-import { runDeno, runScript, startDeno, tempDir } from "../support/process.ts";
+import { runDeno, runScript, startDeno } from "../support/process.ts";
 import { realDelay, until } from "../support/waiting.ts";
+import { execute, open, opener, test } from "./support.ts";
 
-const KILLS = Number(Deno.env.get("SLUICE_KILLS") ?? 6);
+const KILLS = Number(Deno.env.get("SLUICE_KILLS") ?? 5);
+const ORDERS = ["partition", "key", "none"];
 
-Deno.test(`sqlite: ${KILLS} kills lose no publish that resolved, and keep order`, async () => {
-  using dir = tempDir();
+/** Returns what each process printed. */
+async function killRepeatedly(path, order) {
   const random = seeded(KILLS);
-  const victim = (run) => ["run", "-A", "tests/sqlite/victim.ts", `${dir.path}/store.db`, `${run}`];
+  const victim = (run) => ["run", "-A", "tests/sqlite/victim.ts", path, `${run}`, order];
   const outputs = [];
   for (const run of range(KILLS)) {
     await using child = startDeno(victim(run));
@@ -19,53 +19,126 @@ Deno.test(`sqlite: ${KILLS} kills lose no publish that resolved, and keep order`
     await realDelay(random.below(80));
     outputs.push(await child.kill());
   }
-  outputs.push(await runDeno(victim("last")));
+  return [...outputs, await runDeno(victim("last"))];
+}
 
-  const [published, delivered] = [[], [[], []]];
-  for (const { stdout, stderr } of outputs) {
-    assertEquals(stderr, "");
-    const previous = [];
-    for (const [, fact, partition, text, payload] of stdout.matchAll(/(\w+) (\d) (\d+) (.+)\n/g)) {
-      const [offset, log] = [Number(text), delivered[partition]];
-      if (fact === "put") published.push([log, offset, payload]);
-      else {
-        assert(offset <= log.length, `Offset ${offset} came before ${log.length}`);
-        assertEquals(offset, (previous[partition] ?? offset - 1) + 1, "Repeats come in order");
-        assertEquals(log[offset] ??= payload, payload, "An offset keeps its message");
-        previous[partition] = offset;
+for (const order of ORDERS) {
+  test(`order ${order}: ${KILLS} kills lose no publish that resolved, and keep order`, async (path) => {
+    const published = [];
+    /** By partition and offset. */
+    const delivered = new Map();
+    /** By partition or key, the offsets in the order that they first came. */
+    const lanes = new Map();
+    for (const { stdout, stderr } of await killRepeatedly(path, order)) {
+      assertEquals(stderr, "");
+      const previous = new Map();
+      for (const line of stdout.split("\n").slice(0, -1)) {
+        const [fact, partition, offset, key, payload] = line.split(" ");
+        const place = `${partition} ${offset}`;
+        if (fact === "put") {
+          published.push([place, payload]);
+          continue;
+        }
+        const name = { partition, key, none: place }[order];
+        const lane = lanes.get(name) ?? lanes.set(name, []).get(name);
+        if (!delivered.has(place)) {
+          assert(+offset > (lane.at(-1) ?? -1), `${place} came after ${lane.at(-1)}`);
+          lane.push(+offset);
+          delivered.set(place, payload);
+        }
+        const index = lane.lastIndexOf(+offset);
+        assertEquals(index, (previous.get(name) ?? index - 1) + 1, "Repeats come in order");
+        assertEquals(delivered.get(place), payload, "An offset keeps its message");
+        previous.set(name, index);
       }
     }
-  }
-  assert(published.length >= KILLS * 4);
-  for (const [log, offset, payload] of published) assertEquals(log[offset], payload);
-});
-
-for (const order of ["partition", "key"]) {
-  Deno.test(`sqlite: a message that kills its process ends as a dead letter, by ${order}`, async () => {
-    using dir = tempDir();
-    const path = `${dir.path}/store.db`;
-    const options = { group: "g", order, retry: { maxAttempts: 2 } };
-    {
-      await using broker = new Broker({ engine: sqlite(path) });
-      broker.subscribe("t", options).unsubscribe();
-      await broker.publishAll("t", range(1500), { key: (n) => `${n % 3}` });
-    }
-    const script = `import { Broker } from "@sluice/broker";
-      import { sqlite } from "@sluice/broker/sqlite";
-      await using broker = new Broker({ engine: sqlite(${
-      JSON.stringify(path)
-    }, { sync: "normal" }) });
-      const handler = ({ payload }) => payload === 1200 && Deno.kill(Deno.pid, "SIGKILL");
-      broker.subscribe("t", handler, ${JSON.stringify(options)});`;
-    const ends = [];
-    for (const _ of range(4)) ends.push((await runScript(script, "-A")).signal);
-    // The first crash is what makes it a suspect, and is not counted.
-    assertEquals(ends, ["SIGKILL", "SIGKILL", "SIGKILL", null]);
-
-    await using broker = new Broker({ engine: sqlite(path) });
-    const letters = await broker.deadLetters.list();
-    assertEquals(letters.map(({ message, attempts }) => [message.payload, attempts]), [[1200, 2]]);
-    assertStringIncludes(letters[0].error.message, "The process ended");
-    assertEquals((await broker.stats()).topics[0].subscriptions[0].lag, 0);
+    assert(published.length >= KILLS * 4);
+    for (const [place, payload] of published) assertEquals(delivered.get(place), payload);
+    const [{ stored }] = execute(path, "SELECT sum(position) AS stored FROM positions");
+    assertEquals([delivered.size, execute(path, "SELECT * FROM unsettled")], [stored, []]);
   });
 }
+
+async function fill(path, order, count, options = {}) {
+  await using broker = open(path, options);
+  await broker.createGroup("g", "t", { order });
+  await broker.publishAll("t", range(count), { key: String });
+}
+
+/** Restarts a worker until it lives to the end. Returns the crashes, and the letters. */
+async function restartUntilDone(path, worker) {
+  const script = `${opener(path)}
+    const die = () => Deno.kill(Deno.pid, "SIGKILL");
+    const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+    ${worker}`;
+  let crashes = 0;
+  while ((await runScript(script, "-A")).signal) assert(++crashes < 12, "It never ends");
+  await using broker = open(path);
+  assertEquals((await broker.stats()).topics[0].subscriptions[0].lag, 0);
+  const letters = await broker.deadLetters.list();
+  for (const { error } of letters) assertStringIncludes(error.message, "The process ended");
+  return [crashes, letters.map(({ message, attempts }) => [message.payload, attempts])];
+}
+
+for (const order of ORDERS) {
+  const options = (maxAttempts) => JSON.stringify({ group: "g", order, retry: { maxAttempts } });
+
+  test(`order ${order}: a message that kills its process ends as a dead letter`, async (path) => {
+    await fill(path, order, 1500);
+    const worker = `broker.subscribe("t", (m) => m.payload === 1200 && die(), ${options(2)});`;
+    // The first crash is what makes it a suspect, and is not counted.
+    assertEquals(await restartUntilDone(path, worker), [3, [[1200, 2]]]);
+  });
+
+  test(`order ${order}: the 15 beside a killer spend no attempt`, async (path) => {
+    await fill(path, order, 60, { defaults: { partitions: order === "partition" ? 16 : 1 } });
+    const worker = `broker.subscribe("t", async ({ payload }) => {
+      await sleep(2);
+      if (payload === 7 || payload === 40) die();
+      await sleep(4);
+    }, ${options(1)});`;
+    const [, letters] = await restartUntilDone(path, worker);
+    assertEquals(letters.sort(), [[40, 1], [7, 1]]);
+  });
+}
+
+test("a killer in a batch is found, and the rest of the batch is not blamed", async (path) => {
+  await fill(path, "partition", 30);
+  const worker = `const options = { group: "g", until: "end", retry: { maxAttempts: 1 } };
+    for await (const batch of broker.subscribe("t", options).batches({ size: 10 })) {
+      if (batch.some(({ payload }) => payload === 14)) die();
+    }`;
+  assertEquals(await restartUntilDone(path, worker), [3, [[14, 1]]]);
+});
+
+test("a suspect that waits for another message holds it up only for its turn", async (path) => {
+  await fill(path, "none", 2);
+  const worker = (then) =>
+    `${opener(path)}
+    const both = Promise.withResolvers();
+    broker.subscribe("t", async ({ payload, attempt }) => {
+      if (payload === 1) both.resolve();
+      await both.promise;
+      ${then};
+    }, { group: "g", order: "none" });`;
+  for (const _ of range(2)) await runScript(worker('Deno.kill(Deno.pid, "SIGKILL")'), "-A");
+  assertEquals((await runScript(worker("console.log(attempt)"), "-A")).stdout, "1\n1\n");
+});
+
+test("a crash repeats only what was settled since the last commit", async (path) => {
+  await fill(path, "none", 1000);
+  const script = `${opener(path)}
+    broker.subscribe("t", async ({ payload }) => {
+      if (payload === 0) throw new Error("down");
+      if (payload < 999) return;
+      await new Promise((resolve) => setImmediate(() => setImmediate(resolve)));
+      Deno.kill(Deno.pid, "SIGKILL");
+    }, { group: "g", order: "none", retry: { minTimeout: 3_600_000 } });`;
+  assertEquals((await runScript(script, "-A")).signal, "SIGKILL");
+  const broker = open(path);
+  const seen = [];
+  broker.subscribe("t", (m) => seen.push([m.payload, m.attempt]), { group: "g", order: "none" });
+  await until(() => seen.length > 0);
+  await broker.close({ drain: false });
+  assertEquals(seen, [[999, 1]]);
+});

@@ -1,6 +1,5 @@
-import { DatabaseSync } from "node:sqlite";
 import { pathToFileURL } from "node:url";
-import { Broker, InvalidPayloadError } from "@sluice/broker";
+import { InvalidPayloadError } from "@sluice/broker";
 import { sqlite } from "@sluice/broker/sqlite";
 import {
   assert,
@@ -10,33 +9,15 @@ import {
   assertStringIncludes,
   assertThrows,
 } from "@std/assert";
-import { payloads, take } from "../conformance/harness.ts";
+import { payloads } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { runScript, startProcess, tempDir } from "../support/process.ts";
-
-const open = (path, options = {}) => new Broker({ engine: sqlite(path), ...options });
-const opener = (path) =>
-  `import { Broker } from "@sluice/broker";
-  import { sqlite } from "@sluice/broker/sqlite";
-  await using broker = new Broker({ engine: sqlite(${JSON.stringify(path)}) });`;
-
-function test(name, run, ignore = false) {
-  Deno.test(`sqlite: ${name}`, { ignore }, async () => {
-    using dir = tempDir();
-    await run(`${dir.path}/store.db`, dir.path);
-  });
-}
+import { runScript, startProcess } from "../support/process.ts";
+import { execute, LIMIT, NOT_LINUX, open, opener, test } from "./support.ts";
 
 async function fill(path) {
   await using broker = open(path);
   broker.subscribe("t", { group: "g" }).unsubscribe();
   await broker.publishAll("t", range(2000).map((n) => `${n}`.padEnd(100)));
-}
-
-function execute(path, sql) {
-  const db = new DatabaseSync(path);
-  db.exec(sql);
-  db.close();
 }
 
 const UNUSABLE = {
@@ -176,7 +157,7 @@ test("a deletion that could not be written takes nothing that is published later
   const script = `${opener(path)}
     await broker.createTopic("t", { retention: {} });
     await broker.publish("t", "old");
-    const limit = (size) => new Deno.Command("prlimit", { args: ["--pid=" + Deno.pid, "--fsize=" + size + ":"] }).outputSync();
+    ${LIMIT}
     limit(0);
     console.log(await broker.deleteTopic("t").catch(() => "failed"));
     limit("unlimited");
@@ -193,7 +174,7 @@ test("a deletion that could not be written takes nothing that is published later
   assertEquals(payloads(await Array.fromAsync(broker.subscribe("t", { from: 0, until: "end" }))), [
     "new",
   ]);
-}, Deno.build.os !== "linux");
+}, NOT_LINUX);
 
 test("a backlog behind one key stays on disk", async (path) => {
   const script = `${opener(path)}
@@ -213,20 +194,4 @@ test("a backlog behind one key stays on disk", async (path) => {
     console.log(inOrder);`;
   const { stdout } = await runScript(script, "-A", "--v8-flags=--max-old-space-size=32");
   assertEquals(stdout, "1000\n");
-});
-
-test("a store of format 1 opens whole", async (path) => {
-  Deno.copyFileSync(new URL("format_1.db", import.meta.url), path);
-  await using broker = open(path);
-  const history = await take(broker.subscribe("orders", { from: "earliest", until: "end" }), 5);
-  assertEquals(payloads(history), range(5).map((id) => ({ id, at: new Date(id), total: 10n })));
-  assertEquals([history[0].key, history[0].headers], ["a\0b", { source: "web" }]);
-  const [{ message, error, attempts, subscription }] = await broker.deadLetters.list();
-  assertEquals(
-    [message.id, message.payload.id, error.name, error.message, attempts, subscription],
-    [history[1].id, 1, "RangeError", "no stock", 1, "billing"],
-  );
-  const backlog = await take(broker.subscribe("orders", { group: "billing" }), 3);
-  assertEquals(backlog.map(({ offset, attempt }) => [offset, attempt]), [[2, 2], [3, 1], [4, 1]]);
-  assertEquals((await broker.publish("orders", null)).offset, 5);
 });

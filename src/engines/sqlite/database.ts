@@ -7,6 +7,12 @@ import { UPGRADE } from "./upgrade.ts";
 /** The WAL is cut back to this after a large commit. */
 const WAL_BYTES = 16 * 2 ** 20;
 
+/**
+ * Syncing a write that makes a file longer takes twice as long as one that does not. A WAL is
+ * overwritten from its start after each checkpoint, so an early first one ends that sooner.
+ */
+const SYNCED_WAL_PAGES = 200;
+
 type Sync = "full" | "normal";
 
 /** The open file: its lock, its statements, and errors that name it. */
@@ -32,6 +38,7 @@ export class Database {
       // folder, which may not be writable.
       db.exec(`PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY; PRAGMA journal_mode = WAL;
         PRAGMA synchronous = ${sync}; PRAGMA journal_size_limit = ${WAL_BYTES}`);
+      if (sync === "full") db.exec(`PRAGMA wal_autocheckpoint = ${SYNCED_WAL_PAGES}`);
       // A write takes the lock for good, and shows now if the file cannot be written.
       db.exec(`BEGIN EXCLUSIVE; ${setUp} COMMIT`);
     } catch (cause) {

@@ -1,0 +1,102 @@
+// Groups that several brokers make, change and lose members of.
+
+import { assert, assertEquals, assertRejects, assertThrows } from "@std/assert";
+import { HOUR, payloads, record, take } from "../conformance/harness.ts";
+import { range } from "../support/data.ts";
+import { realDelay, until } from "../support/waiting.ts";
+import { join, natsTest, startServer } from "./server.ts";
+import { foundGroup, test } from "./support.ts";
+
+test("brokers that create or change one group at once agree", {}, async (one, two) => {
+  for (const topics of [["a", "b"], ["b", "c"]]) {
+    await Promise.all([one, two, one, two].map((broker) => broker.createGroup("g", topics)));
+    await one.publish("b", topics.join());
+  }
+  await two.publish("c", "c");
+  const got = await take(two.subscribe(["b", "c"], { group: "g" }), 3);
+  assertEquals(payloads(got).sort(), ["a,b", "b,c", "c"]);
+});
+
+test("a member in another broker goes on with the topics that stay", {}, async (one, two) => {
+  const { seen, subscription } = record(one, ["a", "b"], { group: "g" });
+  await subscription.ready;
+  await two.createGroup("g", ["b", "c"]);
+  await until(async () => {
+    const { topics } = await one.stats();
+    return topics.find(({ name }) => name === "a").subscriptions.length === 0;
+  });
+  for (const topic of "acb") await two.publish(topic, topic);
+  await one.drain();
+  assertEquals(seen, ["b"]);
+  subscription.unsubscribe();
+  assertEquals((await one.subscribe(["b", "c"], { group: "g" }).receive()).payload, "c");
+});
+
+test("a message that another broker has in hand keeps its topic in", {}, async (one, two) => {
+  const member = one.subscribe(["a", "b"], { group: "g" });
+  await one.publish("a", 1);
+  await member.receive();
+  await assertRejects(() => two.createGroup("g", "b"), Error, '"a" would discard 1');
+});
+
+test("a group has no order but by partition, and no pattern", {}, async (one) => {
+  const options = { group: "g", order: "none" };
+  assertThrows(() => one.subscribe("t", options), TypeError, 'cannot have order: "none"');
+  await assertRejects(() => one.createGroup("g", "t", { order: "none" }), TypeError, "cannot have");
+  await assertRejects(() => one.createGroup("g", { match: ">" }), TypeError, "List the topics");
+  assertEquals((await one.stats()).topics, []);
+});
+
+natsTest("a backoff and its attempts outlive a member that is lost", async () => {
+  await using server = await startServer();
+  await using main = await join(server);
+  await foundGroup(main);
+  await main.broker.publish("t", 1);
+  const start = Date.now();
+  {
+    await using doomed = await join(server);
+    (await doomed.broker.subscribe("t", { group: "g" }).receive()).nack("no", { delay: 2500 });
+    await until(async () => (await main.api("STREAM.INFO.sluice_records")).state.messages === 2);
+    await doomed.connection.close();
+  }
+  assertEquals((await main.broker.subscribe("t", { group: "g" }).receive()).attempt, 2);
+  assert(Date.now() - start >= 2490);
+});
+
+natsTest("the messages beside one that kills every member spend no attempt", async () => {
+  await using server = await startServer();
+  await using main = await join(server, { defaults: { partitions: 4 } });
+  await foundGroup(main);
+  await main.broker.publishAll("t", ["a", "killer", "b", "c"]);
+  const options = { group: "g", retry: { maxAttempts: 1 } };
+  for (const _ of range(2)) {
+    await using doomed = await join(server);
+    const died = Promise.withResolvers();
+    doomed.broker.subscribe("t", async ({ payload }) => {
+      await realDelay(50);
+      if (payload === "killer") died.resolve(doomed.connection.close());
+      await realDelay(50);
+    }, options);
+    await died.promise;
+  }
+  record(main.broker, "t", options);
+  await main.broker.drain();
+  const letters = await main.broker.deadLetters.list();
+  assertEquals(letters.map(({ message }) => message.payload), ["killer"]);
+});
+
+natsTest("a topic past its age is purged by a broker that never uses it", async () => {
+  await using server = await startServer();
+  await using first = await join(server);
+  await first.broker.createTopic("old", { retention: { age: 300 } });
+  await first.broker.createTopic("young", { retention: { age: HOUR } });
+  for (const topic of ["old", "young"]) await first.broker.publish(topic, 1);
+  await first.broker.close();
+  await realDelay(300);
+  await using second = await join(server);
+  await second.broker.publish("another", 1);
+  const held = async (topic) =>
+    (await second.api(`STREAM.INFO.sluice_topic_${topic}`)).state.messages;
+  await until(async () => await held("old") === 0);
+  assertEquals(await held("young"), 1);
+});
