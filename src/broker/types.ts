@@ -166,7 +166,7 @@ export interface TopicStats {
   held: number;
   /** Publishes that are waiting for room. */
   waitingPublishers: number;
-  /** For each partition, the oldest offset held and the offset of the next message. */
+  /** For each partition, the unbroken run that it holds, up to the offset of the next message. */
   partitions: { start: number; end: number }[];
   /** Its subscriptions and groups. */
   subscriptions: SubscriptionStats[];

@@ -156,6 +156,9 @@ export interface SubscriptionHandle extends AsyncDisposable {
 /**
  * A subscription that is read by `for await`, `receive`, `select` or `batches`, by one
  * reader at a time. Leaving a loop unsubscribes and gives back the message in hand.
+ *
+ * A stream that is made from it reads ahead, and so needs `ack: "manual"`. Otherwise what it has
+ * read is acknowledged, and is lost if its sink fails.
  */
 export interface Subscription<M extends Message = Message>
   extends SubscriptionHandle, Selectable<M> {

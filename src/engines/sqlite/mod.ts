@@ -10,7 +10,7 @@
  * const folder = await Deno.makeTempDir();
  * {
  *   await using broker = new Broker({ engine: sqlite(`${folder}/events.db`) });
- *   broker.subscribe("jobs", { group: "workers" }).unsubscribe();
+ *   await broker.createGroup("workers", "jobs");
  *   await broker.publish("jobs", "resize"); // resolves once it is on disk
  * }
  * {
