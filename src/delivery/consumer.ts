@@ -83,7 +83,7 @@ export class Consumer implements GroupSpec {
   /** Whether `member` gets no messages for now. Every delivery asks this first. */
   isPausedFor(member: Member): boolean {
     const { context } = this;
-    return context.suspended || (context.halted === true && member.attended);
+    return context.pausing === true && (context.suspended || member.attended);
   }
 
   /** Whether a lane may go straight to its next message, with no one else to serve or to tell. */

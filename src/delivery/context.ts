@@ -31,6 +31,8 @@ export class Context {
   #drains = 0;
   #suspensions = 0;
   #halted = false;
+  /** Whether it is either suspended or halted, which every delivery asks. */
+  #pausing = false;
   #closed = false;
 
   constructor(services: Services) {
@@ -75,6 +77,16 @@ export class Context {
     this.#drains += change;
   }
 
+  get pausing(): boolean {
+    return this.#pausing;
+  }
+
+  #setPauses(suspensions: number, halted: boolean): void {
+    this.#suspensions = suspensions;
+    this.#halted = halted;
+    this.#pausing = suspensions > 0 || halted;
+  }
+
   /** Whether no member gets messages for now, because the engine wants one handled by itself. */
   get suspended(): boolean {
     return this.#suspensions > 0;
@@ -82,9 +94,9 @@ export class Context {
 
   /** It must be cancelled once. */
   suspend(): Cancel {
-    this.#suspensions++;
+    this.#setPauses(this.#suspensions + 1, this.#halted);
     const resume = () => {
-      this.#suspensions--;
+      this.#setPauses(this.#suspensions - 1, this.#halted);
       for (const member of [...this.#members]) member.wake();
     };
     // Later, since a lane is half way through a verdict when the engine hears of it.
@@ -102,17 +114,18 @@ export class Context {
   }
 
   halt(): void {
-    this.#halted = true;
+    this.#setPauses(this.#suspensions, true);
     for (const { consumer } of this.members) consumer.changed();
   }
 
   close(): void {
-    this.#closed = this.#halted = true;
+    this.#closed = true;
+    this.#setPauses(this.#suspensions, true);
     this.deadLetters.close();
   }
 
   /** Lets a loop start on a subscription that closing has left readable, as it does in memory. */
   liftHalt(): void {
-    this.#halted = false;
+    this.#setPauses(this.#suspensions, false);
   }
 }

@@ -26,6 +26,8 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   #failed: Map<number, Entry | Stub> | undefined;
   /** While it reads its gaps again: the offsets to read after `position`, with the next one last. */
   #replay: number[] | undefined;
+  /** Where the log ended when it last went back. Only entries before that can have been read. */
+  #rewoundAt = 0;
   /** Whether it has read everything, and wants waking. */
   #waiting = false;
 
@@ -122,13 +124,13 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
 
   next(): Entry | Stub | undefined {
     if (!this.pending()) return undefined;
-    if (this.#failed !== undefined || this.#replay !== undefined) return this.#nextUnsettled();
+    if (this.#position < this.#rewoundAt) return this.#nextAgain();
     const entry = this.read(this.#position, true);
     if (entry !== undefined) this.#position++;
     return entry;
   }
 
-  #nextUnsettled(): Entry | Stub | undefined {
+  #nextAgain(): Entry | Stub | undefined {
     const entry = this.#kept(this.#position) ?? this.read(this.#position, true);
     if (entry === undefined) return undefined;
     this.#position = this.#replay?.pop() ?? this.#position + 1;
@@ -147,6 +149,7 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   rewind(): void {
     const offsets = [...this.gaps, this.#frontier].reverse();
     this.#position = offsets.pop()!;
+    this.#rewoundAt = this.log.end;
     this.#replay = offsets.length > 0 ? offsets : undefined;
   }
 
