@@ -56,8 +56,8 @@ export class Heap<T> {
     return this.#nodes.length;
   }
 
-  get first(): { readonly value: T; readonly rank: number } | undefined {
-    return this.#nodes[0];
+  get first(): T | undefined {
+    return this.#nodes[0]?.value;
   }
 
   push(value: T, rank: number): Cancel {

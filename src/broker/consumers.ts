@@ -3,7 +3,7 @@ import type { Context } from "../delivery/context.ts";
 import type { GroupSpec, StartPosition, Store, Topic } from "../storage/engine.ts";
 import type { LetterRef } from "../storage/entry.ts";
 import { NameIndex } from "./name_index.ts";
-import { isSame, namesOf, type Selector, selects } from "../storage/selector.ts";
+import { isSame, namesOf, overlap, type Selector, selects } from "../storage/selector.ts";
 import { assignmentsOf, type OpenTopics, type TopicHandle } from "./topics.ts";
 
 /** Assigns topics to a broker's consumers, as either come and go. */
@@ -50,8 +50,9 @@ export class Consumers {
   change(group: Consumer, spec: GroupSpec, added: readonly Topic[], from: StartPosition): void {
     const before = new Set(group.assignments);
     const { topics } = spec;
-    // Before the new topics are assigned, or a member that is waiting would be given their messages.
-    if (!isSame(topics, group.topics)) group.pinMembers();
+    const topicsDiffer = !isSame(topics, group.topics);
+    // First, or a member that is waiting would be given the messages of the new topics.
+    if (topicsDiffer) { for (const member of group.members) member.keepTopics(); }
     try {
       for (const topic of added) {
         group.assign(topic, from, !("match" in topics))?.catch((error) => group.end({ error }));
@@ -63,27 +64,25 @@ export class Consumers {
       }
       throw error;
     }
-    if (!isSame(topics, group.topics)) this.setTopics(group, topics);
+    if (topicsDiffer) this.setTopics(group, topics);
     if (spec.order !== group.order) group.setOrder(spec.order);
   }
 
-  /** Has a group let go of what `topics` leaves out, and ends the members that read nothing else. */
+  /** Has a group let go of what `topics` leaves out, and ends members that read nothing else. */
   setTopics(group: Consumer, topics: Selector): void {
-    this.ended(group);
-    group.pinMembers();
+    this.stopSeeking(group);
     group.setTopics(topics);
     if ("match" in topics) this.#seeking.addPattern(topics.match, group);
     for (const assignment of group.assignments) {
       if (!selects(topics, assignment.topic.name)) group.unassign(assignment);
     }
     for (const member of group.members) {
-      const mayGetMore = "match" in topics && "match" in member.topics;
-      if (member.assignments.length === 0 && !mayGetMore) member.stop();
+      if (!overlap(member.topics, topics)) member.stop();
     }
   }
 
   /** `consumer` no longer wants the topics that it has now. */
-  ended(consumer: Consumer): void {
+  stopSeeking(consumer: Consumer): void {
     const { topics } = consumer;
     if ("match" in topics) return this.#seeking.delete(topics.match, consumer);
     for (const name of topics) {

@@ -8,12 +8,15 @@ import type { OpenTopics } from "./topics.ts";
 /** The least pause between two sweeps, and how much each topic that a sweep visits adds to it. */
 const PAUSE_MS = 100;
 const PAUSE_PER_TOPIC_MS = 5;
+/** What each millisecond of searching storage adds. */
+const PAUSE_PER_SEARCH_MS = 200;
 
 export class Expiry {
   readonly #context: Context;
   readonly #topics: OpenTopics;
   #sweptAt = 0;
   #pause = 0;
+  #sweeping = false;
 
   constructor(context: Context, topics: OpenTopics) {
     this.#context = context;
@@ -22,30 +25,34 @@ export class Expiry {
 
   /** Starts a sweep, unless one is under way or has just ended. */
   plan(): void {
-    if (Math.abs(Date.now() - this.#sweptAt) < this.#pause) return;
-    this.#pause = Infinity;
+    if (this.#sweeping || Math.abs(Date.now() - this.#sweptAt) < this.#pause) return;
+    this.#sweeping = true;
     this.#sweep().catch((error) => this.#context.monitor.report(error));
   }
 
   async #sweep(): Promise<void> {
     const context = this.#context;
-    let visited = 0;
+    let pause = PAUSE_MS;
     try {
       // By then the stored groups hold their messages, and `createTopic` may have set a longer age.
       await nextTurn();
       if (context.closed) return;
       const open = this.#topics.all().map(({ topic }) => topic.name);
-      for (const name of new Set([...open, ...context.store.agingTopics()])) {
+      const start = performance.now();
+      const names = new Set([...open, ...context.store.agingTopics()]);
+      pause += (performance.now() - start) * PAUSE_PER_SEARCH_MS;
+      for (const name of names) {
         if (context.closed) return;
         const topic = this.#topics.peek(name);
         if (topic.config.retainAge !== Infinity) topic.expire();
-        visited++;
+        pause += PAUSE_PER_TOPIC_MS;
         const turn = pace();
         if (turn !== undefined) await turn;
       }
     } finally {
+      this.#sweeping = false;
       this.#sweptAt = Date.now();
-      this.#pause = PAUSE_MS + visited * PAUSE_PER_TOPIC_MS;
+      this.#pause = pause;
     }
   }
 }

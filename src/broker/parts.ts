@@ -48,9 +48,8 @@ export function assemble(options: BrokerOptions): Parts {
     stalls,
     deadLetters: new DeadLetterQueue(store, limits, monitor, stalls),
     store,
-    shared: store.shared,
     closeTimeout: options.closeTimeout ?? Infinity,
-    onConsumerEnded: (consumer) => consumers.ended(consumer),
+    onConsumerEnded: (consumer) => consumers.stopSeeking(consumer),
     onTopicDeleted(name): void {
       const handle = topics.find(name);
       if (handle === undefined) return;
@@ -58,6 +57,7 @@ export function assemble(options: BrokerOptions): Parts {
       handle.topic.forget();
     },
     onTopicLeftOut(group, topic): void {
+      for (const member of group.members) member.keepTopics();
       consumers.setTopics(group, namesOf(group.topics).filter((name) => name !== topic));
     },
   });

@@ -19,6 +19,7 @@ export class Shutdown {
 
   constructor(parts: Parts) {
     this.#parts = parts;
+    parts.context.beginClosing();
     this.#result = this.#run();
   }
 

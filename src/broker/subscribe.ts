@@ -48,7 +48,7 @@ export class Subscriptions {
       topics: selector,
       order: options.order ?? "partition",
     };
-    context.shared?.admit(spec, grouped);
+    context.store.shared?.admit(spec, grouped);
     const existing = this.#groupToJoin(spec, name, grouped);
     const named = namesOf(selector).map((name) => this.#topics.get(name, "subscribe"));
     checkPartitions(spec, named, options, existing === undefined);
@@ -95,7 +95,7 @@ export class Subscriptions {
     if (group === undefined) return undefined;
     const { topics, order } = group;
     if (order === spec.order && isSame(topics, spec.topics)) return group;
-    if (this.#context.shared && group.unused) {
+    if (this.#context.store.shared && group.unused) {
       group.end(); // Another broker may have changed the group, and the engine will tell.
       return undefined;
     }

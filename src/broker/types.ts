@@ -119,7 +119,7 @@ export interface PublishAllOptions<Payload = unknown> {
 
 /** Options of `createGroup`. */
 export interface GroupOptions {
-  /** As for `subscribe`. If it is left out, a group keeps its order, and a new one has `"partition"`. */
+  /** As for `subscribe`. If it is left out, a group that exists keeps its order. */
   order?: SubscribeOptions["order"];
   /** Where the group starts on the topics that are new to it, as for `subscribe`. */
   from?: SubscribeOptions["from"];

@@ -2,16 +2,16 @@ import { itemsOf, type SmallSet, withItem } from "../base/small_set.ts";
 import type { Cursor, GroupSpec, Subscriber, Topic } from "../storage/engine.ts";
 import type { LetterRef } from "../storage/entry.ts";
 import type { Consumer } from "./consumer.ts";
-import { KeySorter } from "./key_source.ts";
+import { KeyReader } from "./key_reader.ts";
 import type { Lane } from "./lane.ts";
 import type { Member } from "./member.ts";
 import type { PartitionReader } from "./partition_reader.ts";
 import { PartitionSource } from "./partition_source.ts";
 import { RedriveSource } from "./redrive_source.ts";
 import type { SubscriptionStats } from "./types.ts";
-import { UnorderedReader } from "./unordered_source.ts";
+import { UnorderedReader } from "./unordered_reader.ts";
 
-const READERS = { partition: PartitionSource, key: KeySorter, none: UnorderedReader };
+const READERS = { partition: PartitionSource, key: KeyReader, none: UnorderedReader };
 const NO_MISHAPS = { retried: 0, deadLettered: 0, skipped: 0 };
 
 /** One consumer's share of one topic: a reader for each partition, and the counters of `stats`. */
@@ -195,7 +195,10 @@ export class Assignment implements Subscriber {
     const { context, backoffs } = this.consumer;
     const { members } = this;
     if (context.deadLetters.holdsUp(this)) return context.deadLetters.diagnose();
-    if (members.length === 0) return "the group has no members: join it, or call deleteGroup";
+    if (!this.consumer.hasMembers) return "the group has no members: join it, or call deleteGroup";
+    if (members.length === 0) {
+      return "no member reads this topic: subscribe with the group's topics";
+    }
     const busy = members.find((member) => member.busy);
     if (busy) return busy.diagnose();
     // Every member that is not busy says the same: a message is not acknowledged.

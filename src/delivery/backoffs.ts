@@ -19,7 +19,7 @@ export class Backoffs {
   /** Has `lane` woken once its backoff is over. */
   add(lane: Lane): Cancel {
     const place = this.#lanes.push(lane, lane.backoff!.end);
-    if (this.#lanes.first!.value === lane) this.#setTimer();
+    if (this.#lanes.first === lane) this.#setTimer();
     return place;
   }
 
@@ -31,13 +31,13 @@ export class Backoffs {
 
   /** Wakes the lanes that are due, and waits for the next. */
   #review(): void {
-    while (this.#lanes.first?.value.backoff?.left === 0) this.#lanes.shift()!.endSleep();
+    while (this.#lanes.first?.backoff?.left === 0) this.#lanes.shift()!.endSleep();
     this.#setTimer();
   }
 
   #setTimer(): void {
     this.#timer?.cancel();
-    const lane = this.#running ? this.#lanes.first?.value : undefined;
+    const lane = this.#running ? this.#lanes.first : undefined;
     this.#timer = lane?.backoff?.onEnd(() => this.#review());
   }
 

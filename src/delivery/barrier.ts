@@ -37,7 +37,7 @@ export class Barrier {
    * the publishes that have no room yet to count them, and does so only if `awaitQueued`.
    */
   static now(member: Member, awaitQueued: boolean): MaybePromise<Barrier> {
-    const { shared } = member.consumer.context;
+    const { shared } = member.consumer.context.store;
     if (shared === undefined) return new Barrier(member, "due");
     const asked = member.assignments.map(async (assignment) => {
       return [assignment, await shared.ends(assignment.topic, awaitQueued)] as const;

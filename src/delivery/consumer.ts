@@ -117,11 +117,6 @@ export class Consumer implements GroupSpec {
     if (pending.length > 0) this.#registering = Promise.all(pending);
   }
 
-  /** Its present members will read no topic that it gains. */
-  pinMembers(): void {
-    for (const member of this.members) member.keepTopics();
-  }
-
   setTopics(topics: GroupSpec["topics"]): void {
     this.#topics = topics;
   }

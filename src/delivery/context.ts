@@ -1,6 +1,6 @@
 import { RESOLVED } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
-import type { SharedStorage, Store } from "../storage/engine.ts";
+import type { Store } from "../storage/engine.ts";
 import type { Consumer } from "./consumer.ts";
 import type { DeadLetterQueue } from "./dead_letter_queue.ts";
 import type { Member } from "./member.ts";
@@ -12,7 +12,6 @@ interface Services {
   readonly stalls: Stalls;
   readonly deadLetters: DeadLetterQueue;
   readonly store: Store;
-  readonly shared: SharedStorage | undefined;
   readonly closeTimeout: number;
   readonly onConsumerEnded: (consumer: Consumer) => void;
   /** Another broker has deleted the topic. */
@@ -33,6 +32,7 @@ export class Context {
   #halted = false;
   /** Whether it is either suspended or halted, which every delivery asks. */
   #pausing = false;
+  #closing = false;
   #closed = false;
 
   constructor(services: Services) {
@@ -108,9 +108,18 @@ export class Context {
     return this.#halted;
   }
 
+  /** Whether `close` has been called. */
+  get closing(): boolean {
+    return this.#closing;
+  }
+
   /** Whether the broker has closed. No timer is started any more. */
   get closed(): boolean {
     return this.#closed;
+  }
+
+  beginClosing(): void {
+    this.#closing = true;
   }
 
   halt(): void {

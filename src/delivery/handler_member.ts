@@ -81,9 +81,20 @@ export class HandlerMember extends Member {
   #threw(message: Message, error: unknown): void {
     // The ack stands, and nothing else would ever tell of this error.
     if (Message.wasAcknowledged(message)) this.report(error);
-    if (this.isAbort(error)) Message.laneOf(message)?.giveBack(message);
+    const aborted = this.isAbort(error);
+    if (aborted && this.#stopsAtAbort) this.stop();
+    if (aborted && this.toldToStop) Message.laneOf(message)?.giveBack(message);
     else Message.laneOf(message)?.nack(message, error);
     this.stopAwaiting(message);
+  }
+
+  /**
+   * While the broker closes, an abort most likely means that the program has stopped its work, and
+   * that every retry would fail too. Unless its backlog would be lost, the member stops as well.
+   */
+  get #stopsAtAbort(): boolean {
+    const { grouped, context: { closing, halted, store } } = this.consumer;
+    return halted || (closing && grouped && store.durable);
   }
 
   override stopAwaiting(message: Message): void {

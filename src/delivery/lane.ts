@@ -166,7 +166,7 @@ export class Lane {
     return message;
   }
 
-  /** Returns `first`, which has had an attempt, if it may go now. If not, the lane deals with it. */
+  /** Returns `first`, which has failed, if it may go now. If not, the lane deals with it. */
   #prepareRetry(member: Member, first: Queued): Entry | undefined {
     const { maxAttempts } = member.policy.retry;
     if (this.#queued === NO_ENTRIES) this.#queued = [first];
@@ -321,7 +321,7 @@ export class Lane {
   giveBack(message: Message): void {
     const member = this.#member!;
     const error = new Error(`${show(member.name)} unsubscribed without settling the message`);
-    if (member.stopped) {
+    if (member.toldToStop) {
       this.withdraw(message);
     } else {
       const entries = this.#close(message);

@@ -89,6 +89,7 @@ export abstract class Member {
     return this.#ownTopics !== undefined;
   }
 
+  /** It will read no topic that its group gains. */
   keepTopics(): void {
     this.#ownTopics = this.topics;
   }
@@ -272,13 +273,12 @@ export abstract class Member {
   }
 
   /** Whether it was told to stop, so that giving a message back is no fault of the message. */
-  get stopped(): boolean {
-    return this.#ending?.stopped === true || (this.consumer.context.halted && this.attended);
+  get toldToStop(): boolean {
+    return this.#ending?.stopped === true;
   }
 
-  /** Whether `error` says no more than that it was told to stop. */
+  /** Whether `error` is an `AbortError`, or its signal's reason. */
   protected isAbort(error: unknown): boolean {
-    if (!this.stopped) return false;
     const signal = this.#ending?.signal;
     return (error as Error | null)?.name === "AbortError" ||
       (signal?.aborted === true && error === signal.reason);

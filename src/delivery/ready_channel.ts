@@ -4,7 +4,7 @@
 // own. So nothing is allocated to send or to wait, and each lane has exactly one slot, which bounds
 // the channel and means that a send never waits.
 //
-// Invariant: members wait only while there is no lane that they read, except in the midst of `#handOver`.
+// Invariant: members wait only while there is no lane that they read, except in `#handOver`.
 
 import type { Lane } from "./lane.ts";
 import type { Member } from "./member.ts";

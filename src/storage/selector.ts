@@ -45,6 +45,20 @@ export function isWildcard(part: string): boolean {
   return part === "*" || part === ">";
 }
 
+/** Whether there could be a topic that both select. */
+export function overlap(one: Selector, other: Selector): boolean {
+  if (!("match" in one)) return one.some((name) => selects(other, name));
+  if (!("match" in other)) return overlap(other, one);
+  const theirs = other.match.split(".");
+  const ours = one.match.split(".");
+  for (const [i, part] of ours.entries()) {
+    if (i === theirs.length) return false;
+    if (part === ">" || theirs[i] === ">") return true;
+    if (part !== theirs[i] && part !== "*" && theirs[i] !== "*") return false;
+  }
+  return ours.length === theirs.length;
+}
+
 export function selects(selector: Selector, name: string): boolean {
   if (!("match" in selector)) return selector.includes(name);
   const pattern = selector.match.split(".");

@@ -1,7 +1,7 @@
 import { BrokerClosedError } from "@sluice/broker";
-import { assertEquals, assertRejects, assertThrows } from "@std/assert";
+import { assertEquals, assertRejects, assertStringIncludes, assertThrows } from "@std/assert";
 import { range } from "../support/data.ts";
-import { never, until } from "../support/waiting.ts";
+import { never, track, until } from "../support/waiting.ts";
 import { fail, HOUR, payloads, record, take, test, topicStats } from "./harness.ts";
 
 /** Reads what the group has waiting. */
@@ -122,6 +122,20 @@ test("a group goes from names to a pattern and back", "owner", async (t) => {
   await broker.createGroup("g", "jobs.b");
   for (const name of "bcd") await broker.publish(`jobs.${name}`, `${name}2`);
   assertEquals(await backlog(broker, "jobs.b"), ["b2"]);
+});
+
+test("a member with a pattern ends once no topic could be for it", "owner", async (t) => {
+  const broker = t.open({ stallTimeout: 20, defaults: { capacity: 1 } });
+  const { seen, subscription } = record(broker, { match: "a.*" }, { group: "g" });
+  await broker.createGroup("g", { match: "*.>" });
+  await broker.publish("a.x", "own");
+  await broker.publish("b.x", "new");
+  const waiting = track(broker.publish("b.x", "more"));
+  await until(() => t.events("stall").length > 0);
+  assertStringIncludes(t.events("stall")[0].description, "no member reads this topic");
+  await broker.createGroup("g", { match: "b.*" });
+  await subscription.finished;
+  assertEquals([seen, waiting.state], [["own"], "pending"]);
 });
 
 test("the order changes only without members, and keeps every fate", "owner", async (t) => {

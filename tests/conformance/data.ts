@@ -134,7 +134,9 @@ async function deadLettered(t, thrown) {
 
 test("a letter keeps an error's causes and properties, and the log has the root", async (t) => {
   const refused = Object.assign(new Error("connect ECONNREFUSED"), { port: 443, at: new Date(1) });
-  const cause = new AggregateError([refused, "timed out"], "no address answered");
+  const cause = new AggregateError([refused, "timed out"], "no address answered", {
+    cause: refused,
+  });
   const thrown = Object.assign(new TypeError("fetch failed", { cause }), { body: { code: 7n } });
   const { error, line } = await deadLettered(t, thrown);
   const [first, second] = error.cause.errors;
@@ -169,7 +171,7 @@ test("what is stored of an error is bounded, whatever it refers to", "durable", 
   thrown.cause = runInNewContext('new RangeError("from afar")');
   thrown.cause.cause = thrown;
   const { error } = await deadLettered(t, thrown);
-  assertEquals(Object.keys(error).sort(), ["code", "name"]);
+  assertEquals(["code", "huge", "socket", "retry"].filter((key) => key in error), ["code"]);
   assertEquals([error.cause.name, error.cause.cause], ["RangeError", undefined]);
   assert(error.errors.length > 0 && error.errors.length < 10);
 });

@@ -141,9 +141,9 @@ const WORKERS = {
 };
 
 for (const [worker, start] of Object.entries(WORKERS)) {
-  for (const how of ["its signal", "unsubscribe", "close"]) {
+  for (const how of ["its signal", "unsubscribe", "close", "a close that drains"]) {
     const knowsReason = how === "its signal" || !worker.includes("reason");
-    const closes = how === "close";
+    const closes = how.includes("close");
     if (!knowsReason || (closes && worker.includes("manual"))) continue;
     test(`${worker}, stopped by ${how}, spends no attempt`, closes && "durable", async (t) => {
       const options = { group: "g", retry: { maxAttempts: 2 } };
@@ -158,7 +158,7 @@ for (const [worker, start] of Object.entries(WORKERS)) {
         const subscription = start(broker, { ...options, signal }, stop.signal, began);
         await until(() => attempts.length > deploy);
         if (how === "unsubscribe") subscription.unsubscribe();
-        const closed = closes && broker.close({ drain: false });
+        const closed = closes && broker.close({ drain: how !== "close" });
         stop.abort(new Error("deploying"));
         await (closed || broker.drain());
         if (closes) broker = t.open();

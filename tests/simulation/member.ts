@@ -100,7 +100,7 @@ export class Member {
   #hold(item, messages, onAbort = () => {}) {
     const { world, consumer, style, options } = this;
     const [first] = messages;
-    const attended = !["receive", "select"].includes(style);
+    let breaks = false;
     const later = Promise.withResolvers();
     let step;
     const resolve = (how) => later.resolve(step ??= how);
@@ -118,7 +118,7 @@ export class Member {
       onAbort();
       const { name } = first.signal.reason;
       const closed = name === "BrokerClosedError";
-      const stopped = name === "AbortError" && (this.stopped || world.halted && attended);
+      const stopped = name === "AbortError" && (this.stopped || world.closed && breaks);
       open ||= closed && implied;
       conclude(closed || stopped ? "withdrawn" : "fail");
     };
@@ -161,6 +161,7 @@ export class Member {
       ) {
         // Leaving the loop gives the message back, before the member counts as gone.
         if (unwatched) world.unwatched.set(watch, () => true);
+        breaks = this.active;
         return resolve("break");
       } else if (
         move === "ack" || options.ack === "manual" || style !== "handler" && !this.active

@@ -66,8 +66,6 @@ class World {
   restedAt = Date.now();
   calm = false;
   closed = false;
-  /** Whether it is closing without a drain. */
-  halted = false;
   reopening = false;
   /** The `publishAll` calls under way, by their controllers. */
   #streams = new Set();
@@ -409,7 +407,6 @@ class World {
     const orphans = [...this.hands].reduce((sum, act) => sum + act.orphans(), 0);
     this.closed = true;
     const options = { timeout: random.pick([0, 40, Infinity]), drain: random.chance(0.5) };
-    this.halted = !options.drain;
     const closing = track(this.broker.close(options));
     await this.#settle();
     this.time.tick(random.pick([0, 40]));

@@ -54,7 +54,7 @@ for (const order of ORDERS) {
     }
     assert(published.length >= KILLS * 4);
     for (const [place, payload] of published) assertEquals(delivered.get(place), payload);
-    const [{ stored }] = execute(path, "SELECT sum(position) AS stored FROM positions");
+    const [{ stored }] = execute(path, "SELECT sum(frontier) AS stored FROM positions");
     assertEquals([delivered.size, execute(path, "SELECT * FROM unsettled")], [stored, []]);
   });
 }
@@ -66,8 +66,10 @@ async function fill(path, order, count, options = {}) {
 }
 
 /** Restarts a worker until it lives to the end. Returns the crashes, and the letters. */
-async function restartUntilDone(path, worker) {
-  const script = `${opener(path)}
+async function restartUntilDone(path, worker, preamble = "") {
+  // An import of its own, so that it runs before the package is loaded.
+  const script = `import "data:text/javascript,${encodeURIComponent(preamble)}";
+    ${opener(path)}
     const die = () => Deno.kill(Deno.pid, "SIGKILL");
     const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
     ${worker}`;
@@ -102,6 +104,48 @@ for (const order of ORDERS) {
   });
 }
 
+test("a message that is done is not blamed for the killer after it", async (store) => {
+  // The first crash leaves only a few suspect, and one of these is the first past those.
+  for (const killer of [6, 7, 8]) {
+    const path = `${store}.${killer}`;
+    await fill(path, "partition", 30);
+    const options = '{ group: "g", retry: { maxAttempts: 1 } }';
+    const first = `broker.subscribe("t", () => Deno.kill(Deno.pid, "SIGKILL"), ${options});`;
+    await runScript(opener(path) + first, "-A");
+    const worker = `broker.subscribe("t", (m) => m.payload === ${killer} && die(), ${options});`;
+    assertEquals((await restartUntilDone(path, worker))[1], [[killer, 1]]);
+  }
+});
+
+test("a killer is found though the file is opened cleanly between its crashes", async (path) => {
+  await fill(path, "partition", 3);
+  const worker = `await broker.close();
+    await using second = new Broker({ engine: sqlite(${JSON.stringify(path)}) });
+    second.subscribe("t", (m) => m.payload === 1 && die(), { group: "g", retry: { maxAttempts: 1 } });`;
+  assertEquals(await restartUntilDone(path, worker), [2, [[1, 1]]]);
+});
+
+// The time limits of solo runs are a fiftieth of their size here, as are the jobs.
+const FAST_CLOCK = `const real = setTimeout;
+  globalThis.setTimeout = (callback, ms) => real(callback, ms / 50);`;
+
+for (
+  const [name, [first, second], crashes] of [
+    ["a slow killer before a slower job", ["await sleep(6000), die()", "await sleep(9000)"], 5],
+    ["a quick killer after a long job", ["await sleep(20_000)", "await sleep(100), die()"], 4],
+  ]
+) {
+  test(`of ${name}, only the killer is blamed`, async (path) => {
+    await fill(path, "none", 2);
+    const worker = `broker.subscribe("t", async ({ payload }) => {
+      if (payload === 0) ${first};
+      else ${second};
+    }, { group: "g", order: "none", retry: { maxAttempts: 1 } });`;
+    const killer = first.includes("die") ? 0 : 1;
+    assertEquals(await restartUntilDone(path, worker, FAST_CLOCK), [crashes, [[killer, 1]]]);
+  });
+}
+
 test("a killer in a batch is found, and the rest of the batch is not blamed", async (path) => {
   await fill(path, "partition", 30);
   const worker = `const options = { group: "g", until: "end", retry: { maxAttempts: 1 } };
@@ -111,7 +155,7 @@ test("a killer in a batch is found, and the rest of the batch is not blamed", as
   assertEquals(await restartUntilDone(path, worker), [3, [[14, 1]]]);
 });
 
-test("a suspect that waits for another message holds it up only for its turn", async (path) => {
+test("a suspect that waits for another message holds it up only for its solo run", async (path) => {
   await fill(path, "none", 2);
   const worker = (then) =>
     `${opener(path)}
@@ -123,6 +167,14 @@ test("a suspect that waits for another message holds it up only for its turn", a
     }, { group: "g", order: "none" });`;
   for (const _ of range(2)) await runScript(worker('Deno.kill(Deno.pid, "SIGKILL")'), "-A");
   assertEquals((await runScript(worker("console.log(attempt)"), "-A")).stdout, "1\n1\n");
+});
+
+test("after a crash, only a few of a large backlog are noted before delivery", async (path) => {
+  await fill(path, "partition", 16_000, { defaults: { partitions: 16 } });
+  const worker = `broker.subscribe("t", () => Deno.kill(Deno.pid, "SIGKILL"), { group: "g" });`;
+  await runScript(opener(path) + worker, "-A");
+  const [{ suspect }] = execute(path, "SELECT sum(reach - frontier) AS suspect FROM positions");
+  assert(suspect > 0 && suspect < 160, `${suspect}`);
 });
 
 test("a crash repeats only what was settled since the last commit", async (path) => {

@@ -2,7 +2,7 @@ import { isObject } from "../../base/check.ts";
 import { explain, show } from "../../base/show.ts";
 import { fromJson, toJson } from "./json.ts";
 
-/** A name, message or stack is cut to this many characters, so that a letter always fits its store. */
+/** A name, message or stack is cut to this many characters, so that a letter fits its store. */
 const MAX_LENGTH = 8192;
 /** The most characters in all of an error's properties, causes and `errors`. */
 const MAX_DETAIL = 32_768;
@@ -30,7 +30,7 @@ export type Thrown = StoredError | string | null;
 
 export function packThrown(thrown: unknown): Thrown {
   try {
-    return new Packer().pack(thrown, 0);
+    return new ErrorPacker().pack(thrown, 0);
   } catch {
     return explain(thrown);
   }
@@ -41,9 +41,9 @@ function isError(value: unknown): value is Error & Record<string, unknown> {
   return value instanceof Error || Object.prototype.toString.call(value) === "[object Error]";
 }
 
-class Packer {
+class ErrorPacker {
   #left = MAX_DETAIL;
-  readonly #seen = new Set<unknown>();
+  readonly #ancestors = new Set<unknown>();
 
   pack(thrown: unknown, depth: number): Thrown {
     const text = (value: unknown) => {
@@ -53,8 +53,8 @@ class Packer {
       return cut;
     };
     if (thrown === undefined) return null;
-    if (!isError(thrown)) return text(textOf(thrown));
-    this.#seen.add(thrown);
+    if (!isError(thrown)) return text(describe(thrown));
+    this.#ancestors.add(thrown);
     const { name, message, stack = "", cause, errors } = thrown;
     const stored: StoredError = { name: text(name), message: text(message), stack: text(stack) };
     // The cause goes first, since it matters most if not all fits.
@@ -69,12 +69,15 @@ class Packer {
       stored.errors = errors.map((error) => this.#detail(error, depth, true))
         .filter((error) => error !== undefined);
     }
+    this.#ancestors.delete(thrown);
     return stored;
   }
 
   /** Returns `undefined` if `value` does not fit, or is not plain data and not `orText`. */
   #detail(value: unknown, depth: number, orText: boolean, nameLength = 0): Detail | undefined {
-    if (depth >= MAX_DEPTH || this.#left < OVERHEAD + nameLength || this.#seen.has(value)) return;
+    if (depth >= MAX_DEPTH || this.#left < OVERHEAD + nameLength || this.#ancestors.has(value)) {
+      return;
+    }
     this.#left -= OVERHEAD + nameLength;
     if (isError(value)) return this.pack(value, depth + 1);
     try {
@@ -88,7 +91,7 @@ class Packer {
 }
 
 /** A value that is not an error as text, which has its `message` if it has one. */
-function textOf(value: unknown): string {
+function describe(value: unknown): string {
   if (!isObject(value)) return String(value);
   let text: string;
   try {

@@ -17,7 +17,7 @@ export class NatsContext {
   readonly scheduler: Scheduler;
   /** The topics of each group, spent attempts, and the payloads of dead letters. */
   readonly records: KeyValue;
-  /** Where messages that may have killed a member wait for their turn. */
+  /** Where messages that may have killed a member wait for their solo run. */
   readonly suspects: SerialQueue = new SerialQueue();
   readonly #topics = new Set<NatsTopic>();
   /** How many drains have the ends frozen. */

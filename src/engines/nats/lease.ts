@@ -3,7 +3,7 @@
 // a member was lost, which makes the message a suspect and spends no attempt.
 //
 // A suspect has its attempt recorded before it is handed over, so that one that kills every member
-// runs out of them. Suspects take turns, so that those beside it do not.
+// runs out of them. Suspects run one at a time, so that those beside it do not.
 
 import { Countdown } from "../../base/timer.ts";
 import type { Entry } from "../../storage/entry.ts";
@@ -18,7 +18,7 @@ import type { Partition } from "./partition.ts";
 /** About 30 years. The server counts nanoseconds in 64 bits. */
 const MAX_DELAY_MS = 1e12;
 /** How long a suspect keeps the others waiting, by the attempts that it has spent. */
-const TURN_MS = [2000, 8000, 32_000];
+const SOLO_MS = [2000, 8000, 32_000];
 
 interface AttemptsRecord {
   id: string;
@@ -50,8 +50,8 @@ export class Lease {
   #attempts: Attempts = { spent: 0 };
   #suspect = false;
   #loading: Promise<void> | undefined;
-  /** Resolves once a suspect's turn is over, or is not needed. */
-  #turn: PromiseWithResolvers<void> | undefined;
+  /** Resolves once a suspect's solo run is over, or is not needed. */
+  #soloRun: PromiseWithResolvers<void> | undefined;
   /** The last write of the record, and what the next is to store. Only the newest has to be. */
   #writing: Promise<unknown> | undefined;
   #unwritten: AttemptsRecord | undefined;
@@ -84,7 +84,7 @@ export class Lease {
   async prepare(): Promise<void> {
     await this.#load();
     try {
-      if (this.#suspect && !this.#ended) await this.#startTurn();
+      if (this.#suspect && !this.#ended) await this.#startSoloRun();
     } finally {
       this.#state = "ready";
     }
@@ -105,14 +105,14 @@ export class Lease {
     });
   }
 
-  async #startTurn(): Promise<void> {
+  async #startSoloRun(): Promise<void> {
     const { api, suspects } = this.#context;
     const { spent } = this.#attempts;
-    const { promise: over } = this.#turn = Promise.withResolvers();
+    const { promise: over } = this.#soloRun = Promise.withResolvers();
     const started = Promise.withResolvers<void>();
     suspects.add(() => {
       started.resolve();
-      return api.sleep(TURN_MS[spent] ?? TURN_MS.at(-1)!, over);
+      return api.sleep(SOLO_MS[spent] ?? SOLO_MS.at(-1)!, over);
     });
     await Promise.race([started.promise, over]);
     if (this.#ended) return;
@@ -130,12 +130,14 @@ export class Lease {
   failed({ spent = 0, error, backoff }: Entry): void {
     this.#attempts = { spent, error, backoff };
     this.#suspect = false;
-    this.#context.scheduler.run(this.#write(this.#attempts).finally(() => this.#turn?.resolve()));
+    this.#context.scheduler.run(
+      this.#write(this.#attempts).finally(() => this.#soloRun?.resolve()),
+    );
   }
 
   settled(): void {
     this.#unwritten = undefined;
-    this.#turn?.resolve();
+    this.#soloRun?.resolve();
   }
 
   #write({ spent, error, backoff }: Attempts): Promise<unknown> {
@@ -171,7 +173,7 @@ export class Lease {
       // With a delay it is the server that waits out the backoff.
       await this.#write(delay > 0 ? { ...this.#attempts, backoff: undefined } : this.#attempts);
     } finally {
-      this.#turn?.resolve();
+      this.#soloRun?.resolve();
     }
     const nanos = Math.ceil(Math.min(delay, MAX_DELAY_MS)) * NANOS_PER_MS;
     const verdict = delay > 0 ? `-NAK {"delay":${nanos}}` : "-NAK";

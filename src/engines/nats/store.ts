@@ -5,6 +5,7 @@ import type { StatedConfig } from "../../storage/config.ts";
 import type { GroupSpec, SharedStorage, StartPosition, Store } from "../../storage/engine.ts";
 import type { Entry, LetterRef } from "../../storage/entry.ts";
 import { renew } from "../codec/codec.ts";
+import { realNow } from "./clock.ts";
 import type { NatsContext } from "./context.ts";
 import { settingsOf } from "./format.ts";
 import { deleteGroup } from "./groups.ts";
@@ -15,6 +16,8 @@ import { NatsTopic } from "./topic.ts";
 
 /** How long past its deadline closing may take to hand back what this broker holds. */
 const GRACE_MS = 1000;
+/** Sweeping for old history lists every stream, and so takes at most one part in this many. */
+const EXPIRY_SPACING = 100;
 
 export class NatsStore implements Store, SharedStorage {
   readonly shared: SharedStorage = this;
@@ -22,7 +25,7 @@ export class NatsStore implements Store, SharedStorage {
   readonly letters: NatsLetters;
   readonly #context: NatsContext;
   #names: string[] = [];
-  #expiring = false;
+  #nextExpiry = 0;
 
   constructor(context: NatsContext) {
     this.#context = context;
@@ -50,11 +53,13 @@ export class NatsStore implements Store, SharedStorage {
 
   /** Only the server knows of them, so they are swept in the background instead. */
   agingTopics(): string[] {
-    if (!this.#expiring) {
-      this.#expiring = true;
-      // It is only housekeeping, so an outage is left for the calls that it fails to report.
-      this.#expire().catch(() => {}).then(() => this.#expiring = false);
-    }
+    const start = realNow();
+    if (start < this.#nextExpiry) return [];
+    this.#nextExpiry = Infinity;
+    // It is only housekeeping, so an outage is left for the calls that it fails to report.
+    this.#expire().catch(() => {}).then(() => {
+      this.#nextExpiry = start + (realNow() - start) * EXPIRY_SPACING;
+    });
     return [];
   }
 

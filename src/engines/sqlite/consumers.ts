@@ -61,7 +61,7 @@ export class StoredConsumers {
     return this.#groups.get(name)!;
   }
 
-  /** Stores a group with its positions on new topics, and without those on topics that have gone. */
+  /** Stores a group with its places on new topics, and without those on topics that have gone. */
   save({ name, topics, order }: GroupSpec): void {
     const db = this.#db;
     const group = this.#group(name);

@@ -3,52 +3,65 @@
 // Such a message never reports a failure, and a write before every delivery would be slow. So it
 // takes up to three steps, each after a crash:
 //
-// 1. A position's `reach` is still ahead on opening. Each message below it is noted in `in_hand`
+// 1. A group's `reach` is still ahead on opening. Each message below it is noted in `in_hand`
 //    before it is handed over. The reach is kept short, so that there are few.
-// 2. Rows of `in_hand` are left on opening. A message that was alone in hand is `blamed`, and
-//    spends an attempt. All of them count a crash, which makes them suspects.
-// 3. A suspect gets a turn, during which nothing else is handed over, so that it is alone. A turn
-//    has a time limit, since the suspect may be healthy and slow, or be waiting for another message.
+// 2. Rows of `in_hand` are left on opening. If one was alone in hand it is blamed, and spends an
+//    attempt. If not, all become suspects.
+// 3. A suspect gets a solo run, during which nothing else is handed over. That has a time limit,
+//    since the suspect may be healthy and slow, or be waiting for another message. So older ones
+//    may still be in hand, and then it is blamed only for a second crash in a row in its solo run.
+//    The limits differ from crash to crash, so an older killer is unlikely to strike there twice.
 
 import type { Cancel } from "../../base/queue.ts";
 import { REAL_TIMERS, startTimer } from "../../base/timer.ts";
 import type { Host } from "../../storage/engine.ts";
 import type { Database } from "./database.ts";
-import type { Position } from "./position.ts";
+import type { PlaceWriter } from "./place.ts";
 import { ROWID } from "./schema.ts";
 import type { Change, Writer } from "./writer.ts";
 
-/** The limit of a turn, after the first crash in hand, the second, and so on. */
-const TURN_MS = [1000, 4000, 16_000, 64_000];
-/** After this many, a crash in its turn counts even if others were in hand before the turn began. */
-const LIKELY_AFTER = 2;
+/** The limit of a solo run, after the first crash in hand, the second, and so on. */
+const SOLO_MS = [1000, 4000, 16_000, 64_000];
+
+// What a crash would mean for a message in hand: the values of `in_hand.standing`.
+const PRESENT = 0;
+const SOLO = 1;
+const BLAMED = 2;
 
 const CRASH = JSON.stringify(
   { name: "Error", message: "The process ended while the message was in hand", stack: "" },
 );
-/** Once the turns are used up every crash counts, or a slow killer would go on for ever. */
-const COUNTS = `(excluded.spent OR crashes >= ${TURN_MS.length})`;
-const COUNT_CRASHES = `
-  INSERT INTO attempts (message, consumer, spent, crashes, error)
-    SELECT message, consumer, blamed, 1, iif(blamed, ?1, NULL) FROM in_hand WHERE true
-  ON CONFLICT (message, consumer) DO UPDATE SET crashes = crashes + 1, spent = spent + ${COUNTS},
-    error = iif(${COUNTS}, ?1, error)`;
+/** After the longest solo run every crash counts, or a slow killer would go on for ever. */
+const SPENDS = `(standing = ${BLAMED} OR (NOT ?2 AND crashes >= ${SOLO_MS.length}))`;
+/** Takes the error, and whether any message is blamed, which clears the others. */
+const COUNT_CRASH = `UPDATE attempts SET
+    spent = spent + ${SPENDS}, error = iif(${SPENDS}, ?1, error), solo = standing > ${PRESENT},
+    crashes = iif(?2 AND standing < ${BLAMED}, 0, crashes + 1)
+  FROM in_hand WHERE (attempts.message, attempts.consumer) = (in_hand.message, in_hand.consumer)`;
 const WHERE = `WHERE message = ${ROWID} AND consumer = ?`;
 
+/** What the file says of a message that has been in hand in the last crashes. */
+export interface Suspicion {
+  readonly crashes: number;
+  /** Whether the last of them came in its solo run. */
+  readonly solo: boolean;
+}
+
 /** A row of `in_hand`. */
-interface Mark {
+interface Noted {
   readonly key: [partition: number, offset: number, consumer: number];
-  turn?: Cancel | undefined;
+  soloRun?: Cancel;
 }
 
 export class Crashes implements Change {
   readonly #db: Database;
   readonly #writer: Writer;
   readonly #host: Host;
-  readonly #inHand = new Map<Position, Map<number, Mark>>();
+  readonly #inHand = new Map<PlaceWriter, Map<number, Noted>>();
   /** Those that are no longer in hand, and still have a row. */
-  #ended: Mark[] = [];
-  #blamed: Mark | undefined;
+  #ended: Noted[] = [];
+  /** The one row, ended or not, whose standing is more than `PRESENT`. */
+  #foremost: Noted | undefined;
 
   constructor(db: Database, writer: Writer, host: Host) {
     this.#db = db;
@@ -58,73 +71,82 @@ export class Crashes implements Change {
 
   /** Counts a crash for what the last broker had in hand, inside a commit. */
   recover(): void {
-    this.#db.run(COUNT_CRASHES, CRASH);
-    this.#db.run("DELETE FROM in_hand");
+    const db = this.#db;
+    const blamed = db.get(`SELECT 1 FROM in_hand WHERE standing = ${BLAMED}`) !== undefined;
+    db.run(`INSERT OR IGNORE INTO attempts (message, consumer, spent)
+      SELECT message, consumer, 0 FROM in_hand`);
+    db.run(COUNT_CRASH, CRASH, Number(blamed));
+    db.run("DELETE FROM in_hand");
   }
 
-  /** Whether a message is noted as in hand. If not, `overlap` and `ended` have nothing to do. */
+  /** Whether `overlap` or `ended` may have anything to do. */
   get watching(): boolean {
-    return this.#inHand.size > 0;
+    return this.#inHand.size > 0 || this.#foremost !== undefined;
   }
 
-  /** Notes a message or a batch that is about to be handed over, after `crashes` crashes in hand. */
-  delivered(position: Position, offsets: readonly number[], crashes: number): void {
-    const marks = offsets.map((offset): Mark => ({
-      key: [position.log.id, offset, position.consumer.id],
+  /** Notes a message or a batch that is about to be handed over. A suspect comes by itself. */
+  delivered(place: PlaceWriter, offsets: readonly number[], suspicion?: Suspicion): void {
+    const rows = offsets.map((offset): Noted => ({
+      key: [place.log.id, offset, place.consumer.id],
     }));
-    const alone = marks.length === 1 && (crashes >= LIKELY_AFTER || !this.#host.delivering());
-    const noted = this.#writer.note(() => {
-      this.#unblame();
+    const alone = rows.length === 1 && !this.#host.delivering();
+    const standing = alone || suspicion?.solo ? BLAMED : suspicion ? SOLO : PRESENT;
+    const written = this.#writer.note(() => {
+      if (!this.#ended.includes(this.#foremost!)) this.#demote();
       this.save();
       const sql = `REPLACE INTO in_hand VALUES (${ROWID}, ?, ?)`;
-      for (const { key } of marks) this.#db.run(sql, ...key, Number(alone));
+      for (const { key } of rows) this.#db.run(sql, ...key, standing);
     });
-    if (noted) this.saved();
-    const byOffset = this.#inHand.get(position) ?? new Map();
-    this.#inHand.set(position, byOffset);
-    for (const mark of marks) byOffset.set(mark.key[1], mark);
-    this.#blamed = alone ? marks[0] : undefined;
-    if (crashes > 0) marks[0]!.turn = this.#startTurn(crashes);
+    if (written) this.saved();
+    const byOffset = this.#inHand.get(place) ?? new Map();
+    this.#inHand.set(place, byOffset);
+    for (const row of rows) byOffset.set(row.key[1], row);
+    this.#foremost = standing === PRESENT ? undefined : rows[0];
+    if (suspicion) rows[0]!.soloRun = this.#startSoloRun(suspicion, alone);
   }
 
-  /** A message that is not noted is about to be handed over, so no other is alone. */
+  /** Another message is about to be handed over, or a solo run is out of time. */
   overlap(): void {
-    if (this.#blamed !== undefined) this.#writer.note(() => this.#unblame(), true);
-    this.#blamed = undefined;
+    if (this.#foremost !== undefined) this.#writer.note(() => this.#demote(), true);
+    this.#foremost = undefined;
   }
 
-  #unblame(): void {
-    if (this.#blamed) this.#db.run(`UPDATE in_hand SET blamed = 0 ${WHERE}`, ...this.#blamed.key);
+  #demote(): void {
+    const sql = `UPDATE in_hand SET standing = ${PRESENT} ${WHERE}`;
+    if (this.#foremost !== undefined) this.#db.run(sql, ...this.#foremost.key);
   }
 
-  #startTurn(crashes: number): Cancel {
+  #startSoloRun({ crashes }: Suspicion, alone: boolean): Cancel {
     let suspension: Cancel | undefined = this.#host.suspend();
     const cancel = () => {
       timer.cancel();
       suspension?.cancel();
       suspension = undefined;
     };
-    const timer = startTimer(TURN_MS[crashes - 1] ?? TURN_MS[0]!, cancel, REAL_TIMERS);
+    // Once the longest has not helped, it is no use holding everything up for that long again.
+    const timer = startTimer(SOLO_MS[crashes - 1] ?? SOLO_MS[0]!, () => {
+      if (!alone) this.overlap();
+      cancel();
+    }, REAL_TIMERS);
     return { cancel };
   }
 
   /** The attempt at a message has ended, and the process lives. */
-  ended(position: Position, offset: number): void {
-    const byOffset = this.#inHand.get(position);
-    const mark = byOffset?.get(offset);
-    if (mark === undefined) return;
+  ended(place: PlaceWriter, offset: number): void {
+    const byOffset = this.#inHand.get(place);
+    const row = byOffset?.get(offset);
+    if (row === undefined) return;
     byOffset!.delete(offset);
-    if (byOffset!.size === 0) this.#inHand.delete(position);
-    if (this.#blamed === mark) this.#blamed = undefined;
-    mark.turn?.cancel();
-    this.#ended.push(mark);
+    if (byOffset!.size === 0) this.#inHand.delete(place);
+    row.soloRun?.cancel();
+    this.#ended.push(row);
     this.#writer.add(this);
   }
 
-  /** Ends what `position` has in hand, or what any has. */
-  release(position?: Position): void {
-    for (const holder of position ? [position] : [...this.#inHand.keys()]) {
-      for (const offset of this.#inHand.get(holder)?.keys() ?? []) this.ended(holder, offset);
+  /** Ends what one cursor has in hand, or what any has. */
+  release(only?: PlaceWriter): void {
+    for (const place of only ? [only] : [...this.#inHand.keys()]) {
+      for (const offset of this.#inHand.get(place)?.keys() ?? []) this.ended(place, offset);
     }
   }
 
@@ -133,6 +155,7 @@ export class Crashes implements Change {
   }
 
   saved(): void {
+    if (this.#ended.includes(this.#foremost!)) this.#foremost = undefined;
     this.#ended = [];
   }
 }

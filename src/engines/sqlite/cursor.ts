@@ -5,8 +5,9 @@ import type { Subscriber } from "../../storage/engine.ts";
 import { type Entry, type Stub, UNDECODABLE } from "../../storage/entry.ts";
 import { decode } from "../codec/codec.ts";
 import type { StoredConsumer } from "./consumers.ts";
+import type { Suspicion } from "./crashes.ts";
 import type { SqlitePartition } from "./partition.ts";
-import { type FailedRow, loadPlace, Position } from "./position.ts";
+import { type FailedRow, loadPlace, PlaceWriter } from "./place.ts";
 import { contentOf, type ContentRow, fromExact, MAX_OFFSET, RANGE } from "./schema.ts";
 
 /** A page ends at whichever of these it reaches first. No more of a backlog is in memory. */
@@ -41,11 +42,8 @@ class SqliteStub implements Stub {
 
 /** Reads a partition from the file, a page at a time, and tells the file what becomes of it. */
 export class SqliteCursor extends LocalCursor<SqlitePartition> {
-  readonly #stored: Position;
-  /** Messages before this may have been in hand in a crash. */
-  readonly #crashedBefore: number;
-  /** For those that are known to have been, in how many crashes. */
-  readonly #suspects = new Map<number, number>();
+  readonly #place: PlaceWriter;
+  readonly #suspects = new Map<number, Suspicion>();
   /** The rows that are fetched and unread, newest first. */
   #page: ContentRow[] = [];
   /** The size of the last page. */
@@ -60,9 +58,8 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
     reach?: number,
   ) {
     super(log, subscriber, position);
-    this.#crashedBefore = reach ?? 0;
-    this.#stored = new Position(log, consumer, position, reach ?? 0);
-    if (consumer.grouped && reach === undefined) this.#stored.markUnsaved();
+    this.#place = new PlaceWriter(log, consumer, position, reach ?? 0);
+    if (consumer.grouped && reach === undefined) this.#place.markUnsaved();
   }
 
   /** Returns a cursor that goes on where the group was. */
@@ -71,15 +68,15 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
     subscriber: Subscriber,
     group: StoredConsumer,
   ): SqliteCursor {
-    const { position, reach, gaps, failed } = loadPlace(log, group.id);
-    const cursor = new SqliteCursor(log, subscriber, group, position, reach);
+    const { frontier, reach, gaps, failed } = loadPlace(log, group.id);
+    const cursor = new SqliteCursor(log, subscriber, group, frontier, reach);
     const now = Date.now();
     cursor.restore(gaps, failed.map((row) => cursor.#stubOf(row, now)));
     return cursor;
   }
 
-  #stubOf([offset, key, spent, crashes, retryAt]: FailedRow, now: number): Stub {
-    if (crashes > 0) this.#suspects.set(offset, crashes);
+  #stubOf([offset, key, spent, crashes, solo, retryAt]: FailedRow, now: number): Stub {
+    if (crashes > 0) this.#suspects.set(offset, { crashes, solo: solo === 1 });
     const backoff = retryAt !== null && retryAt > now ? new Countdown(retryAt - now) : undefined;
     return new SqliteStub(this, {
       offset,
@@ -103,7 +100,7 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
     try {
       const entry = this.#decode(offset, this.#fetchRow(offset));
       if (entry.spent === UNDECODABLE) return entry;
-      return { ...entry, spent, backoff, error: this.#stored.errorOf(offset) };
+      return { ...entry, spent, backoff, error: this.#place.errorOf(offset) };
     } catch (cause) {
       return this.#fail(cause);
     }
@@ -166,10 +163,10 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
     const { crashes } = this.log.topic.store;
     const first = Array.isArray(entries) ? entries[0]! : entries;
     const last = Array.isArray(entries) ? entries.at(-1)! : entries;
-    if (this.#stored.consumer.grouped) this.#stored.reach(last.offset);
-    const suspected = this.#suspects.size > 0 ? this.#suspects.get(first.offset) ?? 0 : 0;
-    if (first.offset < this.#crashedBefore || suspected > 0) {
-      crashes.delivered(this.#stored, [entries].flat().map(({ offset }) => offset), suspected);
+    if (this.#place.consumer.grouped) this.#place.extendReachPast(last.offset);
+    const suspicion = this.#suspects.size > 0 ? this.#suspects.get(first.offset) : undefined;
+    if (first.offset < this.#place.crashedBefore || suspicion !== undefined) {
+      crashes.delivered(this.#place, [entries].flat().map(({ offset }) => offset), suspicion);
     } else if (crashes.watching) {
       crashes.overlap();
     }
@@ -180,35 +177,35 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
     // The file does not keep what a subscriber that skips has taken.
     if (entry.spent === undefined || this.subscriber.skips) return entry;
     const stub = new SqliteStub(this, entry as Omit<Stub, "load">);
-    this.#stored.failed(entry);
+    this.#place.failed(entry);
     this.remember(stub);
     return entry.backoff?.left ? stub : entry;
   }
 
   override settled(entry: Pick<Entry, "offset">): void {
     this.#ended(entry.offset);
-    if (this.hasFailed(entry.offset)) this.#stored.forget(entry.offset);
+    if (this.hasFailed(entry.offset)) this.#place.forget(entry.offset);
     super.settled(entry);
-    this.#stored.moveTo(this.frontier);
+    this.#place.moveTo(this.frontier);
   }
 
   #ended(offset: number): void {
     const { crashes } = this.log.topic.store;
-    if (crashes.watching) crashes.ended(this.#stored, offset);
+    if (crashes.watching) crashes.ended(this.#place, offset);
     if (this.#suspects.size > 0) this.#suspects.delete(offset);
   }
 
   protected gapOpened(offset: number): undefined {
-    this.#stored.gapOpened(offset);
+    this.#place.gapOpened(offset);
   }
 
   protected override gapClosed(offset: number): void {
-    this.#stored.gapClosed(offset);
+    this.#place.gapClosed(offset);
   }
 
   override close(): void {
-    this.log.topic.store.crashes.release(this.#stored);
-    this.#stored.close();
+    this.log.topic.store.crashes.release(this.#place);
+    this.#place.close();
     super.close();
   }
 }

@@ -46,7 +46,7 @@ export const SCHEMA = `
     paused INTEGER NOT NULL DEFAULT 0, generation INTEGER NOT NULL DEFAULT 0
   );
   CREATE TABLE positions (
-    partition INTEGER, consumer INTEGER, position INTEGER NOT NULL, reach INTEGER NOT NULL,
+    partition INTEGER, consumer INTEGER, frontier INTEGER NOT NULL, reach INTEGER NOT NULL,
     owner INTEGER, PRIMARY KEY (partition, consumer)
   ) WITHOUT ROWID;
   CREATE TABLE unsettled (
@@ -54,15 +54,17 @@ export const SCHEMA = `
   ) WITHOUT ROWID;
   CREATE TABLE attempts (
     message INTEGER NOT NULL, consumer INTEGER NOT NULL, spent INTEGER NOT NULL,
-    crashes INTEGER NOT NULL DEFAULT 0, failed_at INTEGER, retry_at REAL, error TEXT,
+    crashes INTEGER NOT NULL DEFAULT 0, solo INTEGER NOT NULL DEFAULT 0,
+    failed_at INTEGER, retry_at REAL, error TEXT,
     UNIQUE (message, consumer)
   );
   CREATE TABLE in_hand (
-    message INTEGER, consumer INTEGER, blamed INTEGER NOT NULL, PRIMARY KEY (message, consumer)
+    message INTEGER, consumer INTEGER, standing INTEGER NOT NULL, PRIMARY KEY (message, consumer)
   ) WITHOUT ROWID;
   CREATE TRIGGER settled AFTER DELETE ON unsettled BEGIN
     DELETE FROM messages WHERE id = old.message
-      AND id & ${MAX_OFFSET} < (SELECT start FROM partitions WHERE id = old.message >> ${OFFSET_BITS})
+      AND id & ${MAX_OFFSET} < (
+        SELECT start FROM partitions WHERE id = old.message >> ${OFFSET_BITS})
       AND NOT EXISTS (SELECT 1 FROM unsettled WHERE message = old.message);
   END;
 

@@ -6,7 +6,7 @@ import { StoredConsumers } from "./consumers.ts";
 import { Crashes } from "./crashes.ts";
 import type { Database } from "./database.ts";
 import { SqliteLetters } from "./letters.ts";
-import type { Position } from "./position.ts";
+import type { PlaceWriter } from "./place.ts";
 import { type Exact, fromExact, MAX_PARTITIONS, OFFSET_BITS } from "./schema.ts";
 import { SqliteTopic } from "./topic.ts";
 import { Writer } from "./writer.ts";
@@ -21,8 +21,8 @@ export class SqliteStore implements Store {
   readonly letters: SqliteLetters;
   readonly consumers: StoredConsumers;
   readonly crashes: Crashes;
-  /** The positions whose reach has to be taken back for a stop to count as clean. */
-  readonly #reaching = new Set<Position>();
+  /** The places whose reach has to be taken back for a stop to count as clean. */
+  readonly #reaching = new Set<PlaceWriter>();
   /** Where the search for a free partition id starts. */
   #nextId = 0;
 
@@ -101,10 +101,10 @@ export class SqliteStore implements Store {
     this.consumers.delete(name);
   }
 
-  /** Notes whether `position` has a reach in the file. */
-  setReaching(position: Position, reaching: boolean): void {
-    if (reaching) this.#reaching.add(position);
-    else this.#reaching.delete(position);
+  /** Notes whether `place` has extended its reach. */
+  setReaching(place: PlaceWriter, reaching: boolean): void {
+    if (reaching) this.#reaching.add(place);
+    else this.#reaching.delete(place);
   }
 
   freePartitionId(): number {
@@ -119,7 +119,7 @@ export class SqliteStore implements Store {
 
   close(): void {
     this.crashes.release();
-    for (const position of this.#reaching) position.dropReach();
+    for (const place of this.#reaching) place.withdrawReach();
     this.writer.close();
     try {
       this.db.close();

@@ -19,10 +19,10 @@ export const UPGRADE = `
       WHERE m.id BETWEEN ${FIRST_ROW} AND ${FIRST_ROW} | ${MAX_OFFSET}
     ), start)) FROM old_partitions p;
   INSERT INTO groups (name, topics, ordering) SELECT * FROM old_groups;
-  INSERT INTO positions (partition, consumer, position, reach)
+  INSERT INTO positions (partition, consumer, frontier, reach)
     SELECT p.id, g.id, settled, reach FROM old_positions old ${PLACE};
   INSERT INTO attempts (message, consumer, spent, error)
     SELECT ${FIRST_ROW} | old.offset, g.id, spent, error FROM old_attempts old ${PLACE}
-    JOIN positions ON partition = p.id AND consumer = g.id WHERE old.offset >= position;
+    JOIN positions ON partition = p.id AND consumer = g.id WHERE old.offset >= frontier;
   ${CHANGED.map((table) => `DROP TABLE old_${table};`).join("\n")}
 `;

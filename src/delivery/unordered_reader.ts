@@ -36,7 +36,7 @@ export class UnorderedReader extends PartitionReader {
     return this.#spare.lane;
   }
 
-  /** The next entry for the lane of `source`. A loop also asks the lane that it has just emptied. */
+  /** The next entry for the lane of `source`. A loop also asks the one it has just emptied. */
   next(source: UnorderedSource): Queued | undefined {
     if (source !== this.#spare) return undefined;
     const retry = this.#retries.shift();

@@ -1,4 +1,4 @@
-// What the file knows of one cursor: its gaps, its attempts, and for a group its position.
+// What the file knows of one cursor: its gaps, its attempts, and for a group its frontier.
 //
 // A lone subscription's rows only keep its messages in the file and its errors out of the heap.
 // They are deleted when it ends, or when the file is next opened.
@@ -27,11 +27,12 @@ export type FailedRow = [
   key: Exact | null,
   spent: number,
   crashes: number,
+  solo: number,
   retryAt: number | null,
 ];
 
 export interface StoredPlace {
-  readonly position: number;
+  readonly frontier: number;
   readonly reach: number;
   readonly gaps: number[];
   readonly failed: FailedRow[];
@@ -40,30 +41,33 @@ export interface StoredPlace {
 export function loadPlace(log: SqlitePartition, consumer: number): StoredPlace {
   const { db } = log.topic.store;
   const key = [log.id, consumer];
-  const { position = 0, reach = 0 } = db.get<{ position: number; reach: number }>(
-    "SELECT position, reach FROM positions WHERE partition = ? AND consumer = ?",
+  const { frontier = 0, reach = 0 } = db.get<{ frontier: number; reach: number }>(
+    "SELECT frontier, reach FROM positions WHERE partition = ? AND consumer = ?",
     ...key,
   ) ?? {};
   const gaps = `SELECT message & ${MAX_OFFSET} FROM unsettled WHERE ${OWN} ORDER BY message`;
-  const failed = `SELECT message & ${MAX_OFFSET}, key, spent, crashes, retry_at
+  const failed = `SELECT message & ${MAX_OFFSET}, key, spent, crashes, solo, retry_at
     FROM attempts JOIN messages ON id = message WHERE ${OWN}`;
   return {
-    position: Math.min(Math.max(position, log.start), log.end),
+    frontier: Math.min(Math.max(frontier, log.start), log.end),
     reach: Math.min(reach, log.end),
     gaps: db.tuples<[number]>(gaps, ...key).map(([offset]) => offset),
     failed: db.tuples<FailedRow>(failed, ...key),
   };
 }
 
-export class Position implements Change {
+/** Gathers the changes to a cursor's place, and saves them at the next commit. */
+export class PlaceWriter implements Change {
   readonly log: SqlitePartition;
   readonly consumer: StoredConsumer;
-  #position: number;
-  /** No message from this offset on has been handed over. A clean stop resets it. */
+  #frontier: number;
+  /** Messages before this may have been in hand in an earlier crash. */
+  readonly crashedBefore: number;
+  /** The same if this broker crashes now. A clean stop takes it back to `crashedBefore`. */
   #reach: number;
   /** The offset after the newest message that was handed over, now and at the last commit. */
-  #reached: number;
-  #reachedAtCommit: number;
+  #delivered: number;
+  #deliveredAtCommit: number;
   // The changes that the file has yet to learn of.
   readonly #opened = new Set<number>();
   #closedGaps: number[] = [];
@@ -73,12 +77,11 @@ export class Position implements Change {
   #hasRows = false;
   #closed = false;
 
-  constructor(log: SqlitePartition, consumer: StoredConsumer, position: number, reach: number) {
+  constructor(log: SqlitePartition, consumer: StoredConsumer, frontier: number, reach: number) {
     this.log = log;
     this.consumer = consumer;
-    this.#position = this.#reached = this.#reachedAtCommit = position;
-    this.#reach = reach;
-    if (reach > 0) log.topic.store.setReaching(this, true);
+    this.#frontier = this.#delivered = this.#deliveredAtCommit = frontier;
+    this.#reach = this.crashedBefore = reach;
   }
 
   /** Whether the file is to have its rows. A new group has cursors before it is stored. */
@@ -87,9 +90,9 @@ export class Position implements Change {
     return !deleted && (!this.consumer.grouped || this.consumer.reads(name));
   }
 
-  moveTo(position: number): void {
-    if (this.#closed || position === this.#position) return;
-    this.#position = position;
+  moveTo(frontier: number): void {
+    if (this.#closed || frontier === this.#frontier) return;
+    this.#frontier = frontier;
     if (this.consumer.grouped) this.markUnsaved();
   }
 
@@ -129,8 +132,8 @@ export class Position implements Change {
   }
 
   /** The message at `offset` is about to be handed over, so the file's reach has to be past it. */
-  reach(offset: number): void {
-    if (offset >= this.#reached) this.#reached = offset + 1;
+  extendReachPast(offset: number): void {
+    if (offset >= this.#delivered) this.#delivered = offset + 1;
     if (offset < this.#reach) return;
     const { store } = this.log.topic;
     this.#reach = this.#reachAhead();
@@ -141,17 +144,17 @@ export class Position implements Change {
 
   /** Far enough that the next commit usually comes first, and no further: see `crashes.ts`. */
   #reachAhead(): number {
-    return this.#reached + 2 * (this.#reached - this.#reachedAtCommit) + MIN_REACH;
+    return this.#delivered + 2 * (this.#delivered - this.#deliveredAtCommit) + MIN_REACH;
   }
 
-  dropReach(): void {
-    this.#reach = 0;
+  withdrawReach(): void {
+    this.#reach = this.crashedBefore;
     this.log.topic.store.setReaching(this, false);
     this.markUnsaved();
   }
 
   close(): void {
-    if (this.consumer.grouped || this.#hasRows) this.dropReach();
+    if (this.consumer.grouped || this.#hasRows) this.withdrawReach();
     this.#closed = true;
   }
 
@@ -169,8 +172,8 @@ export class Position implements Change {
     if (this.#closed && !grouped) return FORGET_PLACE.forEach((sql) => db.run(sql, ...key));
     if (grouped) {
       const sql =
-        "REPLACE INTO positions (partition, consumer, position, reach) VALUES (?, ?, ?, ?)";
-      db.run(sql, ...key, this.#position, this.#reachToSave);
+        "REPLACE INTO positions (partition, consumer, frontier, reach) VALUES (?, ?, ?, ?)";
+      db.run(sql, ...key, this.#frontier, this.#reachToSave);
     }
     const runFor = (offsets: number[], sql: string) => {
       if (offsets.length > 0) db.run(sql, ...key, JSON.stringify(offsets));
@@ -186,7 +189,8 @@ export class Position implements Change {
   }
 
   get #reachToSave(): number {
-    return this.#reach === 0 ? 0 : Math.max(this.#reach, this.#reachAhead());
+    const extended = this.#reach > this.crashedBefore;
+    return extended ? Math.max(this.#reach, this.#reachAhead()) : this.#reach;
   }
 
   saved(): void {
@@ -197,7 +201,7 @@ export class Position implements Change {
     }
     this.#hasRows = true;
     this.#reach = this.#reachToSave;
-    this.#reachedAtCommit = this.#reached;
+    this.#deliveredAtCommit = this.#delivered;
     this.#closedGaps = [];
     this.#forgotten = [];
     if (this.#opened.size > 0) this.#opened.clear();

@@ -15,7 +15,7 @@ import type { Cursor } from "../storage/engine.ts";
 import { Lane, type Queued, type Source } from "./lane.ts";
 import { PartitionReader } from "./partition_reader.ts";
 
-/** Of more waiting entries than this, in a lane or in all, only the offset is kept, to read it again. */
+/** Past this many waiting entries only the offset of another is kept, to read it again. */
 const KEPT_PER_KEY = 16;
 const KEPT_IN_ALL = 2048;
 
@@ -29,7 +29,7 @@ interface Sorted {
 }
 
 /** Sorts one partition's entries by key, and knows how far they are all settled. */
-export class KeySorter extends PartitionReader {
+export class KeyReader extends PartitionReader {
   readonly #byKey = new Map<string | undefined, KeySource>();
   /** The lane that was last given a key. A quick handler is done before it has to enter the map. */
   #newest: KeySource | undefined;
@@ -168,16 +168,16 @@ class KeySource implements Source {
   readonly lane: Lane;
   readonly cursor: Cursor;
   readonly urgent = true;
-  readonly #sorter: KeySorter;
+  readonly #reader: KeyReader;
   readonly #waiting = new Ring<Place<Sorted>>();
   #key: string | undefined;
   /** What the lane has taken and not settled. Batches are not read by key, so it is one entry. */
   #taken: Place<Sorted> | undefined;
 
-  constructor(sorter: KeySorter) {
-    this.#sorter = sorter;
-    this.cursor = sorter.cursor;
-    this.lane = new Lane(sorter.assignment, this);
+  constructor(reader: KeyReader) {
+    this.#reader = reader;
+    this.cursor = reader.cursor;
+    this.lane = new Lane(reader.assignment, this);
   }
 
   get key(): string | undefined {
@@ -215,14 +215,14 @@ class KeySource implements Source {
   }
 
   next(): Queued | undefined {
-    return this.#sorter.next(this);
+    return this.#reader.next(this);
   }
 
   commit(oldest: Queued | undefined): void {
     if (oldest !== undefined) return;
     const taken = this.#taken!;
     this.#taken = undefined;
-    this.#sorter.settle(this, taken);
+    this.#reader.settle(this, taken);
   }
 
   handBack(): boolean {
