@@ -37,14 +37,14 @@ export class Expiry {
       // By then the stored groups hold their messages, and `createTopic` may have set a longer age.
       await nextTurn();
       if (context.closed) return;
-      const open = this.#topics.all().map(({ topic }) => topic.name);
       const start = performance.now();
-      const names = new Set([...open, ...context.store.agingTopics()]);
+      const open = this.#topics.all().filter(({ topic }) => topic.config.retainAge !== Infinity);
+      const aging = [...open, ...context.store.agingTopics()];
       pause += (performance.now() - start) * PAUSE_PER_SEARCH_MS;
-      for (const name of names) {
+      for (const item of aging) {
         if (context.closed) return;
-        const topic = this.#topics.peek(name);
-        if (topic.config.retainAge !== Infinity) topic.expire();
+        if (!("topic" in item)) this.#topics.expireStored(item);
+        else if (this.#topics.find(item.topic.name) === item) item.topic.expire();
         pause += PAUSE_PER_TOPIC_MS;
         const turn = pace();
         if (turn !== undefined) await turn;

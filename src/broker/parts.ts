@@ -35,7 +35,6 @@ export function assemble(options: BrokerOptions): Parts {
     watch: (wait) => stalls.watch(wait),
     report: (error) => monitor.report(error),
     delivering: () => [...context.members].some((member) => member.open.length > 0),
-    suspend: () => context.suspend(),
     expire: () => expiry.plan(),
     clones: (topic) => topics.clones(topic),
     reads: (subscription, topic) => consumers.reads(subscription, topic),

@@ -3,7 +3,7 @@ import { Place, Queue } from "../base/queue.ts";
 import { NAME } from "../base/rules.ts";
 import type { Assignment } from "../delivery/assignment.ts";
 import { changesOf } from "../storage/config.ts";
-import type { Store, Topic } from "../storage/engine.ts";
+import type { AgingTopic, Store, Topic } from "../storage/engine.ts";
 import { NameIndex } from "./name_index.ts";
 import { defaultsOf, type Settings, settingsOf } from "./options.ts";
 import { selects } from "../storage/selector.ts";
@@ -64,9 +64,15 @@ export class OpenTopics {
     return this.#open.get(name);
   }
 
-  /** The topic of that name, open or not. It does not count as a use. */
-  peek(name: string): Topic {
-    return (this.#open.get(name) ?? this.#draft(name, "read a topic")).topic;
+  /** Has a topic that is not open let go of what is too old, both by its stored age and by ours. */
+  expireStored(stored: AgingTopic): void {
+    if (this.#open.has(stored.name)) return;
+    const { retainAge = 0 } = changesOf(
+      this.#configured.get(stored.name) ?? this.#defaults,
+      stored,
+    );
+    const own = { retainAge: Math.max(retainAge, stored.retainAge), retainMessages: Infinity };
+    this.#store.topic(stored.name, { defaults: {}, own }).expire();
   }
 
   clones(name: string): boolean {

@@ -1,3 +1,4 @@
+import type { Cancel } from "../base/queue.ts";
 import { itemsOf, type SmallSet, withItem } from "../base/small_set.ts";
 import type { Cursor, GroupSpec, Subscriber, Topic } from "../storage/engine.ts";
 import type { LetterRef } from "../storage/entry.ts";
@@ -178,6 +179,10 @@ export class Assignment implements Subscriber {
     const reader = new READERS[this.order](this, cursor);
     this.#readers = withItem(this.#readers, reader);
     if (cursor.pending()) reader.wake();
+  }
+
+  suspend(): Cancel {
+    return this.consumer.suspend();
   }
 
   fail(error: unknown): void {

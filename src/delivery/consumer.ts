@@ -1,3 +1,4 @@
+import { RESOLVED } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { itemsOf, sizeOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
 import { CASE, PENDING, type Selectable } from "../channel/case.ts";
@@ -32,6 +33,7 @@ export class Consumer implements GroupSpec {
   #backoffs: Backoffs | undefined;
   #watchers: SmallSet<() => void>;
   #drains = 0;
+  #suspensions = 0;
   #registering: Promise<unknown> | undefined;
   #ended = false;
 
@@ -82,8 +84,18 @@ export class Consumer implements GroupSpec {
 
   /** Whether `member` gets no messages for now. Every delivery asks this first. */
   isPausedFor(member: Member): boolean {
-    const { context } = this;
-    return context.pausing === true && (context.suspended || member.attended);
+    return this.#suspensions !== 0 || (this.context.halted === true && member.attended);
+  }
+
+  /** Pauses all members until cancelled, which has to be done once. */
+  suspend(): Cancel {
+    this.#suspensions++;
+    const resume = () => {
+      if (--this.#suspensions > 0) return;
+      for (const member of this.members) member.wake();
+    };
+    // Later, since a lane is half way through a verdict when the engine hears of it.
+    return { cancel: () => RESOLVED.then(resume) };
   }
 
   /** Whether a lane may go straight to its next message, with no one else to serve or to tell. */

@@ -1,5 +1,3 @@
-import { RESOLVED } from "../base/pace.ts";
-import type { Cancel } from "../base/queue.ts";
 import type { Store } from "../storage/engine.ts";
 import type { Consumer } from "./consumer.ts";
 import type { DeadLetterQueue } from "./dead_letter_queue.ts";
@@ -28,10 +26,7 @@ export class Context {
   /** Live consumers, by their own names and by those of their members. */
   readonly #byName = new Map<string, Consumer>();
   #drains = 0;
-  #suspensions = 0;
   #halted = false;
-  /** Whether it is either suspended or halted, which every delivery asks. */
-  #pausing = false;
   #closing = false;
   #closed = false;
 
@@ -77,32 +72,6 @@ export class Context {
     this.#drains += change;
   }
 
-  get pausing(): boolean {
-    return this.#pausing;
-  }
-
-  #setPauses(suspensions: number, halted: boolean): void {
-    this.#suspensions = suspensions;
-    this.#halted = halted;
-    this.#pausing = suspensions > 0 || halted;
-  }
-
-  /** Whether no member gets messages for now, because the engine wants one handled by itself. */
-  get suspended(): boolean {
-    return this.#suspensions > 0;
-  }
-
-  /** It must be cancelled once. */
-  suspend(): Cancel {
-    this.#setPauses(this.#suspensions + 1, this.#halted);
-    const resume = () => {
-      this.#setPauses(this.#suspensions - 1, this.#halted);
-      for (const member of [...this.#members]) member.wake();
-    };
-    // Later, since a lane is half way through a verdict when the engine hears of it.
-    return { cancel: () => RESOLVED.then(resume) };
-  }
-
   /** Whether handlers and loops get no more messages, because the broker is closing. */
   get halted(): boolean {
     return this.#halted;
@@ -123,18 +92,17 @@ export class Context {
   }
 
   halt(): void {
-    this.#setPauses(this.#suspensions, true);
+    this.#halted = true;
     for (const { consumer } of this.members) consumer.changed();
   }
 
   close(): void {
-    this.#closed = true;
-    this.#setPauses(this.#suspensions, true);
+    this.#closed = this.#halted = true;
     this.deadLetters.close();
   }
 
   /** Lets a loop start on a subscription that closing has left readable, as it does in memory. */
   liftHalt(): void {
-    this.#setPauses(this.#suspensions, false);
+    this.#halted = false;
   }
 }

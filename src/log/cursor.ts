@@ -10,6 +10,8 @@ import type { Cursor, CursorListener, Subscriber } from "../storage/engine.ts";
 import type { Entry, Stub } from "../storage/entry.ts";
 import type { LocalPartition } from "./partition.ts";
 
+const GUESSES = 64;
+
 /** One subscriber's place in a partition that this process owns. */
 export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> implements Cursor {
   declare protected readonly log: Log;
@@ -28,6 +30,8 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   #replay: number[] | undefined;
   /** Where the log ended when it last went back. Only entries before that can have been read. */
   #rewoundAt = 0;
+  /** The offset after the last gap that was skipped. */
+  #skippedUpTo = 0;
   /** Whether it has read everything, and wants waking. */
   #waiting = false;
 
@@ -172,6 +176,10 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
     this.#failed.set(failed.offset, failed);
   }
 
+  protected get failedOffsets(): Iterable<number> {
+    return this.#failed?.keys() ?? [];
+  }
+
   protected hasFailed(offset: number): boolean {
     return this.#failed?.has(offset) === true;
   }
@@ -221,16 +229,24 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   /** Gives up its oldest entries until it has made `progress`. `missed` were gone before it began. */
   skipTo(progress: number, missed = 0): void {
     let offset = 0;
-    for (const gap of this.gaps) {
-      if (this.#progressNow >= progress) break;
+    while (this.#gaps?.size && this.#progressNow < progress) {
+      const gap = this.#oldestGap(this.#gaps);
       this.#closeGap(gap);
-      offset = gap + 1;
+      this.#skippedUpTo = offset = gap + 1;
     }
     if (this.#frontier < progress) offset = this.#frontier = progress;
     const count = Math.max(0, offset - this.#position);
     this.#position += count;
     this.listener.skip(count + missed, offset);
     this.release();
+  }
+
+  /** V8 finds a map's first key by walking past all that were deleted, so guessing is quicker. */
+  #oldestGap(gaps: Map<number, unknown>): number {
+    for (let offset = this.#skippedUpTo; offset < this.#skippedUpTo + GUESSES; offset++) {
+      if (gaps.has(offset)) return offset;
+    }
+    return gaps.keys().next().value!;
   }
 
   close(): void {

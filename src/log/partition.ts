@@ -77,7 +77,7 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
   /** Lets go of the entries from `start` up to `offset`, other than gaps. */
   protected abstract discard(offset: number): void;
   protected abstract createCursor(subscriber: Subscriber, position: number): LocalCursor;
-  clockFell(): void {}
+  fallsChanged(): void {}
 
   get start(): number {
     return this.#start;

@@ -2,6 +2,10 @@
 // except once the clock is set back by more than an hour. Otherwise one publish under a wrong clock
 // would put every later message in the future. Entries from before such a fall then count as no
 // newer than the fall.
+//
+// It may be the fall that is wrong, as on a machine that boots in 1970, and believing it would
+// expire all history. So a fall of over a day is undone if the clock later leaps as far forward.
+// Entries from after it then count as no older than the time that it fell from.
 
 const HOUR = 3_600_000;
 const DAY = 24 * HOUR;
@@ -12,6 +16,7 @@ export interface Fall {
   readonly offset: number;
   readonly from: number;
   readonly to: number;
+  readonly undone?: boolean;
 }
 
 /** What a {@linkcode Timeline} needs of its partition. */
@@ -19,8 +24,8 @@ export interface Stamped {
   readonly start: number;
   readonly end: number;
   timestampAt(offset: number): number;
-  /** There is a new fall. */
-  clockFell(): void;
+  /** The falls have changed. */
+  fallsChanged(): void;
 }
 
 export class Timeline {
@@ -50,20 +55,32 @@ export class Timeline {
 
   /** Returns the timestamp for the next entry. */
   stamp(now: number): number {
+    if (now !== this.#last) this.notice(now);
     if (now > this.#last) this.#last = now;
-    else if (now < this.#last) this.notice(now);
     return this.#last;
   }
 
-  /** Records a fall if the clock has been set far back. */
+  /** Records a fall if the clock has been set far back, or the undoing of one. */
   notice(now: number): void {
-    if (now >= this.#last - HOUR) return;
-    const { start, end } = this.#log;
-    const fall = { offset: end, from: this.#last, to: now };
-    this.#falls = [...this.#falls.filter(({ offset }) => offset > start), fall];
-    this.#last = now;
+    const leap = now - this.#last;
+    if (leap < -HOUR) {
+      const { start, end } = this.#log;
+      const fall = { offset: end, from: this.#last, to: now };
+      this.#setFalls([...this.#falls.filter(({ offset }) => offset > start), fall]);
+      this.#last = now;
+    } else if (leap > DAY) {
+      const fall = this.#falls.at(-1);
+      const depth = fall === undefined || fall.undone ? 0 : fall.from - fall.to;
+      if (depth > DAY && leap >= depth) {
+        this.#setFalls(this.#falls.with(-1, { ...fall!, undone: true }));
+      }
+    }
+  }
+
+  #setFalls(falls: readonly Fall[]): void {
+    this.#falls = falls;
     this.#known = undefined;
-    this.#log.clockFell();
+    this.#log.fallsChanged();
   }
 
   /** The first offset that was accepted at or after `time`. */
@@ -91,11 +108,8 @@ export class Timeline {
   #timeAt(offset: number): number {
     let time = this.#log.timestampAt(offset);
     for (const fall of this.#falls) {
-      // If the clock has made up a fall of days, it was probably the fall that was wrong, as on a
-      // machine that boots in 1970. Taking that for the truth would expire all history before it.
-      const undone = fall.from - fall.to > DAY && Date.now() >= fall.from;
-      if (undone && offset >= fall.offset) time = Math.max(time, fall.from);
-      if (!undone && offset < fall.offset) time = Math.min(time, fall.to);
+      if (fall.undone && offset >= fall.offset) time = Math.max(time, fall.from);
+      if (!fall.undone && offset < fall.offset) time = Math.min(time, fall.to);
     }
     return time;
   }

@@ -38,8 +38,8 @@ export interface Store {
   topic(name: string, stated: StatedConfig): Topic;
   /** The stored topics, open or not. It may leave out those that `pattern` does not match. */
   topicNames(pattern: string): Iterable<string>;
-  /** The stored topics that hold messages and have a `retention.age`, to be told to `expire`. */
-  agingTopics(): Iterable<string>;
+  /** The stored topics that may have messages past their age, to be told to `expire`. */
+  agingTopics(): Iterable<AgingTopic>;
   /** Returns `entry` with the payload that was stored, since a reader may have changed its copy. */
   renew(entry: Entry): Entry;
   /** The stored groups that this broker has to hold messages for, before anyone joins them. */
@@ -190,8 +190,6 @@ export interface Host {
   nextTurn(): Promise<boolean>;
   /** Whether any member has a message in hand. */
   delivering(): boolean;
-  /** Until cancelled, no member is given another message. */
-  suspend(): Cancel;
   /** Has the topics that no one is using let go of old history, unless they just did. */
   expire(): void;
   /** Whether the topic has `clone: true`, which is never stored. */
@@ -212,6 +210,8 @@ export interface Subscriber extends Blocker {
   /** Whether anyone is waiting for its messages to be settled. */
   readonly watched: boolean;
   attach(cursor: Cursor): void;
+  /** Until cancelled, which has to be done once, its members get no message from any topic. */
+  suspend(): Cancel;
   /** Fails its members. A group keeps its position, for members that join later. */
   fail(error: unknown): void;
   /** Another broker has deleted the topic or the group, or taken the topic out of the group. */
@@ -254,6 +254,11 @@ export interface GroupSpec {
   /** Sorted names, or a pattern. */
   readonly topics: readonly string[] | { readonly match: string };
   readonly order: "partition" | "key" | "none";
+}
+
+/** A stored topic that has a `retention.age`. */
+export interface AgingTopic extends Pick<TopicConfig, "retainAge" | "created"> {
+  readonly name: string;
 }
 
 /** A topic's figures for `stats`. */

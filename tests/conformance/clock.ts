@@ -55,6 +55,19 @@ for (const restarts of [false, true]) {
     });
   }
 
+  test(`a Date still finds its place once a wrong day has come${where}`, needs, async (t) => {
+    const reopen = opener(t, {});
+    let broker = await reopen();
+    const start = Date.now();
+    await publishAt(t, 2 * DAY, broker, "ahead");
+    for (const hour of [0, 12, 24, 36, 48, 60]) {
+      broker = await reopen(broker);
+      await broker.publish("t", hour);
+      t.time.tick(12 * HOUR);
+    }
+    assertEquals(await history(broker, new Date(start + 30 * HOUR)), [36, 48, 60]);
+  });
+
   test(`a clock that is years behind for a while expires nothing${where}`, needs, async (t) => {
     const reopen = opener(t, { age: DAY });
     let broker = await reopen();

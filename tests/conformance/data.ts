@@ -170,6 +170,7 @@ test("what is stored of an error is bounded, whatever it refers to", "durable", 
   });
   thrown.cause = runInNewContext('new RangeError("from afar")');
   thrown.cause.cause = thrown;
+  Object.defineProperty(thrown, "broken", { enumerable: true, get: fail });
   const { error } = await deadLettered(t, thrown);
   assertEquals(["code", "huge", "socket", "retry"].filter((key) => key in error), ["code"]);
   assertEquals([error.cause.name, error.cause.cause], ["RangeError", undefined]);

@@ -110,6 +110,24 @@ test("a backoff that began under a clock set ahead is no longer for it", FILE, a
   assertEquals(Date.now() - start, HOUR);
 });
 
+test("a start with the clock set back does not shorten a backoff", FILE, async (t) => {
+  const options = { group: "g", retry: SLOW_RETRY };
+  const start = Date.now();
+  const first = t.open();
+  const before = record(first, "t", options, () => fail());
+  await first.publish("t", 1);
+  await until(() => before.seen.length === 1);
+  await first.close({ drain: false });
+  {
+    using _ = t.shiftClock(-2 * HOUR);
+    await t.open().close();
+  }
+  const { seen } = record(t.open(), "t", options);
+  await t.quiet();
+  await t.fastForward(() => seen.length === 1);
+  assertEquals(Date.now() - start, HOUR);
+});
+
 /** Each starts a member whose job runs until `signal` aborts. */
 const WORKERS = {
   "a handler that throws the reason": (broker, options, signal, began) =>

@@ -169,11 +169,27 @@ test("a suspect that waits for another message holds it up only for its solo run
   assertEquals((await runScript(worker("console.log(attempt)"), "-A")).stdout, "1\n1\n");
 });
 
+test("solo runs do not hold up a group that has no suspects", async (path) => {
+  await fill(path, "none", 8);
+  const worker = (then) =>
+    `${opener(path)}
+    let started = 0;
+    broker.subscribe("t", () => (started++, new Promise(() => {})), { group: "g", order: "none" });
+    ${then};`;
+  const kill = 'setTimeout(() => Deno.kill(Deno.pid, "SIGKILL"), 20)';
+  for (const _ of range(2)) await runScript(worker(kill), "-A");
+  const other = `const other = broker.subscribe("u", { group: "h" });
+    await broker.publish("u", 1);
+    console.log((await other.receive()).payload, started);
+    await broker.close({ timeout: 0 })`;
+  assertEquals((await runScript(worker(other), "-A")).stdout, "1 1\n");
+});
+
 test("after a crash, only a few of a large backlog are noted before delivery", async (path) => {
   await fill(path, "partition", 16_000, { defaults: { partitions: 16 } });
   const worker = `broker.subscribe("t", () => Deno.kill(Deno.pid, "SIGKILL"), { group: "g" });`;
   await runScript(opener(path) + worker, "-A");
-  const [{ suspect }] = execute(path, "SELECT sum(reach - frontier) AS suspect FROM positions");
+  const [{ suspect }] = execute(path, "SELECT sum(reach) AS suspect FROM positions");
   assert(suspect > 0 && suspect < 160, `${suspect}`);
 });
 

@@ -71,6 +71,22 @@ for (const restarts of [false, true]) {
   });
 }
 
+test("a topic that a broker does not use keeps the longer of two ages", async (path) => {
+  using time = new FakeTime();
+  const age = (days) => ({ retention: { age: days * DAY } });
+  {
+    await using first = open(path, { topics: { audit: age(365), extended: age(1), old: age(1) } });
+    for (const topic of ["audit", "extended", "old"]) await first.publish(topic, topic);
+  }
+  time.tick(3 * DAY);
+  {
+    await using second = open(path, { defaults: age(2), topics: { extended: age(30) } });
+    await second.publish("other", "other"), await turns(4);
+  }
+  const kept = execute(path, "SELECT payload FROM messages").map((row) => JSON.parse(row.payload));
+  assertEquals(kept, ["audit", "extended", "other"]);
+});
+
 test("payloads that wait for a retry stay on disk", async (path) => {
   const script = `${opener(path)}
     let failed = 0;

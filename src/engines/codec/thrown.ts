@@ -60,9 +60,11 @@ class ErrorPacker {
     // The cause goes first, since it matters most if not all fits.
     if (cause !== undefined) stored.cause = this.#detail(cause, depth, true);
     const listed = Array.isArray(errors);
-    const fields = Object.keys(thrown)
-      .filter((key) => !STANDARD.includes(key) || (key === "errors" && !listed))
-      .map((key) => [key, this.#detail(thrown[key], depth + 1, false, key.length)] as const)
+    // By their descriptors, so that no getter runs.
+    const fields = Object.entries(Object.getOwnPropertyDescriptors(thrown))
+      .filter(([, field]) => field.enumerable && "value" in field)
+      .filter(([key]) => !STANDARD.includes(key) || (key === "errors" && !listed))
+      .map(([key, { value }]) => [key, this.#detail(value, depth + 1, false, key.length)] as const)
       .filter((field): field is [string, Detail] => field[1] !== undefined);
     if (fields.length > 0) stored.fields = fields;
     if (listed) {

@@ -52,7 +52,7 @@ export class NatsStore implements Store, SharedStorage {
   }
 
   /** Only the server knows of them, so they are swept in the background instead. */
-  agingTopics(): string[] {
+  agingTopics(): never[] {
     const start = realNow();
     if (start < this.#nextExpiry) return [];
     this.#nextExpiry = Infinity;

@@ -3,18 +3,18 @@
 // Such a message never reports a failure, and a write before every delivery would be slow. So it
 // takes up to three steps, each after a crash:
 //
-// 1. A group's `reach` is still ahead on opening. Each message below it is noted in `in_hand`
-//    before it is handed over. The reach is kept short, so that there are few.
+// 1. A group's `reach` is not 0 on opening. That many messages are noted in `in_hand` before they
+//    are handed over.
 // 2. Rows of `in_hand` are left on opening. If one was alone in hand it is blamed, and spends an
 //    attempt. If not, all become suspects.
-// 3. A suspect gets a solo run, during which nothing else is handed over. That has a time limit,
-//    since the suspect may be healthy and slow, or be waiting for another message. So older ones
-//    may still be in hand, and then it is blamed only for a second crash in a row in its solo run.
-//    The limits differ from crash to crash, so an older killer is unlikely to strike there twice.
+// 3. A suspect gets a solo run, during which no group that has suspects is handed anything. That
+//    has a time limit, since the suspect may be healthy and slow, or be waiting for another message.
+//    So others may be in hand, and then it is blamed only for a second crash in a row in its solo
+//    run. The limits differ from crash to crash, so an older killer is unlikely to strike there twice.
 
 import type { Cancel } from "../../base/queue.ts";
 import { REAL_TIMERS, startTimer } from "../../base/timer.ts";
-import type { Host } from "../../storage/engine.ts";
+import type { Host, Subscriber } from "../../storage/engine.ts";
 import type { Database } from "./database.ts";
 import type { PlaceWriter } from "./place.ts";
 import { ROWID } from "./schema.ts";
@@ -50,13 +50,23 @@ export interface Suspicion {
 /** A row of `in_hand`. */
 interface Noted {
   readonly key: [partition: number, offset: number, consumer: number];
-  soloRun?: Cancel;
+  standing: number;
+  /** Whether no other message has been in hand beside it. */
+  alone: boolean;
+  /** While its solo run lasts: the way to end that, and its standing even if it is not alone. */
+  solo?: (Cancel & { readonly standing: number }) | undefined;
+}
+
+function standingOf({ alone, solo }: Noted): number {
+  return alone ? BLAMED : solo?.standing ?? PRESENT;
 }
 
 export class Crashes implements Change {
   readonly #db: Database;
   readonly #writer: Writer;
   readonly #host: Host;
+  /** The cursors that have suspects. */
+  readonly #suspicious = new Set<{ subscriber: Subscriber }>();
   readonly #inHand = new Map<PlaceWriter, Map<number, Noted>>();
   /** Those that are no longer in hand, and still have a row. */
   #ended: Noted[] = [];
@@ -79,56 +89,75 @@ export class Crashes implements Change {
     db.run("DELETE FROM in_hand");
   }
 
+  /** Notes whether `cursor` has any suspects. */
+  setSuspicious(cursor: { subscriber: Subscriber }, suspicious: boolean): void {
+    if (suspicious) this.#suspicious.add(cursor);
+    else this.#suspicious.delete(cursor);
+  }
+
   /** Whether `overlap` or `ended` may have anything to do. */
   get watching(): boolean {
     return this.#inHand.size > 0 || this.#foremost !== undefined;
   }
 
+  get soloRunning(): boolean {
+    return this.#foremost?.solo !== undefined;
+  }
+
   /** Notes a message or a batch that is about to be handed over. A suspect comes by itself. */
   delivered(place: PlaceWriter, offsets: readonly number[], suspicion?: Suspicion): void {
-    const rows = offsets.map((offset): Noted => ({
-      key: [place.log.id, offset, place.consumer.id],
-    }));
-    const alone = rows.length === 1 && !this.#host.delivering();
-    const standing = alone || suspicion?.solo ? BLAMED : suspicion ? SOLO : PRESENT;
+    const alone = offsets.length === 1 && !this.#host.delivering();
+    const rows = offsets.map((offset): Noted => {
+      return { key: [place.log.id, offset, place.consumer.id], standing: PRESENT, alone };
+    });
+    const first = rows[0]!;
+    if (suspicion) first.solo = this.#startSoloRun(first, suspicion);
+    first.standing = standingOf(first);
     const written = this.#writer.note(() => {
-      if (!this.#ended.includes(this.#foremost!)) this.#demote();
+      if (!this.#ended.includes(this.#foremost!)) this.#makeWay()?.();
       this.save();
       const sql = `REPLACE INTO in_hand VALUES (${ROWID}, ?, ?)`;
-      for (const { key } of rows) this.#db.run(sql, ...key, standing);
+      for (const { key, standing } of rows) this.#db.run(sql, ...key, standing);
     });
     if (written) this.saved();
     const byOffset = this.#inHand.get(place) ?? new Map();
     this.#inHand.set(place, byOffset);
     for (const row of rows) byOffset.set(row.key[1], row);
-    this.#foremost = standing === PRESENT ? undefined : rows[0];
-    if (suspicion) rows[0]!.soloRun = this.#startSoloRun(suspicion, alone);
+    if (first.standing > PRESENT) this.#foremost = first;
   }
 
-  /** Another message is about to be handed over, or a solo run is out of time. */
+  /** A message that is not noted is about to be handed over. */
   overlap(): void {
-    if (this.#foremost !== undefined) this.#writer.note(() => this.#demote(), true);
-    this.#foremost = undefined;
+    const write = this.#makeWay();
+    if (write) this.#writer.note(write, true);
   }
 
-  #demote(): void {
-    const sql = `UPDATE in_hand SET standing = ${PRESENT} ${WHERE}`;
-    if (this.#foremost !== undefined) this.#db.run(sql, ...this.#foremost.key);
+  /** The foremost message is not alone. Returns the write that says so, if its standing falls. */
+  #makeWay(): (() => void) | undefined {
+    const row = this.#foremost;
+    if (row === undefined) return undefined;
+    row.alone = false;
+    const standing = standingOf(row);
+    if (standing === row.standing) return undefined;
+    row.standing = standing;
+    if (standing === PRESENT) this.#foremost = undefined;
+    return () => this.#db.run(`UPDATE in_hand SET standing = ? ${WHERE}`, standing, ...row.key);
   }
 
-  #startSoloRun({ crashes }: Suspicion, alone: boolean): Cancel {
-    let suspension: Cancel | undefined = this.#host.suspend();
+  #startSoloRun(row: Noted, { crashes, solo }: Suspicion): Noted["solo"] {
+    const subscribers = new Set([...this.#suspicious].map(({ subscriber }) => subscriber));
+    const suspensions = [...subscribers].map((subscriber) => subscriber.suspend());
     const cancel = () => {
+      row.solo = undefined;
       timer.cancel();
-      suspension?.cancel();
-      suspension = undefined;
+      for (const suspension of suspensions) suspension.cancel();
     };
-    // Once the longest has not helped, it is no use holding everything up for that long again.
+    // Once the longest has not helped, it is no use holding the group up for that long again.
     const timer = startTimer(SOLO_MS[crashes - 1] ?? SOLO_MS[0]!, () => {
-      if (!alone) this.overlap();
       cancel();
+      if (!row.alone) this.overlap();
     }, REAL_TIMERS);
-    return { cancel };
+    return { cancel, standing: solo ? BLAMED : SOLO };
   }
 
   /** The attempt at a message has ended, and the process lives. */
@@ -138,7 +167,7 @@ export class Crashes implements Change {
     if (row === undefined) return;
     byOffset!.delete(offset);
     if (byOffset!.size === 0) this.#inHand.delete(place);
-    row.soloRun?.cancel();
+    row.solo?.cancel();
     this.#ended.push(row);
     this.#writer.add(this);
   }

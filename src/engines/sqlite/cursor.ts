@@ -70,14 +70,14 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
   ): SqliteCursor {
     const { frontier, reach, gaps, failed } = loadPlace(log, group.id);
     const cursor = new SqliteCursor(log, subscriber, group, frontier, reach);
-    const now = Date.now();
-    cursor.restore(gaps, failed.map((row) => cursor.#stubOf(row, now)));
+    cursor.restore(gaps, failed.map((row) => cursor.#stubOf(row)));
+    if (cursor.#suspects.size > 0) log.topic.store.crashes.setSuspicious(cursor, true);
     return cursor;
   }
 
-  #stubOf([offset, key, spent, crashes, solo, retryAt]: FailedRow, now: number): Stub {
+  #stubOf([offset, key, spent, crashes, solo, left]: FailedRow): Stub {
     if (crashes > 0) this.#suspects.set(offset, { crashes, solo: solo === 1 });
-    const backoff = retryAt !== null && retryAt > now ? new Countdown(retryAt - now) : undefined;
+    const backoff = left !== null && left > 0 ? new Countdown(left) : undefined;
     return new SqliteStub(this, {
       offset,
       key: key === null ? undefined : fromExact(key),
@@ -162,10 +162,12 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
   override delivered(entries: Entry | Entry[]): void {
     const { crashes } = this.log.topic.store;
     const first = Array.isArray(entries) ? entries[0]! : entries;
-    const last = Array.isArray(entries) ? entries.at(-1)! : entries;
-    if (this.#place.consumer.grouped) this.#place.extendReachPast(last.offset);
+    const watched = this.#place.delivering(Array.isArray(entries) ? entries.length : 1);
     const suspicion = this.#suspects.size > 0 ? this.#suspects.get(first.offset) : undefined;
-    if (first.offset < this.#place.crashedBefore || suspicion !== undefined) {
+    // What runs beside a suspect may be a killer too, and then has to become one.
+    if (
+      watched || suspicion !== undefined || (crashes.soloRunning && this.#place.consumer.grouped)
+    ) {
       crashes.delivered(this.#place, [entries].flat().map(({ offset }) => offset), suspicion);
     } else if (crashes.watching) {
       crashes.overlap();
@@ -192,7 +194,10 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
   #ended(offset: number): void {
     const { crashes } = this.log.topic.store;
     if (crashes.watching) crashes.ended(this.#place, offset);
-    if (this.#suspects.size > 0) this.#suspects.delete(offset);
+    this.#place.ended();
+    if (this.#suspects.size > 0 && this.#suspects.delete(offset) && this.#suspects.size === 0) {
+      crashes.setSuspicious(this, false);
+    }
   }
 
   protected gapOpened(offset: number): undefined {
@@ -204,7 +209,14 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
   }
 
   override close(): void {
-    this.log.topic.store.crashes.release(this.#place);
+    const { crashes } = this.log.topic.store;
+    crashes.release(this.#place);
+    crashes.setSuspicious(this, false);
+    // A group's rows go, if at all, with the group or its topic.
+    if (!this.#place.consumer.grouped) {
+      for (const offset of this.gaps) this.#place.gapClosed(offset);
+      for (const offset of this.failedOffsets) this.#place.forget(offset);
+    }
     this.#place.close();
     super.close();
   }

@@ -133,7 +133,7 @@ export class SqlitePartition extends LocalPartition implements Change {
     this.topic.store.writer.add(this);
   }
 
-  override clockFell(): void {
+  override fallsChanged(): void {
     this.topic.store.writer.add(this);
   }
 

@@ -7,11 +7,9 @@ import type { Entry } from "../../storage/entry.ts";
 import { packThrown, unpackThrown } from "../codec/thrown.ts";
 import type { StoredConsumer } from "./consumers.ts";
 import type { SqlitePartition } from "./partition.ts";
-import { type Exact, FORGET_PLACE, inPartition, MAX_OFFSET, OFFSET_BITS, ROWID } from "./schema.ts";
+import { Reach } from "./reach.ts";
+import { type Exact, inPartition, MAX_OFFSET, OFFSET_BITS, ROWID } from "./schema.ts";
 import type { Change } from "./writer.ts";
-
-/** The least that a reach is set ahead. */
-const MIN_REACH = 4;
 
 /** These take a partition, a consumer, and offsets as JSON. */
 const LISTED = `?1 << ${OFFSET_BITS} | value`;
@@ -28,7 +26,8 @@ export type FailedRow = [
   spent: number,
   crashes: number,
   solo: number,
-  retryAt: number | null,
+  /** What is left of its backoff. */
+  left: number | null,
 ];
 
 export interface StoredPlace {
@@ -46,13 +45,15 @@ export function loadPlace(log: SqlitePartition, consumer: number): StoredPlace {
     ...key,
   ) ?? {};
   const gaps = `SELECT message & ${MAX_OFFSET} FROM unsettled WHERE ${OWN} ORDER BY message`;
-  const failed = `SELECT message & ${MAX_OFFSET}, key, spent, crashes, solo, retry_at
+  // If the clock has been set back, a backoff starts again rather than last that much longer.
+  const failed = `SELECT message & ${MAX_OFFSET}, key, spent, crashes, solo,
+    retry_at - max(?3, failed_at)
     FROM attempts JOIN messages ON id = message WHERE ${OWN}`;
   return {
     frontier: Math.min(Math.max(frontier, log.start), log.end),
-    reach: Math.min(reach, log.end),
+    reach,
     gaps: db.tuples<[number]>(gaps, ...key).map(([offset]) => offset),
-    failed: db.tuples<FailedRow>(failed, ...key),
+    failed: db.tuples<FailedRow>(failed, ...key, Date.now()),
   };
 }
 
@@ -61,27 +62,21 @@ export class PlaceWriter implements Change {
   readonly log: SqlitePartition;
   readonly consumer: StoredConsumer;
   #frontier: number;
-  /** Messages before this may have been in hand in an earlier crash. */
-  readonly crashedBefore: number;
-  /** The same if this broker crashes now. A clean stop takes it back to `crashedBefore`. */
-  #reach: number;
-  /** The offset after the newest message that was handed over, now and at the last commit. */
-  #delivered: number;
-  #deliveredAtCommit: number;
+  readonly #reach: Reach;
   // The changes that the file has yet to learn of.
   readonly #opened = new Set<number>();
   #closedGaps: number[] = [];
   readonly #attempts = new Map<number, Attempt>();
   #forgotten: number[] = [];
   #unsaved = false;
-  #hasRows = false;
+  #delivering = false;
   #closed = false;
 
   constructor(log: SqlitePartition, consumer: StoredConsumer, frontier: number, reach: number) {
     this.log = log;
     this.consumer = consumer;
-    this.#frontier = this.#delivered = this.#deliveredAtCommit = frontier;
-    this.#reach = this.crashedBefore = reach;
+    this.#frontier = frontier;
+    this.#reach = new Reach(reach);
   }
 
   /** Whether the file is to have its rows. A new group has cursors before it is stored. */
@@ -110,6 +105,7 @@ export class PlaceWriter implements Change {
   }
 
   failed({ offset, spent, error, backoff }: Entry): void {
+    if (this.#closed) return;
     const now = Date.now();
     const retryAt = backoff?.left ? Math.ceil(now + backoff.left) : null;
     this.#attempts.set(offset, [spent!, now, retryAt, JSON.stringify(packThrown(error))]);
@@ -131,30 +127,34 @@ export class PlaceWriter implements Change {
     return unpackThrown(JSON.parse(json ?? "null"));
   }
 
-  /** The message at `offset` is about to be handed over, so the file's reach has to be past it. */
-  extendReachPast(offset: number): void {
-    if (offset >= this.#delivered) this.#delivered = offset + 1;
-    if (offset < this.#reach) return;
-    const { store } = this.log.topic;
-    this.#reach = this.#reachAhead();
-    store.setReaching(this, true);
-    const sql = "UPDATE positions SET reach = ? WHERE partition = ? AND consumer = ?";
-    store.writer.note(() => store.db.run(sql, this.#reach, this.log.id, this.consumer.id), true);
+  /** `count` messages are about to be handed over. Returns whether a crash has made them suspect. */
+  delivering(count: number): boolean {
+    if (!this.consumer.grouped) return false;
+    const watched = this.#reach.deliver(count);
+    const reach = this.#reach.extend();
+    if (reach !== undefined) {
+      const { db, writer } = this.log.topic.store;
+      const sql = "UPDATE positions SET reach = ? WHERE partition = ? AND consumer = ?";
+      writer.note(() => db.run(sql, reach, this.log.id, this.consumer.id), true);
+    }
+    if (!this.#delivering) this.log.topic.store.setDelivering(this, this.#delivering = true);
+    return watched;
   }
 
-  /** Far enough that the next commit usually comes first, and no further: see `crashes.ts`. */
-  #reachAhead(): number {
-    return this.#delivered + 2 * (this.#delivered - this.#deliveredAtCommit) + MIN_REACH;
+  ended(): void {
+    this.#reach.end();
   }
 
-  withdrawReach(): void {
-    this.#reach = this.crashedBefore;
-    this.log.topic.store.setReaching(this, false);
+  /** Has the file learn that deliveries have stopped cleanly. */
+  stop(): void {
+    if (!this.#delivering) return;
+    this.#reach.stop();
+    this.log.topic.store.setDelivering(this, this.#delivering = false);
     this.markUnsaved();
   }
 
   close(): void {
-    if (this.consumer.grouped || this.#hasRows) this.withdrawReach();
+    this.stop();
     this.#closed = true;
   }
 
@@ -169,11 +169,10 @@ export class PlaceWriter implements Change {
     const { db } = this.log.topic.store;
     const { id, grouped } = this.consumer;
     const key = [this.log.id, id];
-    if (this.#closed && !grouped) return FORGET_PLACE.forEach((sql) => db.run(sql, ...key));
     if (grouped) {
       const sql =
         "REPLACE INTO positions (partition, consumer, frontier, reach) VALUES (?, ?, ?, ?)";
-      db.run(sql, ...key, this.#frontier, this.#reachToSave);
+      db.run(sql, ...key, this.#frontier, this.#reach.next);
     }
     const runFor = (offsets: number[], sql: string) => {
       if (offsets.length > 0) db.run(sql, ...key, JSON.stringify(offsets));
@@ -188,20 +187,13 @@ export class PlaceWriter implements Change {
     }
   }
 
-  get #reachToSave(): number {
-    const extended = this.#reach > this.crashedBefore;
-    return extended ? Math.max(this.#reach, this.#reachAhead()) : this.#reach;
-  }
-
   saved(): void {
     this.#unsaved = false;
     if (!this.#belongs) {
       if (!this.log.topic.deleted) this.markUnsaved();
       return;
     }
-    this.#hasRows = true;
-    this.#reach = this.#reachToSave;
-    this.#deliveredAtCommit = this.#delivered;
+    this.#reach.committed();
     this.#closedGaps = [];
     this.#forgotten = [];
     if (this.#opened.size > 0) this.#opened.clear();

@@ -1,5 +1,5 @@
 import type { StatedConfig } from "../../storage/config.ts";
-import type { GroupSpec, Host, Store, Topic } from "../../storage/engine.ts";
+import type { AgingTopic, GroupSpec, Host, Store, Topic } from "../../storage/engine.ts";
 import type { Entry } from "../../storage/entry.ts";
 import { type Codec, renew } from "../codec/codec.ts";
 import { StoredConsumers } from "./consumers.ts";
@@ -21,8 +21,8 @@ export class SqliteStore implements Store {
   readonly letters: SqliteLetters;
   readonly consumers: StoredConsumers;
   readonly crashes: Crashes;
-  /** The places whose reach has to be taken back for a stop to count as clean. */
-  readonly #reaching = new Set<PlaceWriter>();
+  /** The places that have to be told of a stop for it to count as clean. */
+  readonly #delivering = new Set<PlaceWriter>();
   /** Where the search for a free partition id starts. */
   #nextId = 0;
 
@@ -47,11 +47,6 @@ export class SqliteStore implements Store {
     const { db } = this;
     db.run("DELETE FROM unsettled WHERE consumer < 0");
     db.run("DELETE FROM attempts WHERE consumer < 0");
-    // If the clock has been set back, a backoff starts again rather than last that much longer.
-    db.run(
-      "UPDATE attempts SET retry_at = ?1 + retry_at - failed_at, failed_at = ?1 WHERE failed_at > ?1",
-      Date.now(),
-    );
     this.crashes.recover();
   }
 
@@ -77,12 +72,17 @@ export class SqliteStore implements Store {
     return rows.map(({ name }) => fromExact(name));
   }
 
-  agingTopics(): string[] {
+  agingTopics(): AgingTopic[] {
     const { db } = this;
-    const sql = `SELECT DISTINCT name FROM topics JOIN partitions p ON topic = name
+    // An oldest message that is stamped in the future may be too old all the same.
+    const sql = `SELECT DISTINCT name, retain_age, created
+      FROM topics JOIN partitions p ON topic = name
+      JOIN messages m ON m.id = p.id << ${OFFSET_BITS} | start
       WHERE retain_age IS NOT NULL
-        AND EXISTS (SELECT 1 FROM messages WHERE id = p.id << ${OFFSET_BITS} | start)`;
-    return db.read(() => db.all<{ name: Exact }>(sql)).map(({ name }) => fromExact(name));
+        AND (timestamp NOT BETWEEN ?1 - retain_age AND ?1 OR clock_falls IS NOT NULL)`;
+    return db.read(() => db.tuples<[Exact, number, number]>(sql, Date.now())).map((row) => (
+      { name: fromExact(row[0]), retainAge: row[1], created: row[2] === 1 }
+    ));
   }
 
   renew(entry: Entry): Entry {
@@ -101,10 +101,10 @@ export class SqliteStore implements Store {
     this.consumers.delete(name);
   }
 
-  /** Notes whether `place` has extended its reach. */
-  setReaching(place: PlaceWriter, reaching: boolean): void {
-    if (reaching) this.#reaching.add(place);
-    else this.#reaching.delete(place);
+  /** Notes whether `place` has handed anything over. */
+  setDelivering(place: PlaceWriter, delivering: boolean): void {
+    if (delivering) this.#delivering.add(place);
+    else this.#delivering.delete(place);
   }
 
   freePartitionId(): number {
@@ -119,7 +119,7 @@ export class SqliteStore implements Store {
 
   close(): void {
     this.crashes.release();
-    for (const place of this.#reaching) place.withdrawReach();
+    for (const place of this.#delivering) place.stop();
     this.writer.close();
     try {
       this.db.close();

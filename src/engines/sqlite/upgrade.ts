@@ -20,7 +20,7 @@ export const UPGRADE = `
     ), start)) FROM old_partitions p;
   INSERT INTO groups (name, topics, ordering) SELECT * FROM old_groups;
   INSERT INTO positions (partition, consumer, frontier, reach)
-    SELECT p.id, g.id, settled, reach FROM old_positions old ${PLACE};
+    SELECT p.id, g.id, settled, max(reach - settled, 0) FROM old_positions old ${PLACE};
   INSERT INTO attempts (message, consumer, spent, error)
     SELECT ${FIRST_ROW} | old.offset, g.id, spent, error FROM old_attempts old ${PLACE}
     JOIN positions ON partition = p.id AND consumer = g.id WHERE old.offset >= frontier;
