@@ -3,7 +3,7 @@ import { NAME } from "../base/rules.ts";
 import { Consumer } from "../delivery/consumer.ts";
 import { GROUP_OPTIONS } from "../delivery/policy.ts";
 import type { GroupSpec, StartPosition } from "../storage/engine.ts";
-import { backlogLeftOut, brokerClosed } from "../storage/errors.ts";
+import { backlogLeftOut } from "../storage/errors.ts";
 import { isSame, namesOf, selectorOf, selects } from "../storage/selector.ts";
 import { isExact, notSingle } from "../storage/start.ts";
 import type { Parts } from "./parts.ts";
@@ -23,10 +23,10 @@ export async function createGroup(
   check(name, NAME, "a group name", "create a group");
   checkOptions(options, GROUP_OPTIONS, ACTION, name);
   const selector = selectorOf(selection, "create a group");
-  const { order = findGroup(parts, name)?.order ?? "partition", from = "latest" } = options;
+  const group = findGroup(parts, name);
+  const { order = group?.order ?? "partition", from = "latest" } = options;
   const spec = { name, topics: selector, order };
   const handles = () => namesOf(selector).map((name) => topics.get(name, "create a group"));
-  let group = findGroup(parts, name);
   if (shared === undefined) {
     if (group === undefined) return create(parts, spec, handles(), from);
     checkChange(group, spec);
@@ -36,10 +36,9 @@ export async function createGroup(
   const named = handles();
   topics.open(named);
   await shared.defineGroup(spec, named.map(({ topic }) => topic), from);
-  if (context.closed) throw brokerClosed(ACTION, name);
   // The storage holds the group's messages, so this broker has to act only if it has been reading.
-  group = findGroup(parts, name);
-  if (group !== undefined) change(parts, group, spec, handles(), "latest");
+  if (group === undefined || context.find(name) !== group || context.closed) return;
+  change(parts, group, spec, handles(), "latest");
 }
 
 function findGroup({ context }: Parts, name: string): Consumer | undefined {

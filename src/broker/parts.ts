@@ -36,6 +36,7 @@ export function assemble(options: BrokerOptions): Parts {
     report: (error) => monitor.report(error),
     delivering: () => [...context.members].some((member) => member.open.length > 0),
     expire: () => expiry.plan(),
+    ageOf: (stored) => topics.ageOf(stored),
     clones: (topic) => topics.clones(topic),
     reads: (subscription, topic) => consumers.reads(subscription, topic),
     redrive: (letter) => consumers.redrive(letter),

@@ -64,14 +64,16 @@ export class OpenTopics {
     return this.#open.get(name);
   }
 
-  /** Has a topic that is not open let go of what is too old, both by its stored age and by ours. */
+  /** The longer of a topic's stored `retention.age` and the one that the options would give it. */
+  ageOf(stored: AgingTopic): number {
+    const settings = this.#configured.get(stored.name) ?? this.#defaults;
+    return Math.max(stored.retainAge, changesOf(settings, stored).retainAge ?? 0);
+  }
+
+  /** Has a topic that is not open let go of what is too old. No other option applies to it. */
   expireStored(stored: AgingTopic): void {
     if (this.#open.has(stored.name)) return;
-    const { retainAge = 0 } = changesOf(
-      this.#configured.get(stored.name) ?? this.#defaults,
-      stored,
-    );
-    const own = { retainAge: Math.max(retainAge, stored.retainAge), retainMessages: Infinity };
+    const own = { retainAge: this.ageOf(stored), retainMessages: Infinity };
     this.#store.topic(stored.name, { defaults: {}, own }).expire();
   }
 

@@ -192,6 +192,8 @@ export interface Host {
   delivering(): boolean;
   /** Has the topics that no one is using let go of old history, unless they just did. */
   expire(): void;
+  /** The longer of a topic's stored `retention.age` and the one that this broker would give it. */
+  ageOf(stored: AgingTopic): number;
   /** Whether the topic has `clone: true`, which is never stored. */
   clones(topic: string): boolean;
   /** Whether a subscription of that name on that topic lives in this broker. */

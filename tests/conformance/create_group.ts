@@ -31,6 +31,21 @@ test("an identical createGroup changes nothing, under members or in a race", asy
   assertEquals([held.ack(), (await member.receive()).payload], [true, 2]);
 });
 
+test("createGroup takes effect in the order of the calls, awaited or not", async (t) => {
+  const broker = t.open();
+  await Promise.all([
+    broker.createGroup("g", ["new", "t"]),
+    broker.createGroup("g", "t"),
+    broker.createGroup("gone", "t"),
+    broker.deleteGroup("gone"),
+    broker.publish("t", "first"),
+  ]);
+  assertEquals((await topicStats(broker)).subscriptions.map(({ name }) => name), ["g"]);
+  const changed = broker.createGroup("g", ["t", "u"]);
+  assertEquals(await backlog(broker, ["t", "u"]), ["first"]);
+  await changed;
+});
+
 test("a topic that is added starts at from, and the others keep their backlog", async (t) => {
   const broker = t.open({ defaults: { retention: {} } });
   for (const topic of "abc") await broker.publish(topic, `old ${topic}`);

@@ -3,7 +3,7 @@
 import { assert, assertEquals, assertRejects, assertThrows } from "@std/assert";
 import { HOUR, payloads, record, take } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { realDelay, until } from "../support/waiting.ts";
+import { never, realDelay, until } from "../support/waiting.ts";
 import { join, natsTest, startServer } from "./server.ts";
 import { foundGroup, test } from "./support.ts";
 
@@ -16,6 +16,30 @@ test("brokers that create or change one group at once agree", {}, async (one, tw
   const got = await take(two.subscribe(["b", "c"], { group: "g" }), 3);
   assertEquals(payloads(got).sort(), ["a,b", "b,c", "c"]);
 });
+
+test(
+  "calls that race from two brokers leave a group whole or gone",
+  {},
+  async (one, two, { api }) => {
+    const consumers = async (topic) => (await api(`CONSUMER.LIST.sluice_topic_${topic}`)).total;
+    for (const round of range(24)) {
+      await one.createGroup("g", ["a", "b"]);
+      const rival = round % 2 ? one.deleteGroup("g") : one.createGroup("g", "a");
+      await realDelay(round >> 2);
+      await Promise.all([rival, two.createGroup("g", ["a", "b"])]);
+      const { message } = await api("STREAM.MSG.GET.sluice_records", {
+        last_by_subj: "sluice.records.group.g",
+      });
+      const topics = message ? JSON.parse(atob(message.data)).topics : [];
+      for (const topic of "ab") {
+        assertEquals(
+          await consumers(topic),
+          Number(topics.includes(topic)),
+        );
+      }
+    }
+  },
+);
 
 test("a member in another broker goes on with the topics that stay", {}, async (one, two) => {
   const { seen, subscription } = record(one, ["a", "b"], { group: "g" });
@@ -85,18 +109,45 @@ natsTest("the messages beside one that kills every member spend no attempt", asy
   assertEquals(letters.map(({ message }) => message.payload), ["killer"]);
 });
 
+natsTest("a job that outlasts its solo run does not pay for the killer after it", async () => {
+  await using server = await startServer();
+  await using main = await join(server, { defaults: { partitions: 2 } });
+  await foundGroup(main);
+  const options = { group: "g", retry: { maxAttempts: 1 } };
+  for (const round of range(2)) {
+    await using doomed = await join(server);
+    const died = Promise.withResolvers();
+    const { seen } = record(doomed.broker, "t", options, ({ payload }) => {
+      if (payload === "killer") died.resolve(doomed.connection.close());
+      return never();
+    });
+    if (round === 0) {
+      await doomed.broker.publish("t", "long");
+      await until(() => seen.length === 1), await realDelay(300);
+      await doomed.broker.publish("t", "killer").catch(() => {});
+    }
+    await died.promise;
+    assertEquals(seen, ["long", "killer"]);
+  }
+  const { seen } = record(main.broker, "t", options);
+  await main.broker.drain();
+  assertEquals(seen, ["long"]);
+});
+
 natsTest("a topic past its age is purged by a broker that never uses it", async () => {
   await using server = await startServer();
-  await using first = await join(server);
+  const extended = (age) => ({ topics: { extended: { retention: { age } } } });
+  await using first = await join(server, extended(300));
   await first.broker.createTopic("old", { retention: { age: 300 } });
   await first.broker.createTopic("young", { retention: { age: HOUR } });
+  await first.broker.publish("extended", 1);
   for (const topic of ["old", "young"]) await first.broker.publish(topic, 1);
   await first.broker.close();
   await realDelay(300);
-  await using second = await join(server);
+  await using second = await join(server, extended(HOUR));
   await second.broker.publish("another", 1);
+  await second.broker.close();
   const held = async (topic) =>
     (await second.api(`STREAM.INFO.sluice_topic_${topic}`)).state.messages;
-  await until(async () => await held("old") === 0);
-  assertEquals(await held("young"), 1);
+  assertEquals(await Promise.all(["old", "young", "extended"].map(held)), [0, 1, 1]);
 });

@@ -1,11 +1,16 @@
 // A group on the server: a record of its topics, on which its members in all brokers have to agree,
 // and a consumer for each of their partitions.
+//
+// While the record lists a topic as `leaving`, its consumers are being deleted, and no other change
+// begins until that is over. A broker that has made consumers looks at the record again, since a
+// change may have missed them.
 
 import { cannot } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
-import type { GroupSpec } from "../../storage/engine.ts";
+import type { GroupSpec, MaybePromise } from "../../storage/engine.ts";
 import { backlogLeftOut } from "../../storage/errors.ts";
 import { isSame, namesOf } from "../../storage/selector.ts";
+import { realNow } from "./clock.ts";
 import type { NatsContext } from "./context.ts";
 import { consumerName, listOwnConsumers, tokenOf } from "./format.ts";
 import {
@@ -22,10 +27,14 @@ import type { NatsTopic } from "./topic.ts";
 /** How long after a member falls silent its message goes to another. */
 export const ACK_WAIT_MS = 10_000;
 
+/** How long a broker may take over the topics that are leaving, before another finishes the job. */
+const LEAVING_MS = 10_000;
+const POLL_MS = 50;
+
 interface GroupRecord {
   name: string;
   topics: readonly string[];
-  /** Topics that were taken out, and may still have consumers of the group. */
+  /** Topics that are being taken out. A group that is being deleted has no others. */
   leaving?: readonly string[];
 }
 
@@ -35,7 +44,8 @@ export async function topicsOfGroup(
   { records }: NatsContext,
   name: string,
 ): Promise<readonly string[] | undefined> {
-  return (await records.getJson<GroupRecord>(keyOf(name)))?.topics;
+  const record = await records.getJson<GroupRecord>(keyOf(name));
+  return record?.topics.length ? record.topics : undefined;
 }
 
 /** It includes the epoch, so that a cursor never pulls from a later topic of the same name. */
@@ -60,39 +70,75 @@ export function createGroupConsumer(
   });
 }
 
+/**
+ * Gives a group the topics that `change` returns, and takes it off any others. Returns whether that
+ * is a change. A group with no topics does not exist.
+ */
+async function changeGroup(
+  context: NatsContext,
+  name: string,
+  change: (topics: readonly string[]) => MaybePromise<readonly string[]>,
+): Promise<boolean> {
+  const deadline = realNow() + LEAVING_MS;
+  while (true) {
+    const [record, version] = await context.records.getVersion<GroupRecord>(keyOf(name));
+    if (record?.leaving?.length) {
+      if (realNow() < deadline) await context.api.sleep(POLL_MS);
+      else await finishLeaving(context, record);
+      continue;
+    }
+    const before = record?.topics ?? [];
+    const topics = await change(before);
+    if (isSame(topics, before)) return false;
+    const changed = { name, topics, leaving: before.filter((topic) => !topics.includes(topic)) };
+    if (!await context.records.replace(keyOf(name), changed, version)) continue;
+    if (changed.leaving.length > 0) await finishLeaving(context, changed);
+    return true;
+  }
+}
+
+async function finishLeaving(context: NatsContext, record: GroupRecord): Promise<void> {
+  const { records } = context;
+  const { name, topics, leaving } = record;
+  for (const topic of leaving!) await leaveTopic(context, name, topic);
+  const [current, version] = await records.getVersion<GroupRecord>(keyOf(name));
+  if (JSON.stringify(current) !== JSON.stringify(record)) return; // Another broker has finished it.
+  if (topics.length === 0) await records.remove(keyOf(name), version);
+  else await records.replace(keyOf(name), { name, topics }, version);
+}
+
 /** Records a new group, or throws if it is recorded with other topics. */
 export async function registerGroup(context: NatsContext, spec: GroupSpec): Promise<void> {
-  const { name } = spec;
   const topics = namesOf(spec.topics);
-  await context.records.update<GroupRecord>(keyOf(name), (record) => {
-    if (record === undefined) return { name, topics };
-    if (isSame(record.topics, topics)) return undefined;
+  await changeGroup(context, spec.name, (agreed) => {
+    if (agreed.length === 0 || isSame(agreed, topics)) return topics;
     throw new TypeError(
-      `${cannot("join", name)}: members of a group must agree on topics, ` +
-        `and it reads ${show(record.topics.join())}. To change that, call createGroup`,
+      `${cannot("join", spec.name)}: members of a group must agree on topics, ` +
+        `and it reads ${show(agreed.join())}. To change that, call createGroup`,
     );
   });
 }
 
-/** Records a group with these topics, and takes it off any others. Those must have no backlog. */
-export async function setTopicsOfGroup(context: NatsContext, spec: GroupSpec): Promise<void> {
-  const { name } = spec;
+/** Records a group with these topics. Others must have no backlog. Returns if that is new. */
+export function setTopicsOfGroup(context: NatsContext, spec: GroupSpec): Promise<boolean> {
   const topics = namesOf(spec.topics);
-  const isLeftOut = (topic: string) => !topics.includes(topic);
-  let leaving: string[] = [];
-  await context.records.update<GroupRecord>(keyOf(name), async (record) => {
-    const leftOut = record?.topics.filter(isLeftOut) ?? [];
-    for (const topic of leftOut) await checkNoBacklog(context, name, topic);
-    leaving = [...leftOut, ...record?.leaving?.filter(isLeftOut) ?? []];
-    if (record !== undefined && isSame(record.topics, topics)) return undefined;
-    return { name, topics, leaving };
+  return changeGroup(context, spec.name, async (before) => {
+    for (const topic of before) {
+      if (!topics.includes(topic)) await checkNoBacklog(context, spec.name, topic);
+    }
+    return topics;
   });
-  if (leaving.length === 0) return;
-  for (const topic of leaving) await leaveTopic(context, name, topic);
-  await context.records.update<GroupRecord>(keyOf(name), (record) => {
-    return record &&
-      { ...record, leaving: record.leaving?.filter((t) => !leaving.includes(t)) ?? [] };
-  });
+}
+
+/** Deletes consumers that were just made on `topic`, if the group has lost it meanwhile. */
+export async function checkStillReads(
+  context: NatsContext,
+  group: string,
+  topic: string,
+): Promise<void> {
+  if (!(await topicsOfGroup(context, group))?.includes(topic)) {
+    await leaveTopic(context, group, topic);
+  }
 }
 
 async function consumersOf(
@@ -117,7 +163,7 @@ async function checkNoBacklog(context: NatsContext, group: string, topic: string
 }
 
 /** Deletes the group's consumers on `topic`. */
-export async function leaveTopic(
+async function leaveTopic(
   context: NatsContext,
   group: string,
   topic: string,
@@ -129,10 +175,7 @@ export async function leaveTopic(
 }
 
 export async function deleteGroup(context: NatsContext, name: string): Promise<void> {
-  const { topics = [], leaving = [] } = await context.records.getJson<GroupRecord>(keyOf(name)) ??
-    {};
-  for (const topic of [...topics, ...leaving]) await leaveTopic(context, name, topic);
-  await context.records.remove(keyOf(name));
+  await changeGroup(context, name, () => []);
 }
 
 /** Forgets the groups that read nothing but `stream`, which is about to be deleted. */

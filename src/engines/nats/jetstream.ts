@@ -39,11 +39,29 @@ export async function openStream(
   config: StreamConfig | undefined,
   query?: object,
 ): Promise<StreamInfo | undefined> {
-  const fetchInfo = () => api.call<StreamInfo>(`STREAM.INFO.${name}`, query, CODES.noStream);
-  const found = await fetchInfo();
-  if (found || !config) return found;
-  const made = await api.call<StreamInfo>(`STREAM.CREATE.${name}`, config, CODES.streamExists);
-  return made ?? await retryUntilFound(api, fetchInfo);
+  const fetchInfo = (query?: object) =>
+    api.call<StreamInfo>(`STREAM.INFO.${name}`, query, CODES.noStream);
+  if (!config) return await fetchInfo(query);
+  // Asking a 2.9 server about the subjects of a stream that it is just making can crash it.
+  const found = await fetchInfo() ?? await createStream(api, config, fetchInfo);
+  return query && found.state.messages > 0 ? await fetchInfo(query) ?? found : found;
+}
+
+async function createStream(
+  api: Api,
+  config: StreamConfig,
+  fetchInfo: () => Promise<StreamInfo | undefined>,
+): Promise<StreamInfo> {
+  try {
+    const endpoint = `STREAM.CREATE.${config.name}`;
+    const made = await api.call<StreamInfo>(endpoint, config, CODES.streamExists);
+    return made ?? await retryUntilFound(api, fetchInfo);
+  } catch (error) {
+    // In a race the server may find that the stream's subjects overlap with those of its twin.
+    const twin = error instanceof Refused && await fetchInfo();
+    if (twin) return twin;
+    throw error;
+  }
 }
 
 export async function readMessage(

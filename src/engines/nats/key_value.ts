@@ -1,4 +1,3 @@
-import type { MaybePromise } from "../../storage/engine.ts";
 import { type Encoded, textOf } from "../codec/codec.ts";
 import { fromBase64 } from "../codec/json.ts";
 import { type Api, CODES, type HeaderFields, Refused } from "./api.ts";
@@ -33,8 +32,7 @@ export class KeyValue {
   }
 
   async getJson<T>(key: string): Promise<T | undefined> {
-    const bytes = await this.get(key);
-    return bytes && JSON.parse(textOf(bytes));
+    return (await this.getVersion<T>(key))[0];
   }
 
   /** Yields the values of the keys that match a pattern, oldest first, parsed as JSON. */
@@ -66,26 +64,22 @@ export class KeyValue {
     throw new Refused(error);
   }
 
-  /**
-   * Replaces a JSON value with what `change` makes of it, unless that is `undefined`. If another
-   * broker has changed the value meanwhile, it starts again.
-   */
-  async update<T>(
-    key: string,
-    change: (value: T | undefined) => MaybePromise<T | undefined>,
-  ): Promise<void> {
-    while (true) {
-      const found = await this.#read({ last_by_subj: this.#root + key });
-      const value = await change(found && JSON.parse(textOf(fromBase64(found.data!))));
-      if (value === undefined) return;
-      const unchanged = { "Nats-Expected-Last-Subject-Sequence": String(found?.seq ?? 0) };
-      if (await this.put(key, JSON.stringify(value), unchanged)) return;
-    }
+  /** Returns a JSON value, and a version that is 0 if there is none. */
+  async getVersion<T>(key: string): Promise<[value: T | undefined, version: number]> {
+    const found = await this.#read({ last_by_subj: this.#root + key });
+    return found ? [JSON.parse(textOf(fromBase64(found.data!))), found.seq] : [undefined, 0];
   }
 
-  /** Returns how many keys matched. */
-  async remove(pattern: string): Promise<number> {
+  /** Stores a JSON value. Returns `false` if the key is no longer at `version`. */
+  replace(key: string, value: object, version: number): Promise<boolean> {
+    const unchanged = { "Nats-Expected-Last-Subject-Sequence": String(version) };
+    return this.put(key, JSON.stringify(value), unchanged);
+  }
+
+  /** Returns how many keys matched. With a `version`, it leaves any value that is newer. */
+  async remove(pattern: string, version?: number): Promise<number> {
     if (!this.#exists && !await this.info()) return 0;
-    return await purgeStream(this.#api, this.#config.name, { filter: this.#root + pattern });
+    const query = { filter: this.#root + pattern, seq: version && version + 1 };
+    return await purgeStream(this.#api, this.#config.name, query);
   }
 }

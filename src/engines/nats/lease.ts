@@ -3,7 +3,8 @@
 // a member was lost, which makes the message a suspect and spends no attempt.
 //
 // A suspect has its attempt recorded before it is handed over, so that one that kills every member
-// runs out of them. Suspects run one at a time, so that those beside it do not.
+// runs out of them. Suspects run one at a time, so that those beside it do not. One that
+// outlasts its solo run gets the attempt back, the first few times.
 
 import { Countdown } from "../../base/timer.ts";
 import type { Entry } from "../../storage/entry.ts";
@@ -17,7 +18,7 @@ import type { Partition } from "./partition.ts";
 
 /** About 30 years. The server counts nanoseconds in 64 bits. */
 const MAX_DELAY_MS = 1e12;
-/** How long a suspect keeps the others waiting, by the attempts that it has spent. */
+/** How long a suspect keeps the others waiting, by how often it has run out of that time. */
 const SOLO_MS = [2000, 8000, 32_000];
 
 interface AttemptsRecord {
@@ -26,6 +27,8 @@ interface AttemptsRecord {
   spent: number;
   error: Thrown;
   suspect?: boolean;
+  /** How often a suspect has outlasted its solo run. */
+  overruns?: number;
   /** A backoff that a member was waiting out: when it began, and its length. */
   backoff?: [since: number, delay: number];
 }
@@ -49,6 +52,7 @@ export class Lease {
   #state: LeaseState;
   #attempts: Attempts = { spent: 0 };
   #suspect = false;
+  #overruns = 0;
   #loading: Promise<void> | undefined;
   /** Resolves once a suspect's solo run is over, or is not needed. */
   #soloRun: PromiseWithResolvers<void> | undefined;
@@ -101,18 +105,24 @@ export class Lease {
       const lost = this.delivery.count > (record?.deliveries ?? 0) + 1;
       const error = unpackThrown(record?.error ?? null);
       this.#attempts = { spent: record?.spent ?? 0, error, backoff };
+      this.#overruns = record?.overruns ?? 0;
       this.#suspect = backoff === undefined && (lost || record?.suspect === true);
     });
   }
 
   async #startSoloRun(): Promise<void> {
-    const { api, suspects } = this.#context;
+    const { api, scheduler, suspects } = this.#context;
     const { spent } = this.#attempts;
     const { promise: over } = this.#soloRun = Promise.withResolvers();
     const started = Promise.withResolvers<void>();
-    suspects.add(() => {
+    suspects.add(async () => {
       started.resolve();
-      return api.sleep(SOLO_MS[spent] ?? SOLO_MS.at(-1)!, over);
+      await api.sleep(SOLO_MS[this.#overruns] ?? SOLO_MS[0]!, over);
+      if (this.#suspect && !this.#ended && this.#overruns < SOLO_MS.length) {
+        // It may be healthy and slow, and must not pay for the next suspect's crash.
+        this.#overruns++;
+        await scheduler.run(this.#write(this.#attempts));
+      }
     });
     await Promise.race([started.promise, over]);
     if (this.#ended) return;
@@ -137,6 +147,7 @@ export class Lease {
 
   settled(): void {
     this.#unwritten = undefined;
+    this.#ended = true;
     this.#soloRun?.resolve();
   }
 
@@ -146,7 +157,7 @@ export class Lease {
       deliveries: this.delivery.count,
       spent,
       error: packThrown(error),
-      ...this.#suspect && { suspect: true },
+      ...this.#suspect && { suspect: true, overruns: this.#overruns },
       ...backoff?.left && { backoff: [Date.now(), Math.min(backoff.left, MAX_DELAY_MS)] },
     };
     const put = async () => {
@@ -170,8 +181,7 @@ export class Lease {
     try {
       if (this.#state === "loading") await this.#load();
       if (realNow() - this.#renewedAt > ackWait) return; // The server has taken it back already.
-      // With a delay it is the server that waits out the backoff.
-      await this.#write(delay > 0 ? { ...this.#attempts, backoff: undefined } : this.#attempts);
+      await this.#write(this.#attempts);
     } finally {
       this.#soloRun?.resolve();
     }

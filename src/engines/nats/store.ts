@@ -11,6 +11,7 @@ import { settingsOf } from "./format.ts";
 import { deleteGroup } from "./groups.ts";
 import { listStreams, type StreamInfo } from "./jetstream.ts";
 import { NatsLetters } from "./letters.ts";
+import type { Limits } from "./stream.ts";
 import { defineGroup } from "./subscribe.ts";
 import { NatsTopic } from "./topic.ts";
 
@@ -25,6 +26,7 @@ export class NatsStore implements Store, SharedStorage {
   readonly letters: NatsLetters;
   readonly #context: NatsContext;
   #names: string[] = [];
+  #expiring: Promise<void> | undefined;
   #nextExpiry = 0;
 
   constructor(context: NatsContext) {
@@ -57,7 +59,7 @@ export class NatsStore implements Store, SharedStorage {
     if (start < this.#nextExpiry) return [];
     this.#nextExpiry = Infinity;
     // It is only housekeeping, so an outage is left for the calls that it fails to report.
-    this.#expire().catch(() => {}).then(() => {
+    this.#expiring = this.#expire().catch(() => {}).then(() => {
       this.#nextExpiry = start + (realNow() - start) * EXPIRY_SPACING;
     });
     return [];
@@ -65,7 +67,8 @@ export class NatsStore implements Store, SharedStorage {
 
   async #expire(): Promise<void> {
     for (const { config, state } of await this.#streams()) {
-      const { topic: name, retainAge } = settingsOf<{ topic: string; retainAge: number }>(config);
+      const { topic: name, retainAge, created } = settingsOf<Limits & { topic: string }>(config);
+      if (this.#context.host.ageOf({ name, retainAge, created }) > retainAge) continue;
       if (state.messages === 0 || Date.parse(state.first_ts) >= Date.now() - retainAge) continue;
       const topic = this.topic(name, { defaults: {}, own: {} });
       await topic.refresh();
@@ -105,10 +108,16 @@ export class NatsStore implements Store, SharedStorage {
     return this.letters.forward(letter);
   }
 
-  async defineGroup(spec: GroupSpec, topics: NatsTopic[], from: StartPosition): Promise<void> {
-    // Not in the group's order, since a later `subscribe` waits for that in the topic's.
-    await Promise.all(topics.map((topic) => topic.open()));
-    await this.#changeGroup(spec.name, () => defineGroup(this.#context, spec, topics, from));
+  defineGroup(spec: GroupSpec, topics: NatsTopic[], from: StartPosition): Promise<void> {
+    // It takes its place in the group's order and in each topic's at once, so that it waits only for
+    // earlier calls, and later ones wait for it.
+    const done = Promise.withResolvers<void>();
+    const opened = Promise.all(topics.map((topic) => topic.openAndHold(done.promise)));
+    opened.catch(() => {}); // It is awaited only after earlier calls on the group.
+    return this.#changeGroup(spec.name, async () => {
+      await opened;
+      await defineGroup(this.#context, spec, topics, from);
+    }).finally(done.resolve);
   }
 
   deleteGroup(name: string): Promise<void> {
@@ -142,7 +151,7 @@ export class NatsStore implements Store, SharedStorage {
     for (const topic of [...topics]) topic.forget();
     const idle = scheduler.idle();
     await select({ idle, deadline }, { priority: true });
-    await api.sleep(GRACE_MS, idle);
+    await api.sleep(GRACE_MS, Promise.all([idle, deadline?.aborted || this.#expiring]));
     scheduler.close();
     api.close();
   }

@@ -7,9 +7,9 @@ import { isExact, locate, notSingle, startOn } from "../../storage/start.ts";
 import type { NatsContext } from "./context.ts";
 import { GroupCursor } from "./group_cursor.ts";
 import {
+  checkStillReads,
   createGroupConsumer,
   groupConsumerName,
-  leaveTopic,
   registerGroup,
   setTopicsOfGroup,
   topicsOfGroup,
@@ -91,10 +91,13 @@ async function planConsumers(
     ),
   );
   const { offsets = [] } = found.includes(undefined) ? await startsOf(topic, from, false) : {};
-  return () =>
-    Promise.all(partitions.map((partition, index) => {
+  return async () => {
+    const consumers = await Promise.all(partitions.map((partition, index) => {
       return found[index] ?? createGroupConsumer(topic, group, partition, offsets[index]!);
     }));
+    if (found.includes(undefined)) await checkStillReads(topic.context, group, topic.name);
+    return consumers;
+  };
 }
 
 export async function subscribeAsGroup(
@@ -127,12 +130,9 @@ export async function defineGroup(
   const before = await topicsOfGroup(context, name) ?? [];
   const added = topics.filter((topic) => !before.includes(topic.name));
   if (isExact(from) && added.length > 1) throw notSingle(name, "create group");
-  const plans = await Promise.all(topics.map((topic) => planConsumers(topic, name, from)));
-  await setTopicsOfGroup(context, spec);
+  const plan = () => Promise.all(topics.map((topic) => planConsumers(topic, name, from)));
+  let plans = await plan();
+  // Consumers that the first plan found may have gone in a change that came before this one.
+  if (await setTopicsOfGroup(context, spec)) plans = await plan();
   await Promise.all(plans.map((create) => create()));
-  // Another broker may have changed the group again, and missed the consumers that were just made.
-  const after = await topicsOfGroup(context, name) ?? [];
-  for (const topic of topics) {
-    if (!after.includes(topic.name)) await leaveTopic(context, name, topic.name);
-  }
 }

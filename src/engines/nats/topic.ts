@@ -21,6 +21,8 @@ import { statsOf } from "./stats.ts";
 import { type StreamState, TopicStream } from "./stream.ts";
 import { subscribeAlone, subscribeAsGroup } from "./subscribe.ts";
 
+const CONFIRM_MS = 300;
+
 /** A topic that is kept in a stream. Nothing is known of the stream until a call opens it. */
 export class NatsTopic extends BaseTopic implements Topic {
   readonly context: NatsContext;
@@ -137,7 +139,12 @@ export class NatsTopic extends BaseTopic implements Topic {
 
   /** Fetches the stream's state. If the stream was deleted, ends its publishes and subscribers. */
   async refresh(): Promise<StreamState | undefined> {
-    const state = await this.stream.fetchState();
+    let state = await this.stream.fetchState();
+    if (state === undefined && this.#epoch !== undefined) {
+      // A node of a cluster may report a stream missing that has only just been made.
+      await this.context.api.sleep(CONFIRM_MS);
+      state = await this.stream.fetchState();
+    }
     if (state && (this.#epoch === undefined || state.epoch === this.#epoch)) {
       this.#applyState(state);
       return state;
@@ -215,11 +222,15 @@ export class NatsTopic extends BaseTopic implements Topic {
       : subscribe();
   }
 
-  /** Opens the stream, after the calls and publishes so far. */
-  open(): Promise<void> {
-    return this.#serialize(async () => {
-      if (this.#opened) await this.refresh(); // Another broker may have deleted it.
-      if (!this.#opened) await this.#open();
+  /** Opens the stream after the calls so far, and has later calls and publishes wait for `until`. */
+  openAndHold(until: Promise<unknown>): Promise<void> {
+    return new Promise((resolve, reject) => {
+      this.#serialize(async () => {
+        if (this.#opened) await this.refresh(); // Another broker may have deleted it.
+        if (!this.#opened) await this.#open();
+        resolve();
+        await until;
+      }).catch(reject);
     });
   }
 
