@@ -125,9 +125,10 @@ test("a killer is found though the file is opened cleanly between its crashes", 
   assertEquals(await restartUntilDone(path, worker), [2, [[1, 1]]]);
 });
 
-// The time limits of solo runs are a fiftieth of their size here, as are the jobs.
-const FAST_CLOCK = `const real = setTimeout;
-  globalThis.setTimeout = (callback, ms) => real(callback, ms / 50);`;
+/** Shortens the time limits of solo runs, and the jobs with them. */
+const fastClock = (factor) =>
+  `const real = setTimeout;
+  globalThis.setTimeout = (callback, ms) => real(callback, ms / ${factor});`;
 
 for (
   const [name, [first, second], crashes] of [
@@ -142,9 +143,31 @@ for (
       else ${second};
     }, { group: "g", order: "none", retry: { maxAttempts: 1 } });`;
     const killer = first.includes("die") ? 0 : 1;
-    assertEquals(await restartUntilDone(path, worker, FAST_CLOCK), [crashes, [[killer, 1]]]);
+    assertEquals(await restartUntilDone(path, worker, fastClock(50)), [crashes, [[killer, 1]]]);
   });
 }
+
+test("a killer that outlasts every solo run still ends as a dead letter", async (path) => {
+  await fill(path, "none", 2);
+  const worker = `broker.subscribe("t", async ({ payload }) => {
+    await sleep(300_000 * (payload + 1));
+    if (payload === 0) die();
+  }, { group: "g", order: "none", retry: { maxAttempts: 1 } });`;
+  const [crashes, letters] = await restartUntilDone(path, worker, fastClock(2000));
+  assertEquals([crashes, letters[0]], [6, [0, 1]]);
+});
+
+test("a killer is found behind retries that are due at every start", async (path) => {
+  await fill(path, "none", 41);
+  const worker = `await sleep(200);
+    broker.subscribe("t", async ({ payload, nack }) => {
+      await new Promise(setImmediate);
+      if (payload === 40) die();
+      if ((await broker.deadLetters.list()).length > 0) return;
+      nack("later", { delay: 200, countAttempt: false });
+    }, { group: "g", order: "none", concurrency: 1, retry: { maxAttempts: 1 } });`;
+  assertEquals((await restartUntilDone(path, worker))[1], [[40, 1]]);
+});
 
 test("a killer in a batch is found, and the rest of the batch is not blamed", async (path) => {
   await fill(path, "partition", 30);

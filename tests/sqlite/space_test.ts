@@ -40,6 +40,17 @@ test("the file keeps only unsettled messages, until their group is deleted", asy
   assertEquals(rowsOf(path), [0, 0, 0]);
 });
 
+test("a group leaves no position behind on a topic that it has left", async (path) => {
+  {
+    await using broker = open(path);
+    record(broker, ["a", "b"], { group: "g" });
+    for (const topic of "ab") await broker.publish(topic, 1);
+    await broker.drain();
+    await broker.createGroup("g", "a");
+  }
+  assertEquals(count(path, "positions"), 1);
+});
+
 for (const ending of ["unsubscribing", "closing", "deleteTopic"]) {
   test(`what a lone subscription left unsettled goes after ${ending}`, async (path) => {
     const broker = open(path, { onEvent() {} });
