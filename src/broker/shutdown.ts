@@ -19,7 +19,6 @@ export class Shutdown {
 
   constructor(parts: Parts) {
     this.#parts = parts;
-    parts.context.beginClosing();
     this.#result = this.#run();
   }
 

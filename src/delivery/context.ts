@@ -27,7 +27,6 @@ export class Context {
   readonly #byName = new Map<string, Consumer>();
   #drains = 0;
   #halted = false;
-  #closing = false;
   #closed = false;
 
   constructor(services: Services) {
@@ -77,18 +76,9 @@ export class Context {
     return this.#halted;
   }
 
-  /** Whether `close` has been called. */
-  get closing(): boolean {
-    return this.#closing;
-  }
-
   /** Whether the broker has closed. No timer is started any more. */
   get closed(): boolean {
     return this.#closed;
-  }
-
-  beginClosing(): void {
-    this.#closing = true;
   }
 
   halt(): void {

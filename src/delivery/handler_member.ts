@@ -82,19 +82,11 @@ export class HandlerMember extends Member {
     // The ack stands, and nothing else would ever tell of this error.
     if (Message.wasAcknowledged(message)) this.report(error);
     const aborted = this.isAbort(error);
-    if (aborted && this.#stopsAtAbort) this.stop();
+    // A close without a drain has told it to stop, though it has yet to end it.
+    if (aborted && this.consumer.context.halted) this.stop();
     if (aborted && this.toldToStop) Message.laneOf(message)?.giveBack(message);
     else Message.laneOf(message)?.nack(message, error);
     this.stopAwaiting(message);
-  }
-
-  /**
-   * While the broker closes, an abort most likely means that the program has stopped its work, and
-   * that every retry would fail too. Unless its backlog would be lost, the member stops as well.
-   */
-  get #stopsAtAbort(): boolean {
-    const { grouped, context: { closing, halted, store } } = this.consumer;
-    return halted || (closing && grouped && store.durable);
   }
 
   override stopAwaiting(message: Message): void {

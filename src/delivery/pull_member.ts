@@ -150,7 +150,8 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
   leave(loop: Loop<unknown>): void {
     if (this.#loop !== undefined && this.#loop !== loop) return;
     const last = this.#last;
-    if (this.consumer.context.closing && this.attended) this.stop();
+    // A close without a drain has told it to stop, though it has yet to end it.
+    if (this.consumer.context.halted && this.attended) this.stop();
     this.#loop = this.#last = undefined;
     if (last) this.awaitVerdict(last);
     this.end();

@@ -159,9 +159,9 @@ const WORKERS = {
 };
 
 for (const [worker, start] of Object.entries(WORKERS)) {
-  for (const how of ["its signal", "unsubscribe", "close", "a close that drains"]) {
+  for (const how of ["its signal", "unsubscribe", "close"]) {
     const knowsReason = how === "its signal" || !worker.includes("reason");
-    const closes = how.includes("close");
+    const closes = how === "close";
     if (!knowsReason || (closes && worker.includes("manual"))) continue;
     test(`${worker}, stopped by ${how}, spends no attempt`, closes && "durable", async (t) => {
       const options = { group: "g", retry: { maxAttempts: 2 } };
@@ -176,7 +176,7 @@ for (const [worker, start] of Object.entries(WORKERS)) {
         const subscription = start(broker, { ...options, signal }, stop.signal, began);
         await until(() => attempts.length > deploy);
         if (how === "unsubscribe") subscription.unsubscribe();
-        const closed = closes && broker.close({ drain: how !== "close" });
+        const closed = closes && broker.close({ drain: false });
         stop.abort(new Error("deploying"));
         await (closed || broker.drain());
         if (closes) broker = t.open();
@@ -185,6 +185,16 @@ for (const [worker, start] of Object.entries(WORKERS)) {
     });
   }
 }
+
+test("a loop that throws while close drains spends its attempt", async (t) => {
+  const broker = t.open();
+  const subscription = broker.subscribe("t", { group: "g", retry: { maxAttempts: 1 } });
+  track((async () => {
+    for await (const _ of subscription) await until(() => broker.closing), fail();
+  })());
+  await broker.publish("t", "bad");
+  assertEquals((await broker.close()).deadLetters, 1);
+});
 
 test("a signal gives back unspent what receive holds, and unsubscribe does not", async (t) => {
   const broker = t.open();

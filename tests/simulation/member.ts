@@ -118,7 +118,7 @@ export class Member {
       onAbort();
       const { name } = first.signal.reason;
       const closed = name === "BrokerClosedError";
-      const stopped = name === "AbortError" && (this.stopped || world.closed && breaks);
+      const stopped = name === "AbortError" && (this.stopped || world.halted && breaks);
       open ||= closed && implied;
       conclude(closed || stopped ? "withdrawn" : "fail");
     };

@@ -66,6 +66,8 @@ class World {
   restedAt = Date.now();
   calm = false;
   closed = false;
+  /** Whether it is closing without a drain. */
+  halted = false;
   reopening = false;
   /** The `publishAll` calls under way, by their controllers. */
   #streams = new Set();
@@ -140,7 +142,7 @@ class World {
     const open = () => this.publishes.filter(({ receipt, refused }) => !receipt && !refused).length;
     for (let moving = true; moving;) {
       const streaming = this.#streams.size > 0;
-      const progress = () => `${open()} ${this.publishes.length} ${streaming && this.#moves}`;
+      const progress = () => `${open()} ${this.publishes.length} ${this.#moves}`;
       const before = progress();
       await turns((this.engine ? 3 : 2) + (streaming ? 1 : 0));
       moving = (this.engine || streaming) && progress() !== before;
@@ -258,6 +260,7 @@ class World {
   async #change(group) {
     const { random } = this;
     await this.#settle();
+    this.catchUp();
     const stats = await this.broker.stats();
     const topics = random.pick([[TOPICS[0]], [TOPICS[1]], TOPICS, group.topics]);
     const order = random.pick([...ORDERS, group.options.order, group.options.order]);
@@ -407,6 +410,7 @@ class World {
     const orphans = [...this.hands].reduce((sum, act) => sum + act.orphans(), 0);
     this.closed = true;
     const options = { timeout: random.pick([0, 40, Infinity]), drain: random.chance(0.5) };
+    this.halted = !options.drain;
     const closing = track(this.broker.close(options));
     await this.#settle();
     this.time.tick(random.pick([0, 40]));

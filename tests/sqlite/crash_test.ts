@@ -147,6 +147,15 @@ for (
   });
 }
 
+test("blame for a slow killer does not drift to its neighbour in later crashes", async (path) => {
+  await fill(path, "none", 2);
+  const worker = `broker.subscribe("t", async ({ payload }) => {
+    await sleep(1500 + 2500 * payload);
+    if (payload === 0) die();
+  }, { group: "g", order: "none" });`;
+  assertEquals(await restartUntilDone(path, worker, fastClock(20)), [8, [[0, 5]]]);
+});
+
 test("a killer that outlasts every solo run still ends as a dead letter", async (path) => {
   await fill(path, "none", 2);
   const worker = `broker.subscribe("t", async ({ payload }) => {

@@ -79,11 +79,12 @@ async function changeGroup(
   name: string,
   change: (topics: readonly string[]) => MaybePromise<readonly string[]>,
 ): Promise<boolean> {
-  const deadline = realNow() + LEAVING_MS;
+  let awaited = { version: 0, until: 0 };
   while (true) {
     const [record, version] = await context.records.getVersion<GroupRecord>(keyOf(name));
     if (record?.leaving?.length) {
-      if (realNow() < deadline) await context.api.sleep(POLL_MS);
+      if (version !== awaited.version) awaited = { version, until: realNow() + LEAVING_MS };
+      if (realNow() < awaited.until) await context.api.sleep(POLL_MS);
       else await finishLeaving(context, record);
       continue;
     }
@@ -107,10 +108,10 @@ async function finishLeaving(context: NatsContext, record: GroupRecord): Promise
   else await records.replace(keyOf(name), { name, topics }, version);
 }
 
-/** Records a new group, or throws if it is recorded with other topics. */
-export async function registerGroup(context: NatsContext, spec: GroupSpec): Promise<void> {
+/** Records a new group, or throws if it is recorded with other topics. Returns if it is new. */
+export function registerGroup(context: NatsContext, spec: GroupSpec): Promise<boolean> {
   const topics = namesOf(spec.topics);
-  await changeGroup(context, spec.name, (agreed) => {
+  return changeGroup(context, spec.name, (agreed) => {
     if (agreed.length === 0 || isSame(agreed, topics)) return topics;
     throw new TypeError(
       `${cannot("join", spec.name)}: members of a group must agree on topics, ` +
@@ -184,7 +185,9 @@ export async function dropGroupsOf(context: NatsContext, stream: TopicStream): P
   const groups = consumers.filter(({ kind }) => kind === "g").map(({ name }) => name);
   for (const name of new Set(groups)) {
     const topics = await topicsOfGroup(context, name);
-    if (topics?.length === 1) await context.records.remove(keyOf(name));
+    if (topics?.length === 1 && tokenOf(topics[0]!) === stream.token) {
+      await context.records.remove(keyOf(name));
+    }
   }
   await context.records.remove(`attempts.${stream.token}.>`);
 }

@@ -106,8 +106,10 @@ export async function subscribeAsGroup(
   from: StartPosition,
 ): Promise<void> {
   const { context, partitions } = topic;
-  const create = await planConsumers(topic, subscriber.group!.name, from);
-  await registerGroup(context, subscriber.group!);
+  const group = subscriber.group!;
+  let create = await planConsumers(topic, group.name, from);
+  // Consumers that the first plan found may have gone with an earlier group of that name.
+  if (await registerGroup(context, group)) create = await planConsumers(topic, group.name, from);
   const consumers = await create();
   if (!isWanted(topic, subscriber)) return;
   for (const partition of partitions) {

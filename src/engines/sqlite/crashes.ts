@@ -3,14 +3,14 @@
 // Such a message never reports a failure, and a write before every delivery would be slow. So it
 // takes up to three steps, each after a crash:
 //
-// 1. A group's `reach` is not 0 on opening. That many messages are noted in `in_hand` before they
-//    are handed over.
+// 1. A group's `reach` is not 0 on opening. That many deliveries are noted in `in_hand` before they
+//    are made.
 // 2. Rows of `in_hand` are left on opening. If one was alone in hand it is blamed, and spends an
 //    attempt. If not, all become suspects.
 // 3. A suspect gets a solo run, during which no group that has suspects is handed anything. That
-//    has a time limit, since the suspect may be healthy and slow, or be waiting for another message.
+//    has a time limit, since the suspect may be healthy and slow, or wait for another message.
 //    So others may be in hand, and then it is blamed only for a second crash in a row in its solo
-//    run. The limits differ from crash to crash, so an older killer is unlikely to strike there twice.
+//    run. The limits grow, so an older killer is unlikely to strike there twice.
 
 import type { Cancel } from "../../base/queue.ts";
 import { REAL_TIMERS, startTimer } from "../../base/timer.ts";
@@ -20,7 +20,7 @@ import type { PlaceWriter } from "./place.ts";
 import { ROWID } from "./schema.ts";
 import type { Change, Writer } from "./writer.ts";
 
-/** The limit of a solo run, after the first crash in hand, the second, and so on. */
+/** The limit of a solo run, after one unexplained crash in hand, two, and so on. */
 const SOLO_MS = [1000, 4000, 16_000, 64_000];
 
 // What a crash would mean for a message in hand: the values of `in_hand.standing`.
@@ -33,10 +33,10 @@ const CRASH = JSON.stringify(
 );
 /** After the longest solo run every crash counts, or a slow killer would go on for ever. */
 const SPENDS = `(standing = ${BLAMED} OR (NOT ?2 AND crashes >= ${SOLO_MS.length}))`;
-/** Takes the error, and whether any message is blamed, which clears the others. */
+/** Takes the error, and whether any is blamed. That clears the rest, and lengthens no solo run. */
 const COUNT_CRASH = `UPDATE attempts SET
     spent = spent + ${SPENDS}, error = iif(${SPENDS}, ?1, error), solo = standing > ${PRESENT},
-    crashes = iif(?2 AND standing < ${BLAMED}, 0, crashes + 1)
+    crashes = iif(standing = ${BLAMED}, max(crashes, 1), iif(?2, 0, crashes + 1))
   FROM in_hand WHERE (attempts.message, attempts.consumer) = (in_hand.message, in_hand.consumer)`;
 const WHERE = `WHERE message = ${ROWID} AND consumer = ?`;
 
@@ -82,10 +82,13 @@ export class Crashes implements Change {
   /** Counts a crash for what the last broker had in hand, inside a commit. */
   recover(): void {
     const db = this.#db;
-    const blamed = db.get(`SELECT 1 FROM in_hand WHERE standing = ${BLAMED}`) !== undefined;
+    const sql = "SELECT max(standing) AS highest FROM in_hand";
+    const { highest } = db.get<{ highest: number | null }>(sql)!;
+    if (highest === null) return;
     db.run(`INSERT OR IGNORE INTO attempts (message, consumer, spent)
       SELECT message, consumer, 0 FROM in_hand`);
-    db.run(COUNT_CRASH, CRASH, Number(blamed));
+    db.run("UPDATE attempts SET solo = 0 WHERE solo");
+    db.run(COUNT_CRASH, CRASH, Number(highest === BLAMED));
     db.run("DELETE FROM in_hand");
   }
 

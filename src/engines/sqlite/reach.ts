@@ -1,7 +1,7 @@
 /** The least that a reach is set ahead. */
 const MIN_AHEAD = 4;
 /** The most that crashes in a row make it grow to. */
-const MAX_GROWN = 1024;
+const MAX_GROWN = 16_384;
 
 /**
  * How many of a group's first deliveries in a partition have to be watched, if the process crashes
