@@ -46,7 +46,7 @@ const MAX_RESERVED = 1024;
 /** Where a lane gets its entries, and reports what becomes of them. */
 export interface Source {
   /** Hears of each attempt at an entry, and of how it ends. `unread` is only a hint here. */
-  readonly cursor: Pick<Cursor, "unread" | "delivered" | "failed" | "settled">;
+  readonly cursor: Pick<Cursor, "unread" | "delivered" | "failed" | "settled" | "commit">;
   /** Whether a batch should go out as it is, rather than linger. */
   readonly urgent: boolean;
   /** Whether `next` is worth calling. If not, the source wakes the lane once it is. */
@@ -386,6 +386,8 @@ export class Lane {
         this.#source.cursor.settled(entry);
         assignment.countDeadLettered();
         this.#letters--;
+        // The rest of its batch may take long, and a publisher may be waiting for its place.
+        if (this.size > 0) this.#source.cursor.commit(0);
         if (this.#state === DEAD_LETTERING) this.#afterLetters();
       });
     }

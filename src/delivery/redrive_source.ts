@@ -17,6 +17,7 @@ export class RedriveSource implements Source, Progress {
   readonly cursor: Source["cursor"] = {
     unread: 0,
     delivered(): void {},
+    commit(): void {},
     failed: (entry) => entry,
     settled: () => this.#deadLetters.redriven(this.#taken!),
   };

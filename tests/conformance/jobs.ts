@@ -146,6 +146,15 @@ test("one that skips keeps what waits behind a stuck key while it has room", "ow
   assertEquals([seen.slice(-2), t.events("skip")], [[0, 1], []]);
 });
 
+test("a letter that is taken out of a batch makes room at once", "owner", async (t) => {
+  const broker = t.open({ defaults: { capacity: 3 } });
+  const batches = broker.subscribe("t").batches({ size: 3 });
+  await broker.publishAll("t", range(3));
+  const waiting = broker.publish("t", 3);
+  (await batches.next()).value[1].deadLetter();
+  assertEquals((await waiting).offset, 3);
+});
+
 test("countAttempt: false puts a message off without spending the attempt", async (t) => {
   const broker = t.open();
   const retry = { maxAttempts: 1, isRetriable: () => false };

@@ -114,19 +114,20 @@ natsTest("a job that outlasts its solo run does not pay for the killer after it"
   await using main = await join(server, { defaults: { partitions: 2 } });
   await foundGroup(main);
   const options = { group: "g", retry: { maxAttempts: 1 } };
-  for (const round of range(2)) {
+  // They are lost apart, so that the server sends them again in this order.
+  for (const payload of ["long", "killer"]) {
     await using doomed = await join(server);
-    const died = Promise.withResolvers();
-    const { seen } = record(doomed.broker, "t", options, ({ payload }) => {
-      if (payload === "killer") died.resolve(doomed.connection.close());
-      return never();
-    });
-    if (round === 0) {
-      await doomed.broker.publish("t", "long");
-      await until(() => seen.length === 1), await realDelay(300);
-      await doomed.broker.publish("t", "killer").catch(() => {});
-    }
-    await died.promise;
+    const member = doomed.broker.subscribe("t", options);
+    await main.broker.publish("t", payload);
+    assertEquals((await member.receive()).payload, payload);
+    await doomed.connection.close();
+    await realDelay(400);
+  }
+  {
+    await using doomed = await join(server);
+    const { seen } = record(doomed.broker, "t", options, never);
+    await until(() => seen.length === 2);
+    await doomed.connection.close();
     assertEquals(seen, ["long", "killer"]);
   }
   const { seen } = record(main.broker, "t", options);

@@ -142,7 +142,7 @@ class World {
     const open = () => this.publishes.filter(({ receipt, refused }) => !receipt && !refused).length;
     for (let moving = true; moving;) {
       const streaming = this.#streams.size > 0;
-      const progress = () => `${open()} ${this.publishes.length} ${this.#moves}`;
+      const progress = () => `${open()} ${this.publishes.length} ${streaming && this.#moves}`;
       const before = progress();
       await turns((this.engine ? 3 : 2) + (streaming ? 1 : 0));
       moving = (this.engine || streaming) && progress() !== before;
