@@ -10,6 +10,9 @@ import type { Cursor, CursorListener, Subscriber } from "../storage/engine.ts";
 import type { Entry, Stub } from "../storage/entry.ts";
 import type { LocalPartition } from "./partition.ts";
 
+/** The hold of a cursor that has nothing more to release. */
+const CLOSED = -1;
+/** How many offsets are tried for the oldest gap, before the map is asked. */
 const GUESSES = 64;
 
 /** One subscriber's place in a partition that this process owns. */
@@ -220,7 +223,7 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   release(): void {
     const hold = this.#hold;
     const progress = this.#progress;
-    if (this.#progressNow <= progress) return;
+    if (this.#progressNow <= progress || hold === CLOSED) return;
     this.#hold = this.#frontier;
     this.#progress = this.#progressNow;
     this.log.moved(this, hold, progress);
@@ -253,6 +256,6 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
     this.#waiting = false;
     this.log.detach(this);
     this.#gaps = this.#failed = undefined;
-    this.#progress = Infinity; // It has nothing more to release.
+    this.#hold = CLOSED;
   }
 }

@@ -55,7 +55,11 @@ export class Timeline {
 
   /** Returns the timestamp for the next entry. */
   stamp(now: number): number {
-    if (now !== this.#last) this.notice(now);
+    return now === this.#last ? this.#last : this.#moveTo(now);
+  }
+
+  #moveTo(now: number): number {
+    this.notice(now);
     if (now > this.#last) this.#last = now;
     return this.#last;
   }
