@@ -27,8 +27,10 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   #progress = 0;
   /** By rising offset, each with its entry if storage will not keep that. */
   #gaps: Map<number, Entry | undefined> | undefined;
-  /** The unsettled entries that have had an attempt, while there are any. */
+  /** The unsettled entries that have had an attempt. */
   #failed: Map<number, Entry | Stub> | undefined;
+  /** None of those is this far on, so that most entries need not be looked up. */
+  #failedBefore = 0;
   /** While it reads its gaps again: the offsets to read after `position`, with the next one last. */
   #replay: number[] | undefined;
   /** Where the log ended when it last went back. Only entries before that can have been read. */
@@ -177,6 +179,7 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   protected remember(failed: Entry | Stub): void {
     this.#failed ??= new Map();
     this.#failed.set(failed.offset, failed);
+    this.#failedBefore = Math.max(this.#failedBefore, failed.offset + 1);
   }
 
   protected get failedOffsets(): Iterable<number> {
@@ -184,16 +187,16 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   }
 
   protected hasFailed(offset: number): boolean {
-    return this.#failed?.has(offset) === true;
+    return offset < this.#failedBefore && this.#failed?.has(offset) === true;
   }
 
   settled({ offset }: Pick<Entry, "offset">): void {
-    if (offset === this.#frontier && this.#failed === undefined) this.#frontier++;
+    if (offset === this.#frontier && offset >= this.#failedBefore) this.#frontier++;
     else this.#settle(offset);
   }
 
   #settle(offset: number): void {
-    if (this.#failed?.delete(offset) && this.#failed.size === 0) this.#failed = undefined;
+    this.#failed?.delete(offset);
     if (offset < this.#frontier) return this.#closeGap(offset);
     for (let gap = this.#frontier; gap < offset; gap++) {
       this.#gaps ??= new Map();
