@@ -56,3 +56,30 @@ export async function flood(): Promise<string> {
   await broker.close();
   return "passed";
 }
+
+/** Throws unless a group's jobs keep their fate. `crash` returns an engine on a copy of the store. */
+export async function restart(engine: Engine, crash: () => Engine): Promise<string> {
+  const options = { group: "g", order: "none", ack: "manual" } as const;
+  let broker = new Broker({ engine });
+  await broker.createGroup("g", ["jobs", "old"], { order: "none" });
+  await broker.publishAll("jobs", ["later", "held", "done"]);
+  await broker.createGroup("g", "jobs");
+  const jobs = broker.subscribe("jobs", options);
+  (await jobs.receive())!.nack("why", { delay: 3_600_000 });
+  await jobs.receive();
+  (await jobs.receive())!.ack();
+  const attempts: string[] = [];
+  for (let crashes = 0; crashes < 3; crashes++) {
+    await broker.publish("other", "commits the acks too");
+    const copy = crash();
+    await broker.close({ timeout: 0 });
+    broker = new Broker({ engine: copy });
+    const { payload, attempt } = (await broker.subscribe("jobs", options).receive())!;
+    attempts.push(`${payload} ${attempt}`);
+  }
+  await broker.deleteGroup("g");
+  await broker.deleteTopic("jobs");
+  await broker.close({ timeout: 0 });
+  if (attempts.join() !== "held 1,held 2,held 3") throw new Error(`Got ${attempts}`);
+  return "passed";
+}

@@ -13,6 +13,8 @@ const WAL_BYTES = 16 * 2 ** 20;
  */
 const SYNCED_WAL_PAGES = 200;
 
+const NUMBERED = /\?(\d+)/g;
+
 type Sync = "full" | "normal";
 
 /** The open file: its lock, its statements, and errors that name it. */
@@ -22,7 +24,7 @@ export class Database {
   readonly #sync: Sync;
   /** How commits are synced now. */
   #syncing: Sync;
-  readonly #statements = new Map<string, StatementSync>();
+  readonly #statements = new Map<string, { statement: StatementSync; numbers: number[] }>();
 
   /** Writes nothing unless the file is ours, or new. */
   constructor(path: string, sync: Sync) {
@@ -71,34 +73,44 @@ export class Database {
     return new Error(`Cannot ${action} ${show(this.#path)}: ${reason}${hint}`, { cause });
   }
 
-  prepare(sql: string): StatementSync {
-    let statement = this.#statements.get(sql);
-    if (statement === undefined) {
-      statement = this.#db.prepare(sql);
-      this.#statements.set(sql, statement);
+  /**
+   * Returns the statement, and its arguments in order. Node 22.13 cannot bind a numbered parameter
+   * such as `?2`, so each use of one becomes a plain `?`.
+   */
+  #prepare(sql: string, values: SQLInputValue[]): [StatementSync, SQLInputValue[]] {
+    let prepared = this.#statements.get(sql);
+    if (prepared === undefined) {
+      const numbers = Array.from(sql.matchAll(NUMBERED), ([, number]) => Number(number));
+      prepared = { statement: this.#db.prepare(sql.replace(NUMBERED, "?")), numbers };
+      this.#statements.set(sql, prepared);
     }
-    return statement;
+    const { statement, numbers } = prepared;
+    return [statement, numbers.length === 0 ? values : numbers.map((n) => values[n - 1]!)];
   }
 
   /** Returns the number of rows that changed. */
   run(sql: string, ...values: SQLInputValue[]): number {
-    return Number(this.prepare(sql).run(...values).changes);
+    const [statement, args] = this.#prepare(sql, values);
+    return Number(statement.run(...args).changes);
   }
 
   get<Row>(sql: string, ...values: SQLInputValue[]): Row | undefined {
-    return this.prepare(sql).get(...values) as Row | undefined;
+    const [statement, args] = this.#prepare(sql, values);
+    return statement.get(...args) as Row | undefined;
   }
 
   all<Row>(sql: string, ...values: SQLInputValue[]): Row[] {
-    return this.prepare(sql).all(...values) as Row[];
+    const [statement, args] = this.#prepare(sql, values);
+    return statement.all(...args) as Row[];
   }
 
   /** Like `all`, with each row as an array, which is much cheaper to make and to read. */
   tuples<Row>(sql: string, ...values: SQLInputValue[]): Row[] {
-    const statement: StatementSync & { setReturnArrays?(on: boolean): void } = this.prepare(sql);
-    if (!statement.setReturnArrays) return statement.all(...values).map(Object.values) as Row[];
+    const [prepared, args] = this.#prepare(sql, values);
+    const statement: StatementSync & { setReturnArrays?(on: boolean): void } = prepared;
+    if (!statement.setReturnArrays) return statement.all(...args).map(Object.values) as Row[];
     statement.setReturnArrays(true);
-    return statement.all(...values) as Row[];
+    return statement.all(...args) as Row[];
   }
 
   read<T>(work: () => T): T {

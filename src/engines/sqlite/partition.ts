@@ -93,7 +93,7 @@ export class SqlitePartition extends LocalPartition implements Change {
           entry.encoded!,
         );
       }
-      this.topic.store.db.prepare(rows === 1 ? INSERT_ONE : INSERT_MANY).run(...values);
+      this.topic.store.db.run(rows === 1 ? INSERT_ONE : INSERT_MANY, ...values);
       done += rows;
     }
   }
