@@ -52,7 +52,7 @@ export class Consumers {
     const { topics } = spec;
     const topicsDiffer = !isSame(topics, group.topics);
     // First, or a member that is waiting would be given the messages of the new topics.
-    if (topicsDiffer) { for (const member of group.members) member.keepTopics(); }
+    if (topicsDiffer) group.members.forEach((member) => member.keepTopics());
     try {
       for (const topic of added) {
         group.assign(topic, from, !("match" in topics))?.catch((error) => group.end({ error }));

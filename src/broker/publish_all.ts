@@ -21,7 +21,7 @@ export const PAYLOADS: Rule = {
 };
 
 /** About how many bytes a durable engine holds for an entry. All of a call share their headers. */
-function sizeOf({ encoded, key }: Entry): number {
+function storedBytesOf({ encoded, key }: Entry): number {
   return (encoded?.length ?? 0) + (key?.length ?? 0);
 }
 
@@ -58,7 +58,7 @@ export async function appendAll(
       count++;
       if (pending !== undefined) {
         last = pending.promise;
-        bytes += sizeOf(pending.entry);
+        bytes += storedBytesOf(pending.entry);
         if (pending.queued) {
           // The user's `key` function may have aborted, too early for the queue to hear of it.
           if (stopped) pending.reject(signal.reason);

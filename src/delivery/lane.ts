@@ -386,7 +386,8 @@ export class Lane {
         this.#source.cursor.settled(entry);
         assignment.countDeadLettered();
         this.#letters--;
-        // The rest of its batch may take long, and a publisher may be waiting for its place.
+        // The rest of its batch may take long, and a publisher may be waiting for its place. An
+        // offset of 0 claims nothing about the other entries.
         if (this.size > 0) this.#source.cursor.commit(0);
         if (this.#state === DEAD_LETTERING) this.#afterLetters();
       });

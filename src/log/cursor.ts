@@ -43,11 +43,8 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   constructor(log: Log, subscriber: Subscriber, position: number) {
     this.log = log;
     this.subscriber = subscriber;
-    this.#position =
-      this.#frontier =
-      this.#hold =
-      this.#progress =
-        position;
+    this.#position = this.#frontier = position;
+    this.#hold = this.#progress = position;
   }
 
   /** The entry at `offset`, from `start` to `end` or in a gap. `undefined` if storage fails. */

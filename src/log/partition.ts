@@ -333,6 +333,7 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
     if (needed > this.#end && !impatient) return false;
     const behind = this.#cursorsBefore(needed);
     if (!behind.every((cursor) => cursor.subscriber.skips)) return false;
+    // One that has read all that is stored makes its progress once the staged entries are too.
     if (!impatient && this.staged > 0 && behind.some(({ unread }) => unread === 0)) return false;
     if (!impatient && !behind.every((cursor) => skippers.isStuck(cursor))) {
       this.#grace ??= this.#giveGrace(skippers);

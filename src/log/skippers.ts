@@ -41,9 +41,9 @@ export class Skippers {
   }
 
   /**
-   * A grace is over. A reader that does no I/O has made the `needed` progress by now, or has read up to
-   * `enough`, unless delivery was `paused` to let the event loop turn. Then it is stuck only if it
-   * has not moved at all.
+   * A grace is over. A reader that does no I/O has made the `needed` progress by now, or has read
+   * up to `enough`, unless delivery was `paused` to let the event loop turn. Then it is stuck only
+   * if it has not moved at all.
    */
   endGrace(needed: number, enough: number, paused: boolean): void {
     for (const [{ progress, position }, standing] of this.#standings) {

@@ -23,7 +23,7 @@ function findEmptied(value: unknown, copy: unknown, seen?: Set<unknown>): Payloa
   if (!hasFields(copy) || !hasFields(value) || seen?.has(copy)) return undefined;
   const kind = Object.prototype.toString.call(copy).slice(8, -1);
   let [fields, copies] = [value, copy];
-  if (kind === "Map" || kind === "Set") [fields, copies] = [itemsOf(value), itemsOf(copy)];
+  if (kind === "Map" || kind === "Set") [fields, copies] = [asArray(value), asArray(copy)];
   else if (kind !== "Object" && kind !== "Array") return undefined;
   const keys = Object.keys(copies);
   const name = keys.length === 0 && kind === "Object" ? value.constructor?.name : undefined;
@@ -42,6 +42,6 @@ function hasFields(value: unknown): value is Fields {
   return typeof value === "object" && value !== null;
 }
 
-function itemsOf(collection: unknown): Fields {
+function asArray(collection: unknown): Fields {
   return [...collection as Iterable<unknown>] as unknown as Fields;
 }

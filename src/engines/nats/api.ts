@@ -27,6 +27,9 @@ export const CODES = {
   sequenceInProcess: 10164,
 } as const;
 
+/** How long to wait before asking again, when the server says that something is missing. */
+export const CONFIRM_MS = 300;
+
 /** The codes that are worth a retry: JetStream is unavailable, offline, or overloaded. */
 const TRANSIENT = [10008, 10118, 10163, 10167];
 

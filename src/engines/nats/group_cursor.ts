@@ -3,6 +3,7 @@
 // retried here, as on any engine, while the server is told that work is in progress.
 
 import { type Entry, UNDECODABLE } from "../../storage/entry.ts";
+import { CONFIRM_MS } from "./api.ts";
 import type { NatsMessage } from "./client.ts";
 import { realNow } from "./clock.ts";
 import { NatsCursor } from "./cursor.ts";
@@ -229,7 +230,7 @@ export class GroupCursor extends NatsCursor {
     let info = await this.#fetchInfo();
     if (info === undefined) {
       // A server that is starting up may report a consumer missing that it has.
-      await this.topic.context.api.sleep(300);
+      await this.topic.context.api.sleep(CONFIRM_MS);
       info = await this.#fetchInfo();
     }
     if (this.#closed) return;

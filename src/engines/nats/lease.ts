@@ -128,7 +128,7 @@ export class Lease {
     if (this.#ended) return;
     const error = new Error("A member was lost while the message was in hand");
     await this.#write({ spent: spent + 1, error });
-    this.renew(Infinity, 0);
+    this.#renewNow(); // The wait for a member is counted from here.
   }
 
   /** A member takes the message. */
@@ -170,7 +170,10 @@ export class Lease {
 
   /** Tells the server that work goes on, at most five times in each `ackWait`. */
   renew(now: number, ackWait: number): void {
-    if (now - this.#renewedAt < ackWait / 5) return;
+    if (now - this.#renewedAt >= ackWait / 5) this.#renewNow();
+  }
+
+  #renewNow(): void {
     this.#renewedAt = realNow();
     this.#context.api.publish(this.delivery.reply, "+WPI");
   }

@@ -10,6 +10,7 @@ import type { StartPosition, Subscriber, Topic, TopicState } from "../../storage
 import type { Entry } from "../../storage/entry.ts";
 import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { BaseTopic } from "../../storage/topic.ts";
+import { CONFIRM_MS } from "./api.ts";
 import type { NatsContext } from "./context.ts";
 import { bodyOf } from "./format.ts";
 import { dropGroupsOf } from "./groups.ts";
@@ -20,8 +21,6 @@ import { SerialQueue } from "./serial_queue.ts";
 import { statsOf } from "./stats.ts";
 import { type StreamState, TopicStream } from "./stream.ts";
 import { subscribeAlone, subscribeAsGroup } from "./subscribe.ts";
-
-const CONFIRM_MS = 300;
 
 /** A topic that is kept in a stream. Nothing is known of the stream until a call opens it. */
 export class NatsTopic extends BaseTopic implements Topic {

@@ -69,7 +69,6 @@ export class PlaceWriter implements Change {
   readonly #attempts = new Map<number, Attempt>();
   #forgotten: number[] = [];
   #unsaved = false;
-  #delivering = false;
   #closed = false;
 
   constructor(log: SqlitePartition, consumer: StoredConsumer, frontier: number, reach: number) {
@@ -130,6 +129,7 @@ export class PlaceWriter implements Change {
   /** `count` messages are about to be handed over. Returns whether a crash has made them suspect. */
   delivering(count: number): boolean {
     if (!this.consumer.grouped) return false;
+    if (!this.#reach.running) this.log.topic.store.setDelivering(this, true);
     const watched = this.#reach.deliver(count);
     const reach = this.#reach.extend();
     if (reach !== undefined) {
@@ -137,7 +137,6 @@ export class PlaceWriter implements Change {
       const sql = "UPDATE positions SET reach = ? WHERE partition = ? AND consumer = ?";
       writer.note(() => db.run(sql, reach, this.log.id, this.consumer.id), true);
     }
-    if (!this.#delivering) this.log.topic.store.setDelivering(this, this.#delivering = true);
     return watched;
   }
 
@@ -147,9 +146,9 @@ export class PlaceWriter implements Change {
 
   /** Has the file learn that deliveries have stopped cleanly. */
   stop(): void {
-    if (!this.#delivering) return;
+    if (!this.#reach.running) return;
     this.#reach.stop();
-    this.log.topic.store.setDelivering(this, this.#delivering = false);
+    this.log.topic.store.setDelivering(this, false);
     this.markUnsaved();
   }
 

@@ -30,6 +30,11 @@ export class Reach {
     this.#grown = Math.min(stored * 4, MAX_GROWN);
   }
 
+  /** Whether anything has been handed over since the start, or the last `stop`. */
+  get running(): boolean {
+    return this.#running;
+  }
+
   /** `count` messages are about to be handed over. Returns whether they are to be watched. */
   deliver(count: number): boolean {
     this.#running = true;

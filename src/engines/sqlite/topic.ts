@@ -103,7 +103,8 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
     if (group === undefined || !store.consumers.of(subscriber).reads(this.name)) {
       return super.connect(subscriber, from, named);
     }
-    // The cursors go to their stored places. Nothing is trimmed here, since other stored groups may have yet to attach.
+    // Each cursor goes to its stored place, not to 0. Nothing is trimmed here, since other stored
+    // groups may have yet to attach.
     this.logs.forEach((log) => log.attach(subscriber, 0));
   }
 
