@@ -16,19 +16,33 @@ export function natsTest(name, run) {
   Deno.test({ name: `nats: ${name}`, ignore: !NATS_SERVER, fn: run });
 }
 
-export async function startServer(flags = ["-js"]) {
+const version = NATS_SERVER &&
+  new TextDecoder().decode(new Deno.Command(NATS_SERVER, { args: ["-v"] }).outputSync().stdout);
+
+/** Whether the server is of that version or a later one. */
+export function serverIsAtLeast(wanted) {
+  const [actual] = version?.match(/\d+\.\d+\.\d+/) ?? [""];
+  return actual.localeCompare(wanted, "en", { numeric: true }) >= 0;
+}
+
+/** `config` is the text of a configuration file, in which `$DIR` is the server's own folder. */
+export async function startServer(flags = ["-js"], config = "") {
   const dir = tempDir();
+  Deno.writeTextFileSync(`${dir.path}/conf`, config.replaceAll("$DIR", dir.path));
   let child;
   const server = {
     port: -1,
+    dir: dir.path,
+    /** What it has logged, over all its starts. */
+    get log() {
+      return earlierLog + child.output.stderr;
+    },
     async start() {
+      earlierLog += child?.output.stderr ?? "";
       child = startProcess(NATS_SERVER, [
-        "-a",
-        "127.0.0.1",
-        "-p",
-        `${server.port}`,
-        "-sd",
-        dir.path,
+        ...["-a", "127.0.0.1", "-p", `${server.port}`],
+        ...config ? ["-c", `${dir.path}/conf`] : [],
+        ...config.includes("$DIR") ? [] : ["-sd", dir.path],
         ...flags,
       ]);
       await until(() => child.output.stderr.includes("Server is ready"));
@@ -36,11 +50,14 @@ export async function startServer(flags = ["-js"]) {
       server.address = `127.0.0.1:${server.port}`;
     },
     kill: (signal?) => child.kill(signal),
+    freeze: () => Deno.kill(child.pid, "SIGSTOP"),
+    thaw: () => Deno.kill(child.pid, "SIGCONT"),
     async [Symbol.asyncDispose]() {
       await child.kill();
       dir[Symbol.dispose]();
     },
   };
+  let earlierLog = "";
   await server.start();
   return server;
 }
@@ -71,11 +88,13 @@ export async function startCluster() {
 }
 
 /** A broker on a connection of its own, as another process would have. */
-export async function join(servers, options = {}, engineOptions = {}) {
+export async function join(servers, options = {}, engineOptions = {}, connectOptions = {}) {
   const connection = await connect({
     servers: [servers].flat().map(({ address }) => address),
     reconnectTimeWait: 100,
     maxReconnectAttempts: -1,
+    ignoreClusterUpdates: true,
+    ...connectOptions,
   });
   const events = [];
   const engine = jetstream({ connection, headers, ...engineOptions });
