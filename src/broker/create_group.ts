@@ -3,7 +3,7 @@ import { NAME } from "../base/rules.ts";
 import { Consumer } from "../delivery/consumer.ts";
 import { GROUP_OPTIONS } from "../delivery/policy.ts";
 import type { GroupSpec, StartPosition } from "../storage/engine.ts";
-import { backlogLeftOut } from "../storage/errors.ts";
+import { backlogLeftOut, orderInUse } from "../storage/errors.ts";
 import { isSame, namesOf, selectorOf, selects } from "../storage/selector.ts";
 import { isExact, notSingle } from "../storage/start.ts";
 import type { Parts } from "./parts.ts";
@@ -32,13 +32,16 @@ export async function createGroup(
     checkChange(group, spec);
     return change(parts, group, spec, handles(), from);
   }
-  shared.admit(spec, true);
+  const wanted = { ...spec, order: options.order };
+  shared.admit(wanted, true);
+  if (group) checkOrder(group, order);
   const named = handles();
   topics.open(named);
-  await shared.defineGroup(spec, named.map(({ topic }) => topic), from);
+  spec.order = await shared.defineGroup(wanted, named.map(({ topic }) => topic), from);
   // The storage holds the group's messages, so this broker has to act only if it has been reading.
   if (group === undefined || context.find(name) !== group || context.closed) return;
-  change(parts, group, spec, handles(), "latest");
+  if (spec.order === group.order) change(parts, group, spec, handles(), "latest");
+  else group.end();
 }
 
 function findGroup({ context }: Parts, name: string): Consumer | undefined {
@@ -68,13 +71,12 @@ function create(parts: Parts, spec: GroupSpec, named: TopicHandle[], from: Start
   }
 }
 
+function checkOrder(group: Consumer, order: GroupSpec["order"]): void {
+  if (order !== group.order && !group.unused) throw orderInUse(group.name, order);
+}
+
 function checkChange(group: Consumer, { name, topics, order }: GroupSpec): void {
-  if (order !== group.order && !group.unused) {
-    throw new Error(
-      `${cannot("change group", name)} to order: "${order}": it has members, or a message in ` +
-        "hand. Stop them first",
-    );
-  }
+  checkOrder(group, order);
   for (const { topic, lag, readers } of group.assignments) {
     if (selects(topics, topic.name)) continue;
     // Publishes that were made before this call count, though they are not accepted yet.

@@ -38,11 +38,10 @@ export function createDeadLetters({ context, store, consumers }: Parts): DeadLet
       }),
     redrive: (filter = {}) =>
       run("redrive dead letters", filter, FILTER, async (filter) => {
-        let count = 0;
-        for (const letter of await queue.find(filter)) {
-          if (consumers.redrive(letter)) count++;
-          else if (store.shared && await store.shared.forward(letter)) count++;
-        }
+        const letters = await queue.find(filter);
+        const count = store.shared
+          ? await store.shared.redrive(letters)
+          : letters.filter((letter) => consumers.redrive(letter)).length;
         await queue.lastRead;
         return count;
       }),

@@ -84,7 +84,11 @@ export function defaultsOf(options: TopicOptions = {}): Settings {
 }
 
 export function settingsOf(base: Settings, options: TopicOptions = {}, created = false): Settings {
-  const stated = { ...base.own, ...configOf(options) };
-  const own = created ? { ...stated, created } : stated;
-  return { defaults: base.defaults, own, schema: options.schema ?? base.schema };
+  const own = { ...configOf(options), ...created && { created } };
+  return overlaid(base, { defaults: {}, own, schema: options.schema });
+}
+
+/** `base`, with a topic's own settings replaced by those that `changes` has. */
+export function overlaid(base: Settings, { own, schema = base.schema }: Settings): Settings {
+  return { defaults: base.defaults, own: { ...base.own, ...own }, schema };
 }

@@ -40,6 +40,7 @@ export function assemble(options: BrokerOptions): Parts {
     clones: (topic) => topics.clones(topic),
     reads: (subscription, topic) => consumers.reads(subscription, topic),
     redrive: (letter) => consumers.redrive(letter),
+    redriving: (letter) => context.deadLetters.isRedriving(letter),
   };
   const store = (options.engine?.[OPEN] ?? openMemory)(host);
   const limits = overlay(DEFAULT_DEAD_LETTERS, options.deadLetters as Partial<DeadLetterLimits>);

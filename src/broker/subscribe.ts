@@ -115,12 +115,16 @@ export class Subscriptions {
       if (isNew) consumer.end({ error });
     };
     const finish = (barrier: Barrier | undefined) => {
+      if (member.failure) return;
       member.register();
       if (barrier) member.endAt(barrier);
     };
     try {
       for (const { topic } of named) topic.verify();
-      if (isNew) this.#consumers.start(consumer, named, options.from ?? "latest");
+      if (isNew) {
+        this.#inspect(consumer, named, options, fail);
+        this.#consumers.start(consumer, named, options.from ?? "latest");
+      }
       const barrier = options.until && Barrier.now(member, false);
       if (!consumer.registering && !(barrier instanceof Promise)) return finish(barrier);
       const registered = Promise.all([barrier, consumer.registering]).then(([barrier]) => {
@@ -131,6 +135,21 @@ export class Subscriptions {
     } catch (error) {
       fail(error);
     }
+  }
+
+  /** Keeps a subscription that has too few partitions from first creating its topics with those. */
+  #inspect(
+    consumer: Consumer,
+    named: TopicHandle[],
+    options: HandlerOptions,
+    fail: (error: unknown) => void,
+  ): void {
+    const refuse = () => concurrencyError(consumer, named, options);
+    if (refuse() === undefined) return;
+    this.#context.store.shared?.inspect(named.map(({ topic }) => topic), () => {
+      const error = refuse();
+      if (error) fail(error);
+    }).catch(fail);
   }
 }
 
@@ -143,21 +162,36 @@ function refusal({ topics }: GroupSpec, reason: string): string {
   return `${cannot("subscribe to", labelOf(topics))}: ${reason}`;
 }
 
+function partitionsOf(named: TopicHandle[]): number {
+  return named.reduce((sum, { topic }) => sum + topic.config.partitions, 0);
+}
+
 /** Checks the options that depend on how many partitions there are, as far as that is known. */
 function checkPartitions(
   spec: GroupSpec,
   named: TopicHandle[],
-  { from, concurrency = 0 }: HandlerOptions,
+  options: HandlerOptions,
   isNew: boolean,
 ): void {
-  const partitions = named.reduce((sum, { topic }) => sum + topic.config.partitions, 0);
-  if (isNew && isExact(from) && partitions !== 1) throw notSingle(labelOf(spec.topics));
-  const known = partitions > 0 && !named.some(({ topic }) => topic.provisional);
-  if (known && spec.order === "partition" && concurrency > partitions) {
-    throw new RangeError(refusal(
-      spec,
-      `concurrency must be at most the number of partitions (${partitions}), got ` +
-        `${concurrency}. To run more handlers at once, use order: "key" or "none"`,
-    ));
+  if (isNew && isExact(options.from) && partitionsOf(named) !== 1) {
+    throw notSingle(labelOf(spec.topics));
   }
+  const known = !named.some(({ topic }) => topic.provisional);
+  const error = known && concurrencyError(spec, named, options);
+  if (error) throw error;
+}
+
+function concurrencyError(
+  spec: GroupSpec,
+  named: TopicHandle[],
+  { concurrency = 0 }: HandlerOptions,
+): RangeError | undefined {
+  const partitions = partitionsOf(named);
+  if (partitions === 0 || spec.order !== "partition" || concurrency <= partitions) return undefined;
+  return new RangeError(refusal(
+    spec,
+    `concurrency must be at most the number of partitions (${partitions}), got ${concurrency}. ` +
+      'To run more handlers at once, give a new topic more partitions, or use order: "none" ' +
+      'or, except in a group on NATS, order: "key"',
+  ));
 }

@@ -5,7 +5,7 @@ import type { Assignment } from "../delivery/assignment.ts";
 import { changesOf } from "../storage/config.ts";
 import type { AgingTopic, Store, Topic } from "../storage/engine.ts";
 import { NameIndex } from "./name_index.ts";
-import { defaultsOf, type Settings, settingsOf } from "./options.ts";
+import { defaultsOf, overlaid, type Settings, settingsOf } from "./options.ts";
 import { selects } from "../storage/selector.ts";
 import type { BrokerOptions, TopicOptions } from "./types.ts";
 
@@ -193,12 +193,14 @@ export class OpenTopics {
 
   async configure(name: string, options: TopicOptions): Promise<void> {
     const handle = this.#open.get(name) ?? this.#draft(name, "create a topic", options);
-    const settings = settingsOf(handle.settings, options, true);
+    const given = settingsOf(defaultsOf(), options, true);
+    // An earlier call may yet change the settings that these are laid over.
+    const settings = () => overlaid(handle.settings, given);
     if (!handle.open) handle.topic.verify();
     this.open([handle]);
     const pending = handle.topic.configure(settings);
     if (pending) await pending;
-    handle.settings = settings;
+    handle.settings = settings();
     handle.recency?.cancel();
     handle.recency = undefined;
   }

@@ -115,6 +115,10 @@ export class DeadLetterQueue {
     return true;
   }
 
+  isRedriving(letter: LetterRef): boolean {
+    return this.#hidden.has(letterKey(letter));
+  }
+
   /** Resolves once the reads so far are done, so that those letters are ready for a member. */
   get lastRead(): Promise<void> {
     return this.#lastRead;

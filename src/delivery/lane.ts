@@ -340,7 +340,7 @@ export class Lane {
   withdraw(message: Message): void {
     const { store } = this.#assignment.consumer.context;
     const entries = this.#close(message);
-    this.#putBack(entries.map((entry) => this.#source.cursor.failed(store.renew(entry))));
+    this.#putBack(entries.flatMap((entry) => this.#source.cursor.failed(store.renew(entry)) ?? []));
     this.#end(message);
   }
 
@@ -366,11 +366,11 @@ export class Lane {
     const { store, monitor } = assignment.consumer.context;
     const { name } = this.#member!;
     const backoff = delay > 0 ? new Countdown(delay) : undefined;
-    this.#putBack(entries.map((entry) => {
+    this.#putBack(entries.flatMap((entry) => {
       const retry = store.renew({ ...entry, spent, error, backoff, skipped: 0 });
       // The event gets a payload of its own, which the next attempt cannot change.
       if (monitor.listening) monitor.retried(name, store.renew(retry), attemptOf(entry), delay);
-      return this.#source.cursor.failed(retry);
+      return this.#source.cursor.failed(retry) ?? [];
     }));
     assignment.countRetried(entries.length);
   }

@@ -35,7 +35,7 @@ export abstract class PartitionReader implements CursorListener, Progress {
   protected abstract readonly firstUntaken: number;
   /** The lane that reads on when the cursor has more. */
   protected abstract readonly lane: Lane;
-  /** The last member has left, or the assignment has closed. */
+  /** The last member has left, the assignment has closed, or the engine wants its entries back. */
   abstract rest(): void;
 
   get due(): number {
@@ -70,7 +70,7 @@ export abstract class PartitionReader implements CursorListener, Progress {
 
   /** The cursor's next entry, unless that is past the limit. */
   protected read(): Queued | undefined {
-    return this.#atLimit() ? undefined : this.cursor.next();
+    return this.#atLimit() ? undefined : this.cursor.next(this.#limit);
   }
 
   /**

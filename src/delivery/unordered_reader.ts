@@ -21,7 +21,7 @@ export class UnorderedReader extends PartitionReader {
   #retired: UnorderedSource | undefined;
 
   get settledUpTo(): number {
-    return this.#unsettled.first?.value ?? this.cursor.position;
+    return Math.min(this.#unsettled.first?.value ?? Infinity, this.cursor.position);
   }
 
   get unsettled(): number {
@@ -64,9 +64,9 @@ export class UnorderedReader extends PartitionReader {
     this.lane.wake();
   }
 
-  /** Lanes keep what they have, so the cursor can rest only if they have nothing. */
+  /** Lanes keep what they have. */
   rest(): void {
-    if (this.#unsettled.size === 0 && !this.assignment.closed) this.cursor.handBack(0);
+    if (!this.assignment.closed) this.cursor.handBack(0);
   }
 }
 

@@ -37,8 +37,8 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
     return false;
   }
 
-  configure(stated: StatedConfig): void {
-    const changes = changesOf(stated, this.config);
+  configure(stated: () => StatedConfig): void {
+    const changes = changesOf(stated(), this.config);
     const conflict = conflictWith(this.name, changes, this.config.partitions);
     if (conflict) throw conflict;
     const config = { ...this.config, ...changes };

@@ -64,8 +64,8 @@ export interface Topic {
   readonly subscribers: ReadonlySet<Subscriber>;
   /** Throws if the topic cannot be used as it is configured. */
   verify(): void;
-  /** Applies the stated options. Fails, changing nothing, on another partition count. */
-  configure(stated: StatedConfig): MaybePromise<void>;
+  /** Applies the options that are stated by its turn. Another partition count fails it. */
+  configure(stated: () => StatedConfig): MaybePromise<void>;
   describe(): MaybePromise<TopicState>;
   /** Lets go of the history that has grown too old. The topic need not be open. */
   expire(): void;
@@ -102,7 +102,7 @@ export interface Topic {
  */
 export interface Cursor {
   readonly partition: number;
-  /** Where `next` will read. It moves backwards when entries are handed back. */
+  /** The oldest offset that `next` may yet read. It moves backwards when entries are handed back. */
   readonly position: number;
   /** The offset after the newest entry. */
   readonly end: number;
@@ -116,14 +116,20 @@ export interface Cursor {
   listen(listener: CursorListener): void;
   /** Whether `next` is worth calling. If not, the listener is woken once it is. */
   pending(): boolean;
-  /** Reads the next entry. If there is none yet, the listener is woken for it. */
-  next(): Entry | Stub | undefined;
+  /**
+   * Reads the next entry. If there is none yet, the listener is woken for it. Entries at `limit`
+   * or later are not wanted. `position` is before it, so a cursor that reads in order can ignore it.
+   */
+  next(limit?: number): Entry | Stub | undefined;
   /** Reads an unsettled entry again. If storage fails, so does the subscriber. */
   reread(offset: number): Entry | Stub | undefined;
   /** An entry or a batch is about to be handed to a member. */
   delivered(entries: Entry | Entry[]): void;
-  /** `entry` will be delivered again, as its `spent` and `backoff` say. Returns what to keep of it. */
-  failed(entry: Entry): Entry | Stub;
+  /**
+   * `entry` will be delivered again, as its `spent` and `backoff` say. Returns what to keep of it,
+   * or nothing if the engine takes it back, to be read again by this broker or another.
+   */
+  failed(entry: Entry): Entry | Stub | undefined;
   /**
    * The entry is acknowledged or dead-lettered. A subscriber that skips must hold no one back, so it
    * also says this as soon as a lane takes the entry.
@@ -134,8 +140,8 @@ export interface Cursor {
   /** Has `next` start again at the oldest unsettled entry. None is in flight. */
   rewind(): void;
   /**
-   * Offers back all that is read and not settled, none of which is in flight. Returns whether the
-   * engine takes it, to be read again after `delay`, by this broker or another.
+   * Offers back what is unread, and in partition order also what is read and not in flight. Returns
+   * whether the engine takes it, to be read again after `delay`, by this broker or another.
    */
   handBack(delay: number): boolean;
   close(): void;
@@ -159,9 +165,15 @@ export interface LetterStore {
 /** What is needed only where other brokers publish, read and store dead letters too. */
 export interface SharedStorage {
   /** A subscription is about to be made. Throws if the engine cannot serve it. */
-  admit(spec: GroupSpec, grouped: boolean): void;
-  /** Makes or changes a group, by the rules of `createGroup`. `topics` are those of `spec`. */
-  defineGroup(spec: GroupSpec, topics: readonly Topic[], from: StartPosition): Promise<void>;
+  admit(spec: WantedGroup, grouped: boolean): void;
+  /** Calls `check` once the stored topics among these are known. Later calls on them wait for it. */
+  inspect(topics: readonly Topic[], check: () => void): Promise<void>;
+  /** Makes or changes a group on `topics`, by the rules of `createGroup`. Resolves with its order. */
+  defineGroup(
+    spec: WantedGroup,
+    topics: readonly Topic[],
+    from: StartPosition,
+  ): Promise<GroupSpec["order"]>;
   /** Learns of topics that other brokers have made. */
   refresh(): Promise<void>;
   /** Asks where each partition ends. If `due`, after this broker's waiting publishes. */
@@ -171,8 +183,8 @@ export interface SharedStorage {
    * might never end. `known` resolves once each cursor's `end` is up to date.
    */
   freezeEnds(): Cancel & { readonly known: Promise<void> };
-  /** Offers a letter to the other brokers to redrive. Resolves with whether one took it. */
-  forward(letter: LetterRef): Promise<boolean>;
+  /** Has one broker redrive each letter, this or another. Resolves with how many were taken. */
+  redrive(letters: readonly LetterRef[]): Promise<number>;
 }
 
 // What the broker implements.
@@ -200,6 +212,8 @@ export interface Host {
   reads(subscription: string, topic: string): boolean;
   /** Hands a letter to its subscription. Returns `false` unless that lives in this broker. */
   redrive(letter: LetterRef): boolean;
+  /** Whether a letter is on its way through a subscription of this broker. */
+  redriving(letter: LetterRef): boolean;
 }
 
 /** A group or a lone subscription, as one topic sees it. It has one of these for each topic. */
@@ -225,6 +239,8 @@ export interface CursorListener {
   wake(): void;
   /** `count` unread entries are gone, as is any before `offset` that is read and not delivered. */
   skip(count: number, offset: number): void;
+  /** Has `handBack` called, unless an entry is in flight. */
+  rest(): void;
 }
 
 /** Something that may stall. */
@@ -256,6 +272,11 @@ export interface GroupSpec {
   /** Sorted names, or a pattern. */
   readonly topics: readonly string[] | { readonly match: string };
   readonly order: "partition" | "key" | "none";
+}
+
+/** What `createGroup` asks for. Without an order, a group keeps the one that it has. */
+export interface WantedGroup extends Omit<GroupSpec, "order"> {
+  readonly order: GroupSpec["order"] | undefined;
 }
 
 /** A stored topic that has a `retention.age`. */

@@ -54,7 +54,7 @@ export interface Entry extends MessageData {
 /** Stands for an entry that waits for another attempt, while its content stays in storage. */
 export interface Stub extends Pick<Entry, "offset" | "key" | "backoff"> {
   readonly spent: number;
-  /** Reads the entry. If storage fails, so does the subscriber. */
+  /** Reads the entry. If it cannot, the subscriber has failed or the engine has taken it back. */
   load(): Entry | undefined;
 }
 

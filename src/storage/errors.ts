@@ -100,6 +100,13 @@ export function brokerClosed(action: string, subject?: string): BrokerClosedErro
   return new BrokerClosedError(`${cannot(action, subject)}: the broker is closed`);
 }
 
+export function orderInUse(group: string, order: string): Error {
+  return new Error(
+    `${cannot("change group", group)} to order: "${order}": it has members, or a message in ` +
+      "hand. Stop them first",
+  );
+}
+
 /** The error for taking a topic out of a group that has `count` messages left there. */
 export function backlogLeftOut(group: string, topic: string, count: number): Error {
   return new Error(

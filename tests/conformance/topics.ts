@@ -6,6 +6,21 @@ import { payloads, record, take, test, topicStats } from "./harness.ts";
 
 const names = async (broker) => (await broker.stats()).topics.map(({ name }) => name).sort();
 
+test("calls of createTopic that race all apply", async (t) => {
+  const broker = t.open({ topics: { t: { capacity: 9 } } });
+  const validate = (value) => value === "bad" ? { issues: [{ message: "is bad" }] } : { value };
+  const schema = { "~standard": { version: 1, vendor: "test", validate } };
+  await Promise.all([
+    broker.createTopic("t", { schema, capacity: 1 }),
+    broker.createTopic("t", { partitions: 2 }).catch(() => {}),
+    broker.createTopic("t", { maxWaiting: 0 }),
+  ]);
+  await assertRejects(() => broker.publish("t", "bad"), Error, "is bad");
+  broker.subscribe("t");
+  await broker.publish("t", 1);
+  await assertRejects(() => broker.publish("t", 2), Error, "maxWaiting (0)");
+});
+
 test("createTopic applies new options, but not another partition count", async (t) => {
   const broker = t.open();
   const options = { partitions: 2 };

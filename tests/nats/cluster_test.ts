@@ -1,31 +1,51 @@
 import { assertEquals } from "@std/assert";
 import { record } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { until } from "../support/waiting.ts";
-import { join, natsTest, startCluster } from "./server.ts";
+import { realDelay, until } from "../support/waiting.ts";
+import { join, natsTest, serverIsAtLeast, startCluster } from "./server.ts";
+import { errorsOf, replay } from "./support.ts";
 
-natsTest("killing the leader in mid-stream loses no publish and stores none twice", async () => {
-  await using cluster = await startCluster();
-  const options = { defaults: { capacity: 300, retention: {} } };
-  await using main = await join(cluster.nodes, options, { replicas: 3 });
-  const { broker, api } = main;
-  // A cluster that has just started may not know all its peers yet.
-  await until(() => broker.createTopic("t").then(() => true, () => false));
-  const [alone, grouped] = [{}, { group: "g" }].map((options) => record(broker, "t", options));
-  await Promise.all([alone.subscription.ready, grouped.subscription.ready]);
-  const { leader } = (await api("STREAM.INFO.sluice_topic_t")).cluster;
+const OPTIONS = { defaults: { capacity: 300, partitions: 2, retention: {} } };
 
-  const receipts = [];
-  for (const round of range(20)) {
-    const publishes = range(50, round * 50).map((n) => broker.publish("t", n));
-    if (round === 8) await publishes[0].then(() => cluster.nodes[leader[1]].kill());
-    receipts.push(...await Promise.all(publishes));
-  }
-  await broker.drain();
-  assertEquals([alone.seen, [...new Set(grouped.seen)]], [range(1000), range(1000)]);
-  const stored = [];
-  for await (const { id } of broker.subscribe("t", { from: "earliest", until: "end" })) {
-    stored.push(id);
-  }
-  assertEquals(stored, receipts.map(({ id }) => id));
+/** Two brokers publish from the moment that a cluster starts, and `fault` strikes in mid-stream. */
+function clusterTest(name, fault) {
+  natsTest(`${name} loses no publish of two brokers, and stores none twice`, async () => {
+    await using cluster = await startCluster();
+    await using one = await join(cluster.nodes, OPTIONS, { replicas: 3 });
+    await using two = await join(cluster.nodes, OPTIONS, { replicas: 3 });
+    const kinds = [{}, { group: "g" }, { group: "jobs", order: "none" }];
+    const readers = kinds.map((options) => record(one.broker, "t", options));
+    await Promise.all(readers.map(({ subscription }) => subscription.ready));
+    const { leader } = (await one.api("STREAM.INFO.sluice_topic_t")).cluster;
+
+    const receipts = await Promise.all([one, two].map(async ({ broker }, who) => {
+      const own = [];
+      for (const round of range(10)) {
+        const publishes = range(50, who * 500 + round * 50)
+          .map((n) => broker.publish("t", n, { key: `${n % 4}` }));
+        if (round === 4 && who === 0) {
+          await publishes[0].then(() => fault(cluster.nodes, leader[1]));
+        }
+        own.push(...await Promise.all(publishes));
+      }
+      return own;
+    }));
+    await until(() => readers.every(({ seen }) => new Set(seen).size === 1000));
+
+    const stored = (await replay(one.broker)).sort((a, b) => a.payload - b.payload);
+    assertEquals(stored.map(({ id }) => id), receipts.flat().map(({ id }) => id));
+    const runs = (seen) => Object.groupBy(seen, (n) => `${Math.floor(n / 500)} ${n % 4}`);
+    assertEquals(runs(readers[0].seen), runs(range(1000)));
+    assertEquals(runs(new Set(readers[1].seen)), runs(range(1000)));
+    const warnings = errorsOf(two).map((text) => text.includes("Use 2.10.27 or later"));
+    assertEquals(warnings, serverIsAtLeast("2.10.27") ? [] : [true]);
+  });
+}
+
+clusterTest("killing the leader", (nodes, leader) => nodes[leader].kill());
+
+clusterTest("pausing every node for 3 s", async (nodes) => {
+  for (const node of nodes) node.freeze();
+  await realDelay(3000);
+  for (const node of nodes) node.thaw();
 });

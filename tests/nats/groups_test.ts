@@ -1,9 +1,10 @@
 // Groups that several brokers make, change and lose members of.
 
 import { assert, assertEquals, assertRejects, assertThrows } from "@std/assert";
-import { HOUR, payloads, record, take } from "../conformance/harness.ts";
+import { fail, HOUR, payloads, record, take } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
 import { never, realDelay, until } from "../support/waiting.ts";
+import { startLink } from "./link.ts";
 import { join, natsTest, startServer } from "./server.ts";
 import { foundGroup, test } from "./support.ts";
 
@@ -63,12 +64,55 @@ test("a message that another broker has in hand keeps its topic in", {}, async (
   await assertRejects(() => two.createGroup("g", "b"), Error, '"a" would discard 1');
 });
 
-test("a group has no order but by partition, and no pattern", {}, async (one) => {
-  const options = { group: "g", order: "none" };
-  assertThrows(() => one.subscribe("t", options), TypeError, 'cannot have order: "none"');
-  await assertRejects(() => one.createGroup("g", "t", { order: "none" }), TypeError, "cannot have");
+test("what a group cannot have is refused, and nothing is stored", {}, async (one, two, main) => {
+  const byKey = { group: "g", order: "key", concurrency: 8 };
+  assertThrows(() => one.subscribe("t", () => {}, byKey), TypeError, "{ partitions: 16 }");
+  await assertRejects(() => one.createGroup("g", "t", { order: "key" }), TypeError, "cannot have");
   await assertRejects(() => one.createGroup("g", { match: ">" }), TypeError, "List the topics");
-  assertEquals((await one.stats()).topics, []);
+  const tooMany = { group: "g", concurrency: 8 };
+  await assertRejects(() => record(one, ["t", "u"], tooMany).subscription.ready, RangeError, "(2)");
+  main.events.length = 0;
+  assertEquals((await two.stats()).topics, []);
+
+  await two.createTopic("t", { partitions: 16 });
+  const { seen } = record(one, "t", tooMany);
+  await one.publish("t", 1);
+  await until(() => seen.length === 1);
+});
+
+natsTest("a member that was cut off in a backoff lets go of the message", async () => {
+  await using server = await startServer();
+  await using link = await startLink(server);
+  await using main = await join(server);
+  await using cutOff = await join(link);
+  await foundGroup(main);
+  const options = { group: "g", retry: { maxAttempts: 2, minTimeout: 2500, jitter: 0 } };
+  const first = record(cutOff.broker, "t", options, ({ payload }) => payload === 0 && fail());
+  await main.broker.publishAll("t", range(3));
+  await until(async () => (await main.api("STREAM.INFO.sluice_records")).state.messages === 2);
+  link.up = link.down = "hold";
+  const second = record(main.broker, "t", options);
+  await main.broker.drain();
+  second.subscription.unsubscribe();
+  link.resume();
+  await main.broker.publish("t", 3);
+  await until(() => first.seen.includes(3));
+  assertEquals([first.seen, second.seen], [[0, 3], range(3)]);
+  assertEquals(await main.broker.deadLetters.list(), []);
+});
+
+natsTest("a delivery that no handler saw spends no attempt", async () => {
+  await using server = await startServer();
+  await using main = await join(server);
+  await foundGroup(main);
+  await main.broker.publish("t", 1);
+  const [name] = (await main.api("CONSUMER.NAMES.sluice_topic_t")).consumers;
+  const reply = "elsewhere";
+  const deliveries = main.connection.subscribe(reply, { max: 3 });
+  main.connection.publish(`$JS.API.CONSUMER.MSG.NEXT.sluice_topic_t.${name}`, "3", { reply });
+  for await (const delivery of deliveries) delivery.respond("-NAK");
+  const member = main.broker.subscribe("t", { group: "g", retry: { maxAttempts: 1 } });
+  assertEquals((await member.receive()).attempt, 1);
 });
 
 natsTest("a backoff and its attempts outlive a member that is lost", async () => {

@@ -1,4 +1,4 @@
-import { Broker, InvalidPayloadError } from "@sluice/broker";
+import { Broker, InvalidPayloadError, TopicFullError } from "@sluice/broker";
 import { jetstream } from "@sluice/broker/nats";
 import {
   assert,
@@ -9,7 +9,7 @@ import {
 } from "@std/assert";
 import { record, take } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { realDelay, until } from "../support/waiting.ts";
+import { realDelay, track, until, withinPatience } from "../support/waiting.ts";
 import { headers, join, natsTest, startServer } from "./server.ts";
 
 natsTest("publishing and consuming resume after the server restarts", async () => {
@@ -42,22 +42,29 @@ natsTest("acks that a crashing server forgets are sent again", async () => {
 
 natsTest("a server that stays away fails every call in bounded time", async () => {
   await using server = await startServer();
-  await using main = await join(server, { defaults: { capacity: 1 } });
+  await using main = await join(server, { defaults: { capacity: 1, maxWaiting: 10 } });
   const { broker } = main;
   await broker.createTopic("t");
   await broker.subscribe("full").ready;
   await broker.publish("full", 0);
   await server.kill();
   const silence = "did not answer for 15 s";
+  // Were each call to begin its own wait in its turn, they would outlast the test's patience.
+  const queued = range(4).map(() => [broker.subscribe("busy").ready, broker.publish("busy", 0)]);
+  const flood = range(5000).map((n) => track(broker.publish("busy", n)));
+  const refused = () => flood.filter(({ value }) => value instanceof TopicFullError).length;
+  const bounded = until(refused).then(() => flood.filter((p) => p.state === "pending").length);
   const [unsure] = await Promise.all([
     () => broker.publish("t", 1),
     () => broker.publish("full", 1),
     () => broker.publish("new", 1),
     () => broker.subscribe("other").ready,
+    ...queued.flat().map((call) => () => withinPatience(call)),
     () => broker.stats(),
     () => broker.deadLetters.list(),
   ].map((call) => assertRejects(call, Error, silence)));
   assertStringIncludes(unsure.message, "may still have been stored");
+  assertEquals([await bounded, flood.at(0).state], [1 + 10 - 4, "rejected"]);
   await server.start();
   await until(() => main.connection.flush().then(() => true, () => false));
   assertEquals((await broker.publish("t", 2)).topic, "t");
@@ -161,3 +168,71 @@ natsTest(
     assert(await assertRejects(() => purged.receive(), Error, "may have missed messages"));
   },
 );
+
+natsTest(
+  "a subscription to several partitions outlives its consumers on a quiet topic",
+  async () => {
+    await using server = await startServer();
+    await using main = await join(server, { defaults: { partitions: 4 } });
+    const { broker, api } = main;
+    const subscription = broker.subscribe("t");
+    await broker.publishAll("t", range(8));
+    await take(subscription, 8);
+    await broker.stats();
+    const consumers = async () => (await api("CONSUMER.NAMES.sluice_topic_t")).consumers;
+    for (const name of await consumers()) await api(`CONSUMER.DELETE.sluice_topic_t.${name}`);
+    await until(async () => (await consumers()).length === 4);
+    await broker.publishAll("t", range(4));
+    assertEquals((await take(subscription, 4)).length, 4);
+  },
+);
+
+for (const partitions of [1, 2]) {
+  natsTest(
+    `a purge that races a new consumer is noticed, on ${partitions} partitions`,
+    async () => {
+      await using server = await startServer();
+      await using main = await join(server, { defaults: { partitions, retention: {} } });
+      const { broker, api } = main;
+      const subscription = broker.subscribe("t");
+      await subscription.ready;
+      const key = "k";
+      const { partition } = await broker.publish("t", 0, { key });
+      await take(subscription, 1);
+      const { consumers } = await api("CONSUMER.NAMES.sluice_topic_t");
+      const lost = consumers.find((name) => name.endsWith(`_${partition}`));
+      await api(`CONSUMER.DELETE.sluice_topic_t.${lost}`);
+      await broker.publishAll("t", range(3000, 1), { key: () => key });
+      // The new consumer is there, and has sent its first window, when the purge comes.
+      assertEquals((await subscription.receive()).payload, 1);
+      await api("STREAM.PURGE.sluice_topic_t", { seq: 2500 });
+      let next = 2;
+      const readOn = async () => {
+        for await (const { payload } of subscription) assertEquals(payload, next++);
+      };
+      await assertRejects(readOn, Error, "may have missed messages");
+    },
+  );
+}
+
+natsTest("a subscription catches up over many windows after its consumer is lost", async () => {
+  await using server = await startServer();
+  await using main = await join(server, { defaults: { partitions: 2 } });
+  const { broker, api } = main;
+  const [subscription, holder] = [broker.subscribe("t"), broker.subscribe("t", { group: "g" })];
+  await broker.publishAll("t", range(2));
+  await take(subscription, 2);
+  for (const name of (await api("CONSUMER.NAMES.sluice_topic_t")).consumers) {
+    if (name.startsWith("s_")) await api(`CONSUMER.DELETE.sluice_topic_t.${name}`);
+  }
+  await broker.publishAll("t", range(5000, 2));
+  const got = [];
+  while (new Set(got.map(({ partition }) => partition)).size < 2) {
+    got.push(await subscription.receive());
+  }
+  await broker.deleteGroup(holder.name);
+  while (got.length < 5000) {
+    got.push(...await take(subscription, 500 - got.length % 500)), await broker.stats();
+  }
+  assertEquals(new Set(got.map(({ payload }) => payload)).size, 5000);
+});

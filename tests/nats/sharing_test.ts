@@ -3,7 +3,7 @@
 import { assert, assertEquals, assertRejects } from "@std/assert";
 import { fail, payloads, record, take, topicStats } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { until } from "../support/waiting.ts";
+import { track, until, withinPatience } from "../support/waiting.ts";
 import { headers, join } from "./server.ts";
 import { test } from "./support.ts";
 
@@ -38,6 +38,50 @@ test("another broker lists and redrives dead letters, of any size", {}, async (o
   assertEquals(await two.deadLetters.redrive(), 1);
   await one.drain();
   assertEquals([seen.length, await two.deadLetters.list()], [2, []]);
+});
+
+test("two brokers that redrive at once have each letter handled once", {}, async (one, two) => {
+  let broken = true;
+  const options = { group: "g", retry: { maxAttempts: 1 } };
+  const members = [one, two].map((broker) => record(broker, "t", options, () => broken && fail()));
+  await one.publishAll("t", range(20));
+  for (const stillBroken of [true, false]) {
+    await Promise.all([one.drain(), two.drain()]);
+    for (const { seen } of members) seen.length = 0;
+    broken = stillBroken;
+    const counts = await Promise.all([one, two].map((broker) => broker.deadLetters.redrive()));
+    await Promise.all([one.drain(), two.drain()]);
+    const seen = members.flatMap(({ seen }) => seen).sort((a, b) => a - b);
+    assertEquals([counts[0] + counts[1], seen], [20, range(20)]);
+  }
+  assertEquals(await one.deadLetters.list(), []);
+});
+
+test(
+  "a letter is redriven again once the broker that had it is gone",
+  {},
+  async (one, two, main) => {
+    const [first, second] = [one, two].map((broker) => broker.subscribe("t", { group: "g" }));
+    await one.publish("t", 1);
+    (await first.receive()).deadLetter();
+    await until(() => one.deadLetters.redrive());
+    await first.receive();
+    assertEquals(await two.deadLetters.redrive(), 0);
+    await one.close({ timeout: 0 }), await main.connection.flush();
+    assertEquals([await two.deadLetters.redrive(), (await second.receive()).payload], [1, 1]);
+  },
+);
+
+test("all letters without a subscription are asked about together", {}, async (one, _two, main) => {
+  const subscriptions = range(10).map(() => one.subscribe("t"));
+  await one.publish("t", 1);
+  for (const subscription of subscriptions) (await subscription.receive()).deadLetter();
+  await until(async () => (await one.stats()).deadLetters === 10);
+  for (const subscription of subscriptions) subscription.unsubscribe();
+  const asked = main.connection.subscribe("sluice.redrive");
+  const redriven = track(one.deadLetters.redrive());
+  await until(() => asked.getReceived() > 0), await main.connection.flush();
+  assertEquals([asked.getReceived(), await redriven.promise], [10, 0]);
 });
 
 test("a group's backoff and attempts follow it to another broker", {}, async (one, two) => {
@@ -225,4 +269,28 @@ test("a member of a deleted topic leaves its successor's group alone", {}, async
   await two.publishAll("t", range(2));
   await old.subscription.finished, await one.close();
   assertEquals([old.seen, payloads(await take(member, 2))], [[], range(2)]);
+});
+
+test("a message that a stopped member had goes to the one beside it", {}, async (one) => {
+  const stop = new AbortController();
+  const first = one.subscribe("t", { group: "g", signal: stop.signal });
+  await one.publish("t", 1);
+  await first.receive();
+  const second = one.subscribe("t", { group: "g" });
+  await second.ready;
+  stop.abort();
+  assertEquals((await withinPatience(second.receive())).attempt, 1);
+});
+
+test("no purge holds up a message that waits for the next member", {}, async (one, two, main) => {
+  const first = one.subscribe("t", { group: "g" });
+  await one.publishAll("t", range(2));
+  await first.receive(), await first.receive();
+  await one.close({ timeout: 0 });
+  await two.stats();
+  // From here on only the hand-back can bring it again.
+  const [{ name, config }] = (await main.api("CONSUMER.LIST.sluice_topic_t")).consumers;
+  const changed = { stream_name: "sluice_topic_t", config: { ...config, ack_wait: 3600e9 } };
+  await main.api(`CONSUMER.DURABLE.CREATE.sluice_topic_t.${name}`, changed);
+  assertEquals((await withinPatience(two.subscribe("t", { group: "g" }).receive())).payload, 1);
 });

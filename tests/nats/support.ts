@@ -13,17 +13,20 @@ export function test(name, options, run) {
 }
 
 /** Makes the group "g", with a shorter ack wait than its own so that tests need not take long. */
-export async function foundGroup({ broker, api }) {
-  const member = broker.subscribe("t", { group: "g" });
-  await member.ready;
-  member.unsubscribe();
-  for (
-    const { stream_name, name, config } of (await api("CONSUMER.LIST.sluice_topic_t")).consumers
-  ) {
-    const changed = { stream_name, config: { ...config, ack_wait: 1.5e9 } };
-    assertEquals(
-      (await api(`CONSUMER.DURABLE.CREATE.${stream_name}.${name}`, changed)).error,
-      undefined,
-    );
+export async function foundGroup({ broker, api }, order?) {
+  await broker.createGroup("g", "t", { order });
+  for (const stream of ["sluice_topic_t", "sluice_waiting_t"]) {
+    for (const { name, config } of (await api(`CONSUMER.LIST.${stream}`)).consumers ?? []) {
+      const changed = { stream_name: stream, config: { ...config, ack_wait: 1.5e9 } };
+      const { error } = await api(`CONSUMER.DURABLE.CREATE.${stream}.${name}`, changed);
+      assertEquals(error, undefined);
+    }
   }
 }
+
+export const errorsOf = ({ events }) =>
+  events.filter(({ type }) => type === "error").map(({ description }) => description);
+
+/** All that a topic with retention holds. */
+export const replay = (broker, topic = "t") =>
+  Array.fromAsync(broker.subscribe(topic, { from: "earliest", until: "end" }));

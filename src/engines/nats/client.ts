@@ -4,6 +4,8 @@
 export interface NatsHeaders {
   /** The status of a message that the server itself sent, or else 0. */
   readonly code: number;
+  /** The text that goes with that status. */
+  readonly description?: string | undefined;
   /** The first value of a header, or `""`. */
   get(name: string): string;
   /** Sets a header. */
@@ -34,10 +36,22 @@ export interface NatsSubscription {
 
 /** What `connect()` of the official NATS clients resolves with. */
 export interface NatsConnection {
-  /** What the server has said of itself. */
-  readonly info?: { readonly max_payload: number; readonly jetstream?: boolean } | undefined;
+  /** What the server has said of itself. Unset while the client reconnects. */
+  readonly info?: {
+    readonly max_payload: number;
+    readonly jetstream?: boolean;
+    readonly version?: string;
+    readonly server_id?: string;
+    readonly client_id?: number;
+  } | undefined;
+  /** What it was opened with. */
+  readonly options?: { readonly inboxPrefix?: string | undefined } | undefined;
   /** Whether it is closed for good. */
   isClosed(): boolean;
+  /** Resolves once the server has all that was sent so far. It tells a slow link from a loss. */
+  flush?(): Promise<unknown>;
+  /** Its events, among which are the server's errors, such as a refused permission. */
+  status?(): AsyncIterable<{ readonly type: string; readonly error?: Error }>;
   /** Sends a message. */
   publish(
     subject: string,

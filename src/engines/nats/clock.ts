@@ -17,6 +17,12 @@ export function startRealTimer(delay: number, callback: () => void): Cancel {
   return startTimer(delay, callback, TIMERS);
 }
 
+/** Starts a timer that does not keep the process alive. */
+export function startBackgroundTimer(delay: number, callback: () => void): Cancel {
+  const timer = setTimeout(callback, delay).unref();
+  return { cancel: () => clearTimeout(timer) };
+}
+
 /** A case for `select` that wins once the select has waited for `ms` of real time. */
 export function realTimeout(ms: number): Selectable<undefined> {
   return {

@@ -1,15 +1,18 @@
 import type { Cancel } from "../../base/queue.ts";
 import type { Host } from "../../storage/engine.ts";
 import type { Codec } from "../codec/codec.ts";
-import type { Api } from "./api.ts";
+import { type Api, isBefore } from "./api.ts";
 import { KeyValue } from "./key_value.ts";
+import type { Link } from "./link.ts";
 import { Scheduler } from "./scheduler.ts";
-import { SerialQueue } from "./serial_queue.ts";
 import type { NatsTopic } from "./topic.ts";
+
+const OLDEST_SAFE_CLUSTER = "2.10.27";
 
 /** What all parts of one broker's engine use. */
 export class NatsContext {
   readonly api: Api;
+  readonly link: Link;
   readonly host: Host;
   readonly prefix: string;
   readonly replicas: number;
@@ -17,20 +20,32 @@ export class NatsContext {
   readonly scheduler: Scheduler;
   /** The topics of each group, spent attempts, and the payloads of dead letters. */
   readonly records: KeyValue;
-  /** Where messages that may have killed a member wait for their solo run. */
-  readonly suspects: SerialQueue = new SerialQueue();
   readonly #topics = new Set<NatsTopic>();
   /** How many drains have the ends frozen. */
   #freezes = 0;
+  #warned = false;
 
   constructor(api: Api, host: Host, prefix: string, replicas: number, codec: Codec | undefined) {
     this.api = api;
+    this.link = api.link;
     this.host = host;
     this.prefix = prefix;
     this.replicas = replicas;
     this.codec = codec;
-    this.scheduler = new Scheduler(api, host);
+    this.scheduler = new Scheduler(api.link, host);
     this.records = new KeyValue(api, prefix, "records", replicas);
+  }
+
+  /** A replicated stream has been opened, on a server of this version. */
+  checkCluster(version: string | undefined): void {
+    if (this.#warned || version === undefined || !isBefore(version, OLDEST_SAFE_CLUSTER)) return;
+    this.#warned = true;
+    this.host.report(
+      new Error(
+        `A NATS ${version} cluster can lose messages when its nodes restart. ` +
+          `Use ${OLDEST_SAFE_CLUSTER} or later`,
+      ),
+    );
   }
 
   /** The topics that have been used, and not forgotten. */

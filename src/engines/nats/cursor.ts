@@ -1,19 +1,26 @@
 import type { Cursor, CursorListener, Subscriber } from "../../storage/engine.ts";
-import type { Entry } from "../../storage/entry.ts";
-import { decode } from "../codec/codec.ts";
+import type { Entry, Stub } from "../../storage/entry.ts";
+import { decode, type Encoded } from "../codec/codec.ts";
 import type { NatsMessage } from "./client.ts";
+import { realNow } from "./clock.ts";
+import { RETRY_FOR_MS } from "./errors.ts";
 import { type DeliveryInfo, metadataOf } from "./format.ts";
 import type { ConsumerInfo } from "./jetstream.ts";
 import type { Partition } from "./partition.ts";
 import type { NatsTopic } from "./topic.ts";
 
+/** An empty message is an ack. */
+export const ACK: Uint8Array = new Uint8Array();
+
 /** What the cursors of groups and of lone subscriptions have in common. */
 export abstract class NatsCursor implements Cursor {
   readonly subscriber: Subscriber;
-  protected readonly topic: NatsTopic;
-  protected readonly log: Partition;
+  readonly topic: NatsTopic;
+  readonly log: Partition;
   #listener: CursorListener | undefined;
   #checking = false;
+  /** Since when no ack has been confirmed, while some were to be. */
+  #unconfirmedSince: number | undefined;
 
   constructor(topic: NatsTopic, log: Partition, subscriber: Subscriber) {
     this.topic = topic;
@@ -27,10 +34,10 @@ export abstract class NatsCursor implements Cursor {
   abstract readonly unread: number;
   abstract readonly urgent: boolean;
   abstract pending(): boolean;
-  abstract next(): Entry | undefined;
+  abstract next(limit?: number): Entry | Stub | undefined;
   abstract reread(offset: number): Entry | undefined;
-  abstract failed(entry: Entry): Entry;
-  abstract settled(): void;
+  abstract failed(entry: Entry): Entry | Stub | undefined;
+  abstract settled(entry: Pick<Entry, "offset">): void;
   abstract commit(offset: number): void;
   abstract handBack(delay: number): boolean;
   abstract close(): void;
@@ -40,8 +47,13 @@ export abstract class NatsCursor implements Cursor {
   abstract published(offset: number): void;
   /** Resolves once the server has confirmed the acks so far, or has failed to. Never rejects. */
   abstract flushAcks(): Promise<unknown> | undefined;
-  /** Brings its figures up to date with the server's. */
-  abstract update(info: ConsumerInfo): void;
+  /** Brings its figures up to date with the server's. `waiting` jobs have left the stream. */
+  abstract update(info: ConsumerInfo, waiting: number): void;
+
+  /** The offset after the newest of its messages that have left the stream unsettled. */
+  endOfMoved(): Promise<number> {
+    return Promise.resolve(0);
+  }
 
   /** The server counts deliveries itself. */
   delivered(): void {}
@@ -132,13 +144,18 @@ export abstract class NatsCursor implements Cursor {
     return decode(stored, context.codec, config.clone);
   }
 
-  /** Sends an ack and resolves with the server's reply, if one comes. Never rejects. */
-  protected async requestAck(subject: string): Promise<NatsMessage | undefined> {
-    try {
-      return await this.topic.context.api.request(subject, "+ACK");
-    } catch {
-      return undefined; // The connection is closed or closing, which a tick will report.
+  /** Sends a verdict on a delivery, and resolves with whether the server has it. Never rejects. */
+  async confirm(subject: string, verdict: Encoded = ACK): Promise<boolean> {
+    const { link, scheduler } = this.topic.context;
+    // A tick reports a closed connection, and the scheduler a refused permission.
+    const reply = await link.request(subject, verdict).catch(() => {});
+    const confirmed = reply !== undefined && !reply.headers?.code;
+    this.#unconfirmedSince = confirmed ? undefined : this.#unconfirmedSince ?? realNow();
+    if (realNow() - (this.#unconfirmedSince ?? Infinity) > RETRY_FOR_MS) {
+      const problem = `NATS has confirmed no ack for ${RETRY_FOR_MS / 1000} s`;
+      scheduler.report(new Error(`${problem}, such as ${JSON.stringify(subject)}`));
     }
+    return confirmed;
   }
 
   /** Runs a check with the server in the background, unless one is running. */
@@ -150,7 +167,7 @@ export abstract class NatsCursor implements Cursor {
     });
   }
 
-  /** The connection is closed for good. There are no more ticks. */
+  /** The connection is closed for good, or may not do what the cursor needs. */
   disconnect(error: Error): void {
     this.subscriber.fail(error);
   }

@@ -1,17 +1,16 @@
-// Format 1 of what is on the server. docs/nats.md describes it, and any change needs a new version.
+// What is on the server, as docs/nats.md describes it. Each stream has a format of its own, and a
+// change that an older release would misread needs a new one.
 
 import { createHash } from "node:crypto";
 import { cannot, isObject } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
 import { type Entry, NO_HEADERS } from "../../storage/entry.ts";
 import { bytesOf, type Codec, encode } from "../codec/codec.ts";
-import type { Api, HeaderFields } from "./api.ts";
 import type { NatsMessage } from "./client.ts";
-import { type ConsumerInfo, listConsumers } from "./jetstream.ts";
+import type { HeaderFields } from "./link.ts";
 
-const VERSION = 1;
 /** The server allows 64 KiB of headers, and counts them as payload. */
-const MAX_FIELD_BYTES = 60_000;
+export const MAX_FIELD_BYTES = 60_000;
 /** Left free for the headers that are added on sending. */
 const OWN_FIELD_BYTES = 256;
 
@@ -23,23 +22,28 @@ export function tokenOf(name: string): string {
 }
 
 /** Returns a stream's description, which marks it as ours. `Infinity` is stored as `null`. */
-export function describe(settings: object = {}): string {
-  return JSON.stringify({ sluice: VERSION, ...settings });
+export function describe(settings: object = {}, format = 1): string {
+  return JSON.stringify({ sluice: format, ...settings });
 }
 
-/** Parses a stream's description. Throws unless the stream is ours, and of this format. */
-export function settingsOf<T>(stream: { name: string; description?: string }): T {
+/** Parses a stream's description. Throws unless the stream is ours, and of that format. */
+export function settingsOf<T>(stream: { name: string; description?: string }, format = 1): T {
   let settings;
   try {
     settings = JSON.parse(stream.description!, (_, value) => value ?? Infinity);
   } catch {
     // Refused below.
   }
-  if (settings?.sluice === VERSION) return settings;
-  const reason = settings?.sluice > VERSION
-    ? `it has format ${settings.sluice}, and this release reads format ${VERSION}`
+  if (settings?.sluice === format) return settings;
+  const reason = settings?.sluice > format
+    ? `it has format ${settings.sluice}, and this release reads format ${format}`
     : 'Sluice did not make it. Choose another "prefix"';
   throw new Error(`Cannot use the NATS stream ${show(stream.name)}: ${reason}`);
+}
+
+/** The key of the record of a group's attempts in one partition of the topic with that token. */
+export function attemptsKey(token: string, group: string, partition: number | "*"): string {
+  return `attempts.${token}.${tokenOf(group)}.${partition}`;
 }
 
 /** How a consumer's name begins: g for a group, s a subscription, k one that skips, x a seek. */
@@ -49,48 +53,38 @@ export function consumerName(kind: ConsumerKind, token: string, partition: numbe
   return `${kind}_${token}_${partition}`;
 }
 
-/** The consumer of a group or subscription, as the server has listed it. */
-export interface OwnConsumer {
-  readonly kind: ConsumerKind;
-  readonly partition: number;
-  /** The name of its group or subscription. */
-  readonly name: string;
-  readonly info: ConsumerInfo;
-}
-
-/** Lists the consumers of every broker's groups and subscriptions, and leaves out any others. */
-export async function listOwnConsumers(api: Api, stream: string): Promise<OwnConsumer[]> {
-  return (await listConsumers(api, stream)).flatMap((info) => {
-    const [, kind, partition] = /^([gsk])_.+_(\d+)$/.exec(info.name) ?? [];
-    const { description } = info.config;
-    if (!kind || !description?.startsWith('"')) return [];
-    const name = JSON.parse(description);
-    return { kind: kind as ConsumerKind, partition: Number(partition), name, info };
-  });
-}
-
-/** JSON in ASCII, because a header's value is trimmed and cannot hold a line end. */
-function ascii(value: unknown): string {
+/**
+ * JSON in ASCII, because a header's value is trimmed and cannot hold a line end. It never spells
+ * out "Nats-", which servers before 2.11.11 would take for the start of a header of their own.
+ */
+export function ascii(value: unknown): string {
   const escape = (char: string) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  return JSON.stringify(value).replace(/[^ -~]/g, escape);
+  return JSON.stringify(value).replace(/[^ -~]|N(?=ats-)/g, escape);
 }
 
-export function fieldsOf({ key, headers }: Entry): HeaderFields {
-  const fields: HeaderFields = {};
+/** Adds the key and headers to `fields`. */
+export function fieldsOf(
+  { key, headers }: Pick<Entry, "key" | "headers">,
+  fields: HeaderFields = {},
+): HeaderFields {
   if (key !== undefined) fields["Sluice-Key"] = ascii(key);
   if (headers !== NO_HEADERS) fields["Sluice-Headers"] = ascii(headers);
   return fields;
 }
 
+export function sizeOf(fields: HeaderFields): number {
+  return Object.values(fields).reduce((sum, { length }) => sum + length, 0);
+}
+
 /** Returns the payload's bytes. Throws unless the whole message fits in `limit`. */
 export function bodyOf(entry: Entry, codec: Codec | undefined, limit: number): Uint8Array {
-  const size = Object.values(fieldsOf(entry)).reduce((sum, { length }) => sum + length, 0);
+  const size = sizeOf(fieldsOf(entry));
   if (size <= MAX_FIELD_BYTES) return bytesOf(encode(entry, codec, limit - size - OWN_FIELD_BYTES));
   const reason = `the key and headers take ${size} bytes, and NATS allows ${MAX_FIELD_BYTES}`;
   throw new RangeError(`${cannot("publish to", entry.topic)}: ${reason}`);
 }
 
-function parseOrKeep(json: string): unknown {
+export function parseOrKeep(json: string): unknown {
   try {
     return JSON.parse(json);
   } catch {
@@ -110,7 +104,7 @@ export function metadataOf(
   const metadata = { key: undefined as string | undefined, headers: NO_HEADERS, timestamp: time };
   let headers: [string, unknown][] | undefined;
   for (const name of fields?.keys() ?? []) {
-    if (name.startsWith("Nats-")) continue;
+    if (name.startsWith("Nats-") || name === "Sluice-Attempts") continue;
     const value = fields!.get(name);
     if (name === "Sluice-Time") {
       metadata.timestamp = /^\d{1,15}$/.test(value) ? Number(value) : time;
@@ -143,16 +137,28 @@ export interface DeliveryInfo {
   readonly pending: number;
 }
 
+const DOT = ".".charCodeAt(0);
+const ZERO = "0".charCodeAt(0);
+const numbers = new Float64Array(16);
+
+/** Reads each token as a number, in one pass. To split the subject costs a tenth of a delivery. */
 export function deliveryInfoOf(reply: string): DeliveryInfo {
-  const tokens = reply.split(".");
+  let tokens = 0;
+  let number = 0;
+  for (let i = 0; i < reply.length; i++) {
+    const char = reply.charCodeAt(i);
+    if (char === DOT) numbers[tokens++] = number;
+    number = char === DOT ? 0 : number * 10 + char - ZERO;
+  }
+  numbers[tokens++] = number;
   // The longer form has a domain and an account before the stream.
-  const at = tokens.length === 9 ? 4 : 6;
+  const at = tokens === 9 ? 4 : 6;
   return {
     reply,
-    count: Number(tokens[at]),
-    offset: Number(tokens[at + 1]) - 1,
-    sequence: Number(tokens[at + 2]),
-    time: Number(tokens[at + 3]!.slice(0, -6)),
-    pending: Number(tokens[at + 4]),
+    count: numbers[at]!,
+    offset: numbers[at + 1]! - 1,
+    sequence: numbers[at + 2]!,
+    time: Math.floor(numbers[at + 3]! / 1e6),
+    pending: numbers[at + 4]!,
   };
 }

@@ -7,33 +7,32 @@
 
 import { cannot } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
-import type { GroupSpec, MaybePromise } from "../../storage/engine.ts";
-import { backlogLeftOut } from "../../storage/errors.ts";
+import type { GroupSpec, MaybePromise, WantedGroup } from "../../storage/engine.ts";
+import { backlogLeftOut, orderInUse } from "../../storage/errors.ts";
 import { isSame, namesOf } from "../../storage/selector.ts";
 import { realNow } from "./clock.ts";
+import { listOwnConsumers, mapFew, type OwnConsumer } from "./consumers.ts";
 import type { NatsContext } from "./context.ts";
-import { consumerName, listOwnConsumers, tokenOf } from "./format.ts";
-import {
-  type ConsumerInfo,
-  createConsumer,
-  deleteConsumer,
-  lagOf,
-  NANOS_PER_MS,
-} from "./jetstream.ts";
-import type { Partition } from "./partition.ts";
+import { attemptsKey, tokenOf } from "./format.ts";
+import { deleteConsumer } from "./jetstream.ts";
+import { findSubscription } from "./redrives.ts";
 import { TopicStream } from "./stream.ts";
-import type { NatsTopic } from "./topic.ts";
-
-/** How long after a member falls silent its message goes to another. */
-export const ACK_WAIT_MS = 10_000;
 
 /** How long a broker may take over the topics that are leaving, before another finishes the job. */
 const LEAVING_MS = 10_000;
 const POLL_MS = 50;
 
+/** What members agree on. A group with no topics does not exist. */
+export interface Agreement {
+  readonly topics: readonly string[];
+  readonly order: GroupSpec["order"];
+}
+
 interface GroupRecord {
   name: string;
   topics: readonly string[];
+  /** Left out for `"partition"`. */
+  order?: GroupSpec["order"];
   /** Topics that are being taken out. A group that is being deleted has no others. */
   leaving?: readonly string[];
 }
@@ -48,87 +47,117 @@ export async function topicsOfGroup(
   return record?.topics.length ? record.topics : undefined;
 }
 
-/** It includes the epoch, so that a cursor never pulls from a later topic of the same name. */
-export function groupConsumerName(group: string, { epoch, index }: Partition): string {
-  return consumerName("g", `${tokenOf(group)}_${epoch.slice(0, 8)}`, index);
-}
-
-export function createGroupConsumer(
-  { context, stream }: NatsTopic,
-  group: string,
-  partition: Partition,
-  start: number,
-): Promise<ConsumerInfo> {
-  return createConsumer(context.api, stream.name, groupConsumerName(group, partition), {
-    description: JSON.stringify(group),
-    filter_subject: partition.subject,
-    deliver_policy: "by_start_sequence",
-    opt_start_seq: start + 1,
-    ack_policy: "explicit",
-    ack_wait: ACK_WAIT_MS * NANOS_PER_MS,
-    max_ack_pending: 1,
-  });
-}
-
-/**
- * Gives a group the topics that `change` returns, and takes it off any others. Returns whether that
- * is a change. A group with no topics does not exist.
- */
+/** Records what `change` returns, and takes the group off other topics. Returns what it replaced. */
 async function changeGroup(
   context: NatsContext,
   name: string,
-  change: (topics: readonly string[]) => MaybePromise<readonly string[]>,
-): Promise<boolean> {
+  change: (before: Agreement) => MaybePromise<Agreement>,
+): Promise<Agreement> {
   let awaited = { version: 0, until: 0 };
   while (true) {
     const [record, version] = await context.records.getVersion<GroupRecord>(keyOf(name));
     if (record?.leaving?.length) {
       if (version !== awaited.version) awaited = { version, until: realNow() + LEAVING_MS };
-      if (realNow() < awaited.until) await context.api.sleep(POLL_MS);
+      if (realNow() < awaited.until) await context.link.sleep(POLL_MS);
       else await finishLeaving(context, record);
       continue;
     }
-    const before = record?.topics ?? [];
-    const topics = await change(before);
-    if (isSame(topics, before)) return false;
-    const changed = { name, topics, leaving: before.filter((topic) => !topics.includes(topic)) };
+    const before = { topics: record?.topics ?? [], order: record?.order ?? "partition" };
+    const { topics, order } = await change(before);
+    if (isSame(topics, before.topics) && order === before.order) return before;
+    const leaving = before.topics.filter((topic) => !topics.includes(topic));
+    const changed = { name, topics, ...order !== "partition" && { order }, leaving };
     if (!await context.records.replace(keyOf(name), changed, version)) continue;
-    if (changed.leaving.length > 0) await finishLeaving(context, changed);
-    return true;
+    if (leaving.length > 0) await finishLeaving(context, changed);
+    return before;
   }
 }
 
 async function finishLeaving(context: NatsContext, record: GroupRecord): Promise<void> {
   const { records } = context;
-  const { name, topics, leaving } = record;
+  const { leaving, ...settled } = record;
+  const { name, topics } = settled;
   for (const topic of leaving!) await leaveTopic(context, name, topic);
   const [current, version] = await records.getVersion<GroupRecord>(keyOf(name));
   if (JSON.stringify(current) !== JSON.stringify(record)) return; // Another broker has finished it.
   if (topics.length === 0) await records.remove(keyOf(name), version);
-  else await records.replace(keyOf(name), { name, topics }, version);
+  else await records.replace(keyOf(name), settled, version);
 }
 
-/** Records a new group, or throws if it is recorded with other topics. Returns if it is new. */
-export function registerGroup(context: NatsContext, spec: GroupSpec): Promise<boolean> {
-  const topics = namesOf(spec.topics);
-  return changeGroup(context, spec.name, (agreed) => {
-    if (agreed.length === 0 || isSame(agreed, topics)) return topics;
-    throw new TypeError(
-      `${cannot("join", spec.name)}: members of a group must agree on topics, ` +
-        `and it reads ${show(agreed.join())}. To change that, call createGroup`,
-    );
-  });
+export function disagreement(name: string, what: string): TypeError {
+  return new TypeError(
+    `${cannot("join", name)}: members of a group must agree on topics and order, ` +
+      `and it reads ${what}. To change that, call createGroup`,
+  );
 }
 
-/** Records a group with these topics. Others must have no backlog. Returns if that is new. */
-export function setTopicsOfGroup(context: NatsContext, spec: GroupSpec): Promise<boolean> {
-  const topics = namesOf(spec.topics);
-  return changeGroup(context, spec.name, async (before) => {
-    for (const topic of before) {
-      if (!topics.includes(topic)) await checkNoBacklog(context, spec.name, topic);
+/** Records a new group, or throws if it is recorded otherwise. Returns whether it is new. */
+export async function registerGroup(context: NatsContext, spec: GroupSpec): Promise<boolean> {
+  const wanted = { topics: namesOf(spec.topics), order: spec.order };
+  const before = await changeGroup(context, spec.name, ({ topics, order }) => {
+    if (topics.length === 0 || (isSame(topics, wanted.topics) && order === spec.order)) {
+      return wanted;
     }
-    return topics;
+    throw disagreement(spec.name, `${show(topics.join())} with order: "${order}"`);
   });
+  return before.topics.length === 0;
+}
+
+/** Records a group by the rules of `createGroup`. Returns what it replaced. */
+export async function redefineGroup(context: NatsContext, spec: WantedGroup): Promise<Agreement> {
+  const topics = namesOf(spec.topics);
+  const before = await changeGroup(context, spec.name, async (before) => {
+    const { order = before.order } = spec;
+    for (const topic of before.topics) {
+      if (order !== before.order) await checkUnused(context, spec.name, topic, order);
+      if (topics.includes(topic)) continue;
+      const consumers = await settledConsumersOf(context, spec.name, topic);
+      const count = consumers.reduce((sum, { lag }) => sum + lag, 0);
+      if (count > 0) throw backlogLeftOut(spec.name, topic, count);
+    }
+    return { topics, order };
+  });
+  if (before.order !== "none" || spec.order !== "partition") return before;
+  // A member may have joined since the check, and its jobs would be left in the waiting stream.
+  const kept = before.topics.filter((topic) => topics.includes(topic));
+  try {
+    for (const topic of kept) await checkUnused(context, spec.name, topic, spec.order);
+  } catch (error) {
+    await revertGroup(context, spec.name, before);
+    throw error;
+  }
+  return before;
+}
+
+/** Undoes what it can of a change that has failed. Topics that were taken out stay out. */
+export async function revertGroup(
+  context: NatsContext,
+  name: string,
+  before: Agreement,
+): Promise<void> {
+  await changeGroup(context, name, ({ topics }) => ({
+    topics: topics.filter((topic) => before.topics.includes(topic)),
+    order: before.order,
+  }));
+}
+
+/** Throws unless a group's reading of `topic` can be given another `order`. */
+async function checkUnused(
+  context: NatsContext,
+  group: string,
+  topic: string,
+  order: GroupSpec["order"],
+): Promise<void> {
+  if (await findSubscription(context, group, topic)) throw orderInUse(group, order);
+  const begun = (await settledConsumersOf(context, group, topic))
+    .filter(({ unordered }) => unordered)
+    .reduce((sum, { info, waiting }) => sum + info.num_ack_pending + waiting, 0);
+  if (begun === 0) return;
+  throw new Error(
+    `${cannot("change group", group)} to order: "${order}": ${begun} of its messages on ` +
+      `${show(topic)} are begun and not settled, and NATS cannot put them back in order. ` +
+      "Let it drain first",
+  );
 }
 
 /** Deletes consumers that were just made on `topic`, if the group has lost it meanwhile. */
@@ -143,45 +172,43 @@ export async function checkStillReads(
 }
 
 async function consumersOf(
-  context: NatsContext,
+  { api }: NatsContext,
   group: string,
   stream: TopicStream,
-): Promise<ConsumerInfo[]> {
-  const consumers = await listOwnConsumers(context.api, stream.name);
-  return consumers.filter(({ kind, name }) => kind === "g" && name === group).map(({ info }) =>
-    info
-  );
+): Promise<OwnConsumer[]> {
+  return (await listOwnConsumers(api, stream)).filter((c) => c.kind === "g" && c.name === group);
 }
 
-async function checkNoBacklog(context: NatsContext, group: string, topic: string): Promise<void> {
-  // The server has to have this broker's acks first.
-  for (const open of [...context.topics].filter(({ name }) => name === topic)) {
-    await open.purger.sweep();
-  }
-  const consumers = await consumersOf(context, group, new TopicStream(context, topic));
-  const count = consumers.reduce((sum, info) => sum + lagOf(info), 0);
-  if (count > 0) throw backlogLeftOut(group, topic, count);
-}
-
-/** Deletes the group's consumers on `topic`. */
-async function leaveTopic(
+/** Like `consumersOf`, once the server has this broker's acks. */
+async function settledConsumersOf(
   context: NatsContext,
   group: string,
   topic: string,
-): Promise<void> {
+): Promise<OwnConsumer[]> {
+  for (const open of [...context.topics].filter(({ name }) => name === topic)) {
+    await open.purger.sweep();
+  }
+  return await consumersOf(context, group, new TopicStream(context, topic));
+}
+
+/** Deletes the group's consumers on `topic`. */
+async function leaveTopic(context: NatsContext, group: string, topic: string): Promise<void> {
+  const { api, records, scheduler } = context;
   const stream = new TopicStream(context, topic);
+  await scheduler.latest(`consumers ${stream.name}`); // Members may be handing jobs back.
+  await stream.waiting.removeGroup(group);
   const consumers = await consumersOf(context, group, stream);
-  await Promise.all(consumers.map(({ name }) => deleteConsumer(context.api, stream.name, name)));
-  await context.records.remove(`attempts.${stream.token}.${tokenOf(group)}.*`);
+  await mapFew(consumers, ({ info }) => deleteConsumer(api, stream.name, info.name));
+  await records.remove(attemptsKey(stream.token, group, "*"));
 }
 
 export async function deleteGroup(context: NatsContext, name: string): Promise<void> {
-  await changeGroup(context, name, () => []);
+  await changeGroup(context, name, ({ order }) => ({ topics: [], order }));
 }
 
 /** Forgets the groups that read nothing but `stream`, which is about to be deleted. */
 export async function dropGroupsOf(context: NatsContext, stream: TopicStream): Promise<void> {
-  const consumers = await listOwnConsumers(context.api, stream.name);
+  const consumers = await listOwnConsumers(context.api, stream);
   const groups = consumers.filter(({ kind }) => kind === "g").map(({ name }) => name);
   for (const name of new Set(groups)) {
     const topics = await topicsOfGroup(context, name);

@@ -1,8 +1,10 @@
 import { type Encoded, textOf } from "../codec/codec.ts";
 import { fromBase64 } from "../codec/json.ts";
-import { type Api, CODES, type HeaderFields, Refused } from "./api.ts";
+import type { Api } from "./api.ts";
+import { CODES, Refused } from "./errors.ts";
 import { describe, settingsOf } from "./format.ts";
 import { openStream, purgeStream, readMessage, type StreamInfo } from "./jetstream.ts";
+import type { HeaderFields } from "./link.ts";
 
 /** A stream that keeps the last value for each key. It is made by the first `put`. */
 export class KeyValue {
@@ -35,12 +37,12 @@ export class KeyValue {
     return (await this.getVersion<T>(key))[0];
   }
 
-  /** Yields the values of the keys that match a pattern, oldest first, parsed as JSON. */
-  async *scan<T>(pattern: string): AsyncGenerator<T> {
+  /** Yields the JSON values and versions of the keys that match a pattern, oldest first. */
+  async *scan<T>(pattern: string): AsyncGenerator<[value: T, version: number]> {
     const next_by_subj = this.#root + pattern;
     let found = await this.#read({ seq: 1, next_by_subj });
     while (found) {
-      yield JSON.parse(textOf(fromBase64(found.data!)));
+      yield [JSON.parse(textOf(fromBase64(found.data!))), found.seq];
       found = await this.#read({ seq: found.seq + 1, next_by_subj });
     }
   }
@@ -52,7 +54,7 @@ export class KeyValue {
   /** Returns `false` if a `Nats-Expected-…` header among `fields` does not hold. */
   async put(key: string, value: Encoded, fields?: HeaderFields): Promise<boolean> {
     if (!this.#exists) await this.info(true);
-    const request = this.#api.requestWithRetry(this.#root + key, value, fields);
+    const request = this.#api.request(this.#root + key, value, fields);
     const { error } = await request.catch((error) => {
       this.#exists = false; // No answer may mean that the stream was deleted.
       throw error;

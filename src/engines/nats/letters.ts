@@ -10,15 +10,15 @@ import {
   receiptOf,
   refOf,
 } from "../../storage/entry.ts";
-import { bytesOf, decode, textOf } from "../codec/codec.ts";
+import { bytesOf, decode } from "../codec/codec.ts";
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
-import { realNow } from "./clock.ts";
 import type { NatsContext } from "./context.ts";
 import { tokenOf } from "./format.ts";
+import { refusesSafely } from "./jetstream.ts";
 import { KeyValue } from "./key_value.ts";
 
-/** Once no broker has answered for a subscription, how long it is before they are asked again. */
-const ABSENT_MS = 1000;
+/** With more room than this, it is safe for brokers to add letters at the same time. */
+const MAX_RIVALS = 100;
 
 interface StoredLetter extends Receipt {
   key?: string | undefined;
@@ -35,14 +35,17 @@ function keyOf(topic?: string, subscription?: string, id?: string): string {
   return parts.map((part) => part === undefined ? "*" : tokenOf(part)).join(".");
 }
 
-const keyOfLetter = ({ topic, subscription, id }: LetterRef) => keyOf(topic, subscription, id);
+export function keyOfLetter({ topic, subscription, id }: LetterRef): string {
+  return keyOf(topic, subscription, id);
+}
 
 export class NatsLetters implements LetterStore {
   readonly #context: NatsContext;
   readonly #store: KeyValue;
-  /** The subscriptions that no broker has answered for, and until when that is trusted. */
-  readonly #absent = new Map<string, number>();
-  #serving = false;
+  /** The version that each letter had when `find` came upon it. */
+  readonly #versions = new WeakMap<LetterRef, number>();
+  /** The keys of the letters that are being deleted. */
+  readonly #deleting = new Set<string>();
 
   constructor(context: NatsContext) {
     this.#context = context;
@@ -71,12 +74,13 @@ export class NatsLetters implements LetterStore {
       attempts,
       failedAt,
     };
-    const { records } = this.#context;
+    const { api, records } = this.#context;
     const letterKey = keyOfLetter(refOf(letter));
     return this.#serialize(async () => {
       let payloadWritten = false;
       while (true) {
-        const { messages, last_seq } = (await this.#store.info(true))!.state;
+        const info = (await this.#store.info(true))!;
+        const { messages, last_seq } = info.state;
         if (messages >= capacity && !await this.#store.get(letterKey)) {
           if (payloadWritten) await records.remove(`payload.${letterKey}`);
           return false;
@@ -84,7 +88,8 @@ export class NatsLetters implements LetterStore {
         if (!payloadWritten) await records.put(`payload.${letterKey}`, bytesOf(encoded!));
         payloadWritten = true;
         // The put fails if another broker has added a letter since, perhaps taking the room.
-        const unchanged = { "Nats-Expected-Last-Sequence": String(last_seq) };
+        const guarded = capacity - messages < MAX_RIVALS && refusesSafely(api, info);
+        const unchanged = guarded ? { "Nats-Expected-Last-Sequence": String(last_seq) } : undefined;
         if (await this.#store.put(letterKey, JSON.stringify(stored), unchanged)) return true;
       }
     });
@@ -93,12 +98,34 @@ export class NatsLetters implements LetterStore {
   find({ topic, subscription, id }: DeadLetterFilter, limit: number): Promise<LetterRef[]> {
     return this.#serialize(async () => {
       const letters: LetterRef[] = [];
-      for await (const stored of this.#store.scan<StoredLetter>(keyOf(topic, subscription, id))) {
+      const found = this.#store.scan<StoredLetter>(keyOf(topic, subscription, id));
+      for await (const [stored, version] of found) {
         if (letters.length >= limit) break;
-        letters.push({ id: stored.id, topic: stored.topic, subscription: stored.subscription });
+        letters.push(this.#refOf(stored, version));
       }
       return letters;
     });
+  }
+
+  /** Like `find`, for one key. */
+  async lookUp(key: string): Promise<LetterRef | undefined> {
+    const [stored, version] = await this.#store.getVersion<StoredLetter>(key);
+    return stored && this.#refOf(stored, version);
+  }
+
+  #refOf({ id, topic, subscription }: StoredLetter, version: number): LetterRef {
+    const letter = { id, topic, subscription };
+    this.#versions.set(letter, version);
+    return letter;
+  }
+
+  /** Whether two finds of a letter saw the same one, which has not failed again in between. */
+  isSame(letter: LetterRef, other: LetterRef): boolean {
+    return this.#versions.get(letter) === this.#versions.get(other);
+  }
+
+  isDeleting(key: string): boolean {
+    return this.#deleting.has(key);
   }
 
   get(letter: LetterRef): Promise<Letter | undefined> {
@@ -123,64 +150,15 @@ export class NatsLetters implements LetterStore {
   }
 
   delete(letters: readonly LetterRef[]): Promise<number> {
+    const keys = letters.map(keyOfLetter);
+    for (const key of keys) this.#deleting.add(key);
     return this.#serialize(async () => {
       let count = 0;
-      for (const key of letters.map(keyOfLetter)) {
+      for (const key of keys) {
         count += await this.#store.remove(key);
-        await this.#context.records.remove(`payload.${key}`);
+        await this.#context.records.remove(`*.${key}`); // Its payload, and any claim on it.
       }
       return count;
-    });
-  }
-
-  /** Asks which brokers have the subscription, and hands the letter to the first that answers. */
-  async forward(letter: LetterRef): Promise<boolean> {
-    const { api, prefix } = this.#context;
-    const target = JSON.stringify([letter.subscription, letter.topic]);
-    for (const [key, until] of this.#absent) {
-      if (realNow() > until) this.#absent.delete(key);
-    }
-    if (!this.#absent.has(target)) {
-      const offer = await api.request(`${prefix}.redrive`, target);
-      if (offer?.reply) {
-        const taken = await api.request(offer.reply, keyOfLetter(letter));
-        return taken?.data.length === 1;
-      }
-    }
-    this.#absent.set(target, realNow() + ABSENT_MS);
-    return false;
-  }
-
-  /** Takes the letters that other brokers forward, from now on. */
-  serve(): void {
-    const { api, prefix, host } = this.#context;
-    if (this.#serving || api.closedError) return;
-    this.#serving = true;
-    const inbox = api.newInbox();
-    this.#answer(inbox, async (key, reply) => {
-      const taken = await this.#serialize(() => this.#redrive(key));
-      api.publish(reply, taken ? "1" : "");
-    });
-    this.#answer(`${prefix}.redrive`, (target, reply) => {
-      const [subscription, topic] = JSON.parse(target);
-      if (host.reads(subscription, topic)) api.publish(reply, "", inbox);
-    });
-  }
-
-  /** Returns whether a subscription in this broker took the letter that is stored under `key`. */
-  async #redrive(key: string): Promise<boolean> {
-    const stored = await this.#store.getJson<StoredLetter>(key);
-    if (stored === undefined) return false;
-    const { id, topic, subscription } = stored;
-    return this.#context.host.redrive({ id, topic, subscription });
-  }
-
-  /** Anyone can publish on `subject`, so a malformed request is reported rather than thrown. */
-  #answer(subject: string, handler: (request: string, reply: string) => unknown): void {
-    const { api, scheduler } = this.#context;
-    const handle = async (data: Uint8Array, reply: string) => await handler(textOf(data), reply);
-    api.subscribe(subject, ({ data, reply }) => {
-      if (reply) scheduler.run(handle(data, reply));
-    });
+    }).finally(() => keys.forEach((key) => this.#deleting.delete(key)));
   }
 }

@@ -2,14 +2,18 @@
 // and one ack covers all before it. The server deletes the consumer once no one listens on its
 // inbox. Nothing is ever redelivered: if a message is lost on the way, which shows as a gap in the
 // consumer's sequence numbers, a new consumer takes over from the same place.
+//
+// If the old consumer was gone by then, nothing held messages back for a while, and a purge that was
+// decided in that time may still be on its way. So a message that was stored by then is read only
+// after a check that nothing before it has been purged unread.
 
 import { Ring } from "../../base/ring.ts";
 import { show } from "../../base/show.ts";
 import type { Entry } from "../../storage/entry.ts";
+import type { Subscriber } from "../../storage/engine.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { NatsHeaders, NatsMessage, NatsSubscription } from "./client.ts";
-import { realNow } from "./clock.ts";
-import { NatsCursor } from "./cursor.ts";
+import { ACK, NatsCursor } from "./cursor.ts";
 import { consumerName, type DeliveryInfo, deliveryInfoOf } from "./format.ts";
 import {
   type ConsumerInfo,
@@ -18,7 +22,9 @@ import {
   deleteConsumer,
   NANOS_PER_MS,
 } from "./jetstream.ts";
-import type { StreamState } from "./stream.ts";
+import type { Partition } from "./partition.ts";
+import { TICK_MS } from "./scheduler.ts";
+import type { NatsTopic } from "./topic.ts";
 
 /** How many unsettled messages are read ahead, if the order is by partition. */
 const WINDOW = 1024;
@@ -29,7 +35,14 @@ const NEVER_MS = 10 * 365 * 86_400_000;
 /** Takes the place of the sequence number once the consumer has to be replaced. */
 const GAP = -1;
 
+/** How many messages from the offset `since` on have come, to all cursors of one subscription. */
+export interface Tally {
+  readonly since: number;
+  count: number;
+}
+
 export class LoneCursor extends NatsCursor {
+  readonly #tally: Tally;
   /** Empty while there is none. */
   #consumer = "";
   #subscription: NatsSubscription | undefined;
@@ -48,24 +61,37 @@ export class LoneCursor extends NatsCursor {
   #received = 0;
   /** The consumer's last sequence number, or `GAP`. */
   #sequence = 0;
-  #heardAt = 0;
+  #silentTicks = 0;
   /** How many messages the server has yet to send. */
   #undelivered = 0;
+  /** Nothing before this offset was missed. It is finite only after the consumer was lost. */
+  #verified = Infinity;
+  /** Where the partition ended once the consumer had been replaced. */
+  #endAtRisk: number | undefined;
+  #window = WINDOW;
   #closed = false;
+
+  constructor(topic: NatsTopic, log: Partition, subscriber: Subscriber, tally: Tally) {
+    super(topic, log, subscriber);
+    this.#tally = tally;
+  }
 
   /** Creates a consumer that begins at `start`, in place of any earlier one. */
   async open(start: number): Promise<void> {
-    const { context: { api, scheduler }, stream } = this.topic;
+    const { context: { api, link, scheduler }, stream } = this.topic;
     const { skips, name, order } = this.subscriber;
     const consumer = consumerName(skips ? "k" : "s", randomToken(), this.partition);
-    const inbox = api.newInbox();
+    const inbox = link.newInbox();
     this.#subscription?.unsubscribe();
-    this.#subscription = api.subscribe(inbox, (message) => this.#onMessage(message));
+    this.#subscription = link.subscribe(inbox, (message) => this.#onMessage(message));
     this.#received = Math.max(this.#received, start);
     this.#unacked = new Ring();
     this.#lastAck = undefined;
     this.#unconfirmedAck = undefined;
     this.#sequence = 0;
+    const verified = this.#verified;
+    this.#verified = Math.min(verified, this.#received);
+    this.#endAtRisk = undefined;
     try {
       const info = await createConsumer(api, stream.name, consumer, {
         description: JSON.stringify(name),
@@ -81,17 +107,24 @@ export class LoneCursor extends NatsCursor {
         inactive_threshold: INACTIVE_MS * NANOS_PER_MS,
       });
       if (this.#sequence === 0) this.update(info);
+      if (order === "partition") this.#window = info.config.max_ack_pending;
+      // If the old consumer outlived the making of this one, no purge has missed both.
+      const covered = this.#consumer === "" || await consumerInfo(api, stream.name, this.#consumer);
+      if (covered && verified === Infinity) this.#verified = Infinity;
     } catch (error) {
       this.#subscription.unsubscribe();
       this.#sequence = GAP;
+      if (this.#received <= this.#verified) this.#verified = verified;
+      this.#deleteConsumer(consumer); // The server may have made it after all.
       throw error;
     }
-    this.#deleteConsumer();
+    this.#deleteConsumer(this.#consumer);
     this.#consumer = consumer;
-    this.#heardAt = realNow();
+    this.#silentTicks = 0;
     if (this.#closed) return this.close();
     this.log.attach(this);
     scheduler.startTicking(this);
+    this.wake();
   }
 
   get consumer(): string {
@@ -109,11 +142,11 @@ export class LoneCursor extends NatsCursor {
   }
 
   get urgent(): boolean {
-    return this.log.queue.size > 0 || this.#unacked.size >= WINDOW;
+    return this.log.queue.size > 0 || this.#unacked.size >= this.#window;
   }
 
   pending(): boolean {
-    return this.#read < this.#held.size;
+    return this.#read < this.#held.size && this.position < this.#verified;
   }
 
   next(): Entry | undefined {
@@ -169,7 +202,7 @@ export class LoneCursor extends NatsCursor {
   }
 
   #onMessage(message: NatsMessage): void {
-    this.#heardAt = realNow();
+    this.#silentTicks = 0;
     if (message.headers?.code) return this.#onStatus(message.reply, message.headers);
     const delivery = deliveryInfoOf(message.reply!);
     this.#sequence = delivery.sequence === this.#sequence + 1 ? delivery.sequence : GAP;
@@ -179,6 +212,7 @@ export class LoneCursor extends NatsCursor {
     if (delivery.offset < this.#received) return;
     this.#held.push({ message, delivery });
     this.#received = delivery.offset + 1;
+    if (delivery.offset >= this.#tally.since) this.#tally.count++;
     this.#undelivered = this.countAfter(delivery);
     this.arrived(delivery.offset);
     this.wake();
@@ -186,17 +220,17 @@ export class LoneCursor extends NatsCursor {
 
   /** A heartbeat, or a flow control request, which asks whether the connection keeps up. */
   #onStatus(reply: string | undefined, headers: NatsHeaders): void {
-    const { api } = this.topic.context;
+    const { link } = this.topic.context;
     const flowControl = reply || headers.get("Nats-Consumer-Stalled");
-    if (flowControl) api.publish(flowControl);
+    if (flowControl) link.publish(flowControl);
     const lastSequence = headers.get("Nats-Last-Consumer");
     if (!lastSequence) return;
     // A server that crashes can forget an ack that it has confirmed.
-    if (this.#lastAck) api.publish(this.#lastAck, "+ACK");
+    if (this.#lastAck) link.publish(this.#lastAck, ACK);
     if (Number(lastSequence) !== this.#sequence) this.#sequence = GAP;
   }
 
-  /** The oldest offset that the server has to keep. A subscriber that skips acks on arrival. */
+  /** The oldest offset that is still wanted. A subscriber that skips acks on arrival. */
   get #hold(): number {
     return this.#held.size > 0 && !this.subscriber.skips
       ? this.#held.at(0).delivery.offset
@@ -230,7 +264,8 @@ export class LoneCursor extends NatsCursor {
   }
 
   flushAcks(): Promise<unknown> | undefined {
-    const hold = this.#hold;
+    // The last verified message has to stay, to show that no purge has passed it.
+    const hold = Math.min(this.#hold, this.#verified - 1);
     let newest: string | undefined;
     while (this.#unacked.size > 0 && this.#unacked.at(0).offset < hold) {
       newest = this.#unacked.shift().reply;
@@ -240,8 +275,7 @@ export class LoneCursor extends NatsCursor {
     if (ack === undefined) return undefined;
     this.#lastAck = ack;
     this.#unconfirmedAck = ack;
-    const request = this.requestAck(ack).then((reply) => {
-      const confirmed = reply !== undefined && !reply.headers?.code;
+    const request = this.confirm(ack).then((confirmed) => {
       if (confirmed && this.#unconfirmedAck === ack) this.#unconfirmedAck = undefined;
       if (this.#ackRequest === request) this.#ackRequest = undefined;
     });
@@ -249,23 +283,42 @@ export class LoneCursor extends NatsCursor {
     return request;
   }
 
-  tick(now: number): void {
+  tick(): void {
     if (this.#unconfirmedAck !== undefined) this.flushAcks();
     if (this.subscriber.skips && this.#held.size > 0) this.#scheduleFlush();
-    if (this.#sequence === GAP || now - this.#heardAt > 3 * HEARTBEAT_MS) {
+    if (this.#sequence === GAP || ++this.#silentTicks * TICK_MS > 3 * HEARTBEAT_MS) {
       this.runCheck(() => this.#recover());
+    } else if (this.#verified !== Infinity) {
+      this.runCheck(() => this.#verify());
     }
   }
 
   /** After a gap or a silence, replaces the consumer unless all that it sent has come. */
   async #recover(): Promise<void> {
-    const { context: { api }, stream, name } = this.topic;
+    const { context: { api }, stream } = this.topic;
     const info = await consumerInfo(api, stream.name, this.#consumer);
-    this.#heardAt = realNow();
+    this.#silentTicks = 0;
     if (this.#closed || info?.delivered.consumer_seq === this.#sequence) return;
+    if (await this.topic.refresh() && !this.#closed) await this.open(this.#hold);
+  }
+
+  /** Lets what has come be read, or fails if a purge may have taken something before it. */
+  async #verify(): Promise<void> {
+    const { stream, name } = this.topic;
+    const received = this.#received;
+    const { since, count } = this.#tally;
     const state = await this.topic.refresh();
-    if (state === undefined || this.#closed) return;
-    if (info || await this.#missedNothing(state)) return await this.open(this.#hold);
+    if (state === undefined) return;
+    this.#endAtRisk ??= await stream.endOf(state, this.partition) ?? 0;
+    const start = await stream.startOf(state, this.partition) ?? state.end;
+    if (this.#closed) return;
+    // If the subscription has had every offset from `since` on, in any partition, none is missing.
+    const hasAll = this.#verified >= since && since + count === state.end;
+    if (hasAll || start <= this.#verified) {
+      this.#verified = received < this.#endAtRisk ? received : Infinity;
+      this.#scheduleFlush();
+      return this.wake();
+    }
     this.subscriber.fail(
       new Error(
         `Cannot go on reading ${show(name)}: the subscription was out of touch with NATS ` +
@@ -275,17 +328,9 @@ export class LoneCursor extends NatsCursor {
     );
   }
 
-  /** Whether the partition is sure to still hold every message that has not come yet. */
-  async #missedNothing(state: StreamState): Promise<boolean> {
-    const start = await this.topic.stream.startOf(state, this.partition) ?? state.end;
-    return start <= this.#received;
-  }
-
-  #deleteConsumer(): void {
+  #deleteConsumer(consumer: string): void {
     const { context: { api, scheduler }, stream } = this.topic;
-    const consumer = this.#consumer;
     if (consumer === "") return;
-    this.#consumer = "";
     const work = () => deleteConsumer(api, stream.name, consumer);
     // A sweep waits for the work under this key, so that it does not count the consumer.
     scheduler.run(scheduler.inOrder(`consumers ${stream.name}`, work));
@@ -296,7 +341,8 @@ export class LoneCursor extends NatsCursor {
     this.#subscription?.unsubscribe();
     this.log.detach(this);
     this.topic.context.scheduler.stopTicking(this);
-    this.#deleteConsumer();
+    this.#deleteConsumer(this.#consumer);
+    this.#consumer = "";
     this.topic.released(this.log);
   }
 }

@@ -26,6 +26,7 @@ import { CODEC, type Codec } from "../codec/codec.ts";
 import { Api } from "./api.ts";
 import type { NatsConnection, NatsHeaders } from "./client.ts";
 import { NatsContext } from "./context.ts";
+import { Link } from "./link.ts";
 import { NatsStore } from "./store.ts";
 
 export type { Codec };
@@ -41,6 +42,8 @@ export interface JetStreamOptions {
   prefix?: string | undefined;
   /** How many servers keep each stream that this broker creates, from 1, the default, to 5. */
   replicas?: number | undefined;
+  /** The JetStream domain, if JetStream is behind a leaf node. */
+  domain?: string | undefined;
   /** Replaces the default JSON codec. */
   codec?: Codec | undefined;
 }
@@ -57,6 +60,10 @@ const OPTIONS: Rules = {
     is: (value) => typeof value === "string" && /^[a-z\d-]{1,32}$/i.test(value),
   },
   replicas: integer(1, 5),
+  domain: {
+    allowed: "a name without spaces, dots or wildcards",
+    is: (value) => typeof value === "string" && /^[^\s.*>]+$/.test(value),
+  },
   codec: CODEC,
 };
 
@@ -66,10 +73,10 @@ export function jetstream(options: JetStreamOptions): Engine {
   for (const name of ["connection", "headers"] as const) {
     check(options?.[name], OPTIONS[name]!, name, "use NATS");
   }
-  const { connection, headers, prefix = "sluice", replicas = 1, codec } = options;
+  const { connection, headers, prefix = "sluice", replicas = 1, domain, codec } = options;
   return {
     [OPEN](host): NatsStore {
-      const api = new Api(connection, headers);
+      const api = new Api(new Link(connection, headers), domain);
       return new NatsStore(new NatsContext(api, host, prefix, replicas, codec));
     },
   };

@@ -1,64 +1,53 @@
-// Sends a topic's publishes in batches, and keeps their order whatever fails.
-//
-// In a batch, each message names the one before it as the last that the stream must have stored.
-// So the server stores a prefix of the batch, and the rest is sent again. A message that may have
-// been stored keeps its id, by which the server detects a duplicate. One that was refused gets a
-// new id, since a cluster may remember the id of a message that it did not store.
+// Sends a topic's publishes in the order they were made, one round at a time.
 
 import { onAbort } from "../../base/abort.ts";
 import { cannot } from "../../base/check.ts";
 import { RESOLVED } from "../../base/pace.ts";
 import { type Cancel, Place, Queue } from "../../base/queue.ts";
-import { randomToken } from "../../storage/ids.ts";
 import type { PendingPublish } from "../../storage/publish_queue.ts";
-import {
-  type Api,
-  CODES,
-  Refused,
-  responseOf,
-  RETRY_DELAY_MS,
-  RETRY_FOR_MS,
-  unanswered,
-} from "./api.ts";
-import type { NatsMessage } from "./client.ts";
+import { RETRY_DELAY_MS } from "./api.ts";
 import { realNow } from "./clock.ts";
-import { fieldsOf } from "./format.ts";
+import { CODES, isRefusal, Refused, RETRY_FOR_MS, Unanswered } from "./errors.ts";
+import { fieldsOf, sizeOf } from "./format.ts";
 import type { Partition } from "./partition.ts";
 import type { Producer } from "./producer.ts";
+import { type Outcome, type Outgoing, Parcel, type Protocol, protocolOf } from "./round.ts";
 import type { NatsTopic } from "./topic.ts";
 
-const BATCH_SIZE = 1024;
-const BATCH_BYTES = 4 * 2 ** 20;
+/** The most that the server takes in a batch, unless it is told otherwise. */
+const ROUND_SIZE = 1000;
+/** A batch is answered only at its end, and a link that is silent for long counts as dead. */
+const ROUND_BYTES = 2 ** 20;
 
-/** A publish in the outbox. */
-interface Outgoing {
-  readonly publish: PendingPublish;
-  readonly partition: Partition;
-  /** Its `Nats-Msg-Id`, from the moment it is sent until it is known not to be stored. */
-  id: string | undefined;
-  /** Whether an earlier try may have been stored. */
-  maybeStored: boolean;
-  abortWatch: Cancel | undefined;
+interface Queued extends Outgoing {
+  abortWatch?: Cancel | undefined;
 }
 
-/** What became of one try. A message that is stored or rejected for good is `"finished"`. */
-type Outcome = "finished" | "full" | "out of order" | "unknown";
+/** A repeat of a torn batch may be refused as a duplicate, which does not name the cause. */
+function tornBatchError(refusal: unknown): unknown {
+  if (!isRefusal(refusal, CODES.duplicateBatch)) return refusal;
+  return new Error("NATS stored only part of a batch, as it does when its storage is full");
+}
 
 export class Outbox {
-  readonly #api: Api;
   readonly #topic: NatsTopic;
   readonly #producer: Producer;
-  readonly #queue = new Queue<Outgoing>();
-  readonly #idPrefix = randomToken();
-  #idCount = 0;
+  readonly #queue = new Queue<Queued>();
+  /** The parcels of the round that are neither stored nor refused. */
+  #round: Parcel[] = [];
+  #protocol: Protocol = "single";
   #busy = false;
-  /** Shrinks when another publisher's message comes between ours, wasting the rest of a batch. */
-  #batchSize = BATCH_SIZE;
-  /** If set, the batch in flight is rejected with this error instead of being tried again. */
+  /** Shrinks when a round is refused, as when another publisher has come between or taken room. */
+  #roundSize = ROUND_SIZE;
+  /** The least that a batch has taken, and about what one message takes. Both are 0 until known. */
+  #batchMs = 0;
+  #singleMs = 0;
+  /** If set, the round is rejected with this error instead of being tried again. */
   #rejection: (() => unknown) | undefined;
+  /** What the server last said when it neither stored nor refused a parcel. */
+  #said: string | undefined;
 
   constructor(topic: NatsTopic, producer: Producer) {
-    this.#api = topic.context.api;
     this.#topic = topic;
     this.#producer = producer;
   }
@@ -70,37 +59,45 @@ export class Outbox {
 
   add(publish: PendingPublish, partition: Partition): void {
     partition.countAdmitted();
-    this.#enqueue({ publish, partition, id: undefined, maybeStored: false, abortWatch: undefined });
+    this.#enqueue({ publish, partition, abortWatch: undefined });
     if (this.#busy) return;
     this.#busy = true;
     RESOLVED.then(() => this.#run());
   }
 
-  #enqueue(outgoing: Outgoing, front = false): void {
-    const { signal } = outgoing.publish.options;
-    if (signal?.aborted) return this.#fail(outgoing, signal.reason);
-    const place = new Place(outgoing);
+  #enqueue(queued: Queued, front = false): void {
+    const { signal } = queued.publish.options;
+    if (signal?.aborted) return this.#fail(queued, signal.reason);
+    const place = new Place(queued);
     if (front) this.#queue.prepend(place);
     else this.#queue.append(place);
-    outgoing.abortWatch = signal && onAbort(signal, () => {
+    queued.abortWatch = signal && onAbort(signal, () => {
       place.cancel();
-      this.#fail(outgoing, signal.reason);
+      this.#fail(queued, signal.reason);
     });
   }
 
   /** The queue must not be empty. */
   #dequeue(): Outgoing {
-    const outgoing = this.#queue.shift()!;
-    outgoing.abortWatch?.cancel();
-    return outgoing;
+    const queued = this.#queue.shift()!;
+    queued.abortWatch?.cancel();
+    return queued;
   }
 
-  #fail({ publish, partition, maybeStored }: Outgoing, cause: unknown): void {
+  #fail({ publish, partition }: Outgoing, cause: unknown): void {
     partition.countFinished(1);
-    if (!maybeStored) return publish.reject(cause);
+    publish.reject(cause);
+  }
+
+  #unsure(cause: unknown): Error {
     const reason = cause instanceof Error ? cause.message : "it was aborted";
     const message = `${cannot("publish to", this.#topic.name)}: ${reason}`;
-    publish.reject(new Error(`${message}. It may still have been stored`, { cause }));
+    return new Error(`${message}. It may still have been stored`, { cause });
+  }
+
+  #failParcel(parcel: Parcel, cause: unknown, unsure = parcel.inDoubt): void {
+    const error = unsure ? this.#unsure(cause) : cause;
+    for (const outgoing of parcel.messages) this.#fail(outgoing, error);
   }
 
   /** Rejects what is queued. What is in flight is rejected unless it turns out to be stored. */
@@ -111,18 +108,19 @@ export class Outbox {
 
   async #run(): Promise<void> {
     let deadline = Infinity;
-    while (this.#queue.size > 0) {
+    while (this.#queue.size + this.#round.length > 0) {
       const start = realNow();
       try {
-        const answered = await this.#sendBatch();
+        if (this.#round.length === 0) this.#beginRound();
+        const answered = await this.#sendRound(start > deadline);
         deadline = answered ? Infinity : Math.min(deadline, start + RETRY_FOR_MS);
-        if (start > deadline) throw unanswered();
-        if (!answered && this.#queue.size > 0) {
-          await this.#api.sleep(RETRY_DELAY_MS);
-          await this.#topic.refresh(); // This rejects the publishes if the stream is gone.
-        }
+        if (this.#rejection) this.#rejectAll(this.#rejection);
+        else if (start > deadline) throw new Unanswered(this.#said);
+        else if (!answered) await this.#prepareRetry();
       } catch (error) {
-        this.rejectPending(() => error);
+        this.#rejectAll(() => error);
+        this.#topic.calls.giveUp(error);
+        deadline = Infinity;
       }
       this.#topic.changed();
     }
@@ -130,77 +128,127 @@ export class Outbox {
     this.#topic.changed();
   }
 
-  /** Returns whether the server answered for every message. */
-  async #sendBatch(): Promise<boolean> {
-    const batch: Outgoing[] = [];
-    const replies: Promise<NatsMessage | undefined>[] = [];
-    let bytes = 0;
+  #rejectAll(error: () => unknown): void {
+    for (const parcel of this.#round.splice(0)) this.#failParcel(parcel, error());
+    this.rejectPending(error);
+  }
+
+  #beginRound(): void {
+    this.#protocol = protocolOf(this.#topic.state!);
     this.#rejection = undefined;
-    while (this.#queue.size > 0 && batch.length < this.#batchSize && bytes < BATCH_BYTES) {
-      const outgoing = this.#dequeue();
-      try {
-        replies.push(this.#send(outgoing, batch.at(-1)));
-        batch.push(outgoing);
-        bytes += outgoing.publish.entry.encoded!.length;
-      } catch (error) {
-        this.#fail(outgoing, error);
+    const messages: Outgoing[] = [];
+    // On one replica a batch costs the server a file, and takes as long as ten messages.
+    const worthIt = this.#queue.size * this.#singleMs >= this.#batchMs;
+    const protocol = this.#protocol === "batch" && !worthIt ? "single" : this.#protocol;
+    const partitions = protocol === "single" ? new Set<Partition>() : undefined;
+    let bytes = 0;
+    while (this.#queue.size > 0 && messages.length < this.#roundSize && bytes < ROUND_BYTES) {
+      const { partition, publish: { entry } } = this.#queue.first!.value;
+      if (partitions?.has(partition)) break;
+      partitions?.add(partition);
+      messages.push(this.#dequeue());
+      bytes += entry.encoded!.length + sizeOf(fieldsOf(entry));
+    }
+    const parcels = protocol === "batch" ? [messages] : messages.map((one) => [one]);
+    this.#round = parcels.map((messages) => new Parcel(this.#topic, messages));
+  }
+
+  /** Returns whether the server had an answer for every parcel. */
+  async #sendRound(lastTry: boolean): Promise<boolean> {
+    const round = this.#round;
+    const chained = this.#protocol === "chain";
+    const start = realNow();
+    const outcomes = await Promise.all(
+      round.map((parcel, index) => parcel.send(chained ? round[index - 1] : undefined)),
+    );
+    const ms = realNow() - start;
+    if (round[0]!.messages.length > 1) this.#batchMs = Math.min(ms, this.#batchMs || ms);
+    else this.#singleMs = Math.min(ms, 2 * this.#singleMs || ms);
+    const full = new Set<Partition>();
+    const left: Parcel[] = [];
+    let answered = true;
+    for (const [index, parcel] of round.entries()) {
+      let outcome = outcomes[index]!;
+      if (outcome.kind !== "stored") outcome = await this.#resolveRefusal(parcel, outcome, lastTry);
+      if (outcome.kind === "stored") {
+        this.#stored(parcel, outcome.end);
+      } else if (outcome.kind === "torn") {
+        this.#failParcel(parcel, outcome.error, true);
+      } else if (outcome.kind === "refused" && (parcel.messages.length === 1 || parcel.inDoubt)) {
+        this.#failParcel(parcel, outcome.error);
+      } else if (outcome.kind === "unknown" || outcome.kind === "unavailable") {
+        answered = false;
+        this.#said = outcome.said ?? this.#said;
+        left.push(parcel);
+      } else {
+        // A smaller batch may fit, or show which message it is that the server refuses.
+        if (left.length === 0) this.#roundSize = Math.max(1, index || parcel.messages.length >> 1);
+        if (outcome.kind === "full") {
+          parcel.messages.forEach(({ partition }) => full.add(partition));
+        }
+        left.push(new Parcel(this.#topic, parcel.messages));
       }
     }
-    const retries: Outgoing[] = [];
-    const full = new Set<Partition>();
-    let answered = true;
-    for (let i = 0; i < batch.length; i++) {
-      const outgoing = batch[i]!;
-      const outcome = this.#onReply(outgoing, await replies[i]);
-      if (outcome === "finished") continue;
-      if (outcome === "full") full.add(outgoing.partition);
-      else if (outcome === "unknown") answered = false;
-      else if (retries.length === 0) this.#batchSize = Math.max(1, i);
-      retries.push(outgoing);
+    if (left.length === 0) this.#roundSize = Math.min(ROUND_SIZE, this.#roundSize * 2);
+    // While a parcel may be stored, none goes back to wait, and lose its place behind that one.
+    this.#round = left.some((parcel) => parcel.inDoubt) ? left : [];
+    if (this.#round.length > 0) return false;
+    for (const outgoing of left.flatMap(({ messages }) => messages).reverse()) {
+      this.#enqueue(outgoing, true);
     }
-    if (retries.length === 0) this.#batchSize = Math.min(BATCH_SIZE, this.#batchSize * 2);
-    for (const outgoing of retries.reverse()) this.#enqueue(outgoing, true);
-    if (this.#rejection) this.rejectPending(this.#rejection);
-    // While a message may be stored already, none goes back to wait for room.
-    if (!answered) return false;
     for (const partition of full) this.#requeue(partition);
-    return true;
+    return answered;
   }
 
-  #send(outgoing: Outgoing, previous: Outgoing | undefined): Promise<NatsMessage | undefined> {
-    const { entry } = outgoing.publish;
-    if (outgoing.id === undefined) {
-      outgoing.id = this.#idPrefix + (this.#idCount++).toString(36);
-      entry.timestamp = Date.now();
+  /** Returns what the refusal of a batch means, since this try or an earlier may have stored some. */
+  async #resolveRefusal(parcel: Parcel, outcome: Outcome, lastTry: boolean): Promise<Outcome> {
+    const refused = outcome.kind === "refused" && outcome.error instanceof Refused;
+    if (this.#protocol !== "batch" || !(refused || outcome.kind === "full")) return outcome;
+    // A repeat of a batch is refused without a sequence number, and may be refused for room first.
+    const found = parcel.inDoubt &&
+      await parcel.probe().catch((): Outcome => ({ kind: "unknown" }));
+    if (found) return found;
+    if (refused && await parcel.isTorn()) {
+      return { kind: "torn", error: tornBatchError(outcome.error) };
     }
-    const fields = fieldsOf(entry);
-    fields["Sluice-Time"] = String(entry.timestamp);
-    fields["Nats-Msg-Id"] = outgoing.id;
-    if (previous) fields["Nats-Expected-Last-Msg-Id"] = previous.id!;
-    return this.#api.request(outgoing.partition.subject, entry.encoded!, fields);
+    if (!parcel.inDoubt || lastTry) return outcome;
+    // The earlier try may yet come, from a node that was frozen, so this one keeps its id for now.
+    this.#topic.purger.sweepNow();
+    return { kind: "unavailable" };
   }
 
-  #onReply(outgoing: Outgoing, reply: NatsMessage | undefined): Outcome {
-    const { seq, error } = responseOf<{ seq: number }>(reply) ?? {};
-    if (error === undefined && seq) {
-      outgoing.partition.countFinished(1);
-      this.#producer.stored(outgoing.publish, outgoing.partition, seq - 1);
-      return "finished";
+  /** Waits until the stream answers, and gives up the parcels that it would be unsafe to repeat. */
+  async #prepareRetry(): Promise<void> {
+    await this.#topic.context.link.sleep(RETRY_DELAY_MS);
+    let state = await this.#topic.refresh(); // If the stream is gone, this sets `#rejection`.
+    if (state && this.#protocol === "chain" && this.#round.length > 0) {
+      // An older server that has restarted collects the ids of what it holds only when first asked.
+      // The state has to be read after that, or a purge in between would go unnoticed.
+      await this.#round[0]!.probe();
+      state = await this.#topic.refresh();
     }
-    if (error === undefined || error.err_code === CODES.idInProcess) {
-      // A reply with a status code means "no responders", so this try was not stored.
-      if (!reply?.headers?.code) outgoing.maybeStored = true;
-      return "unknown";
+    for (const parcel of this.#round) {
+      for (const { publish } of parcel.messages) {
+        const { signal } = publish.options;
+        if (signal?.aborted) publish.reject(this.#unsure(signal.reason));
+      }
+      if (state === undefined || await parcel.isSafeToRepeat(state)) continue;
+      const found = await parcel.probe();
+      this.#round = this.#round.filter((other) => other !== parcel);
+      if (found?.kind === "stored") this.#stored(parcel, found.end);
+      else this.#failParcel(parcel, new Error("NATS can no longer tell whether it came"));
     }
-    const full = error.err_code === CODES.storeFailed && error.description.includes("per subject");
-    if (!full && error.err_code !== CODES.wrongLastId) {
-      this.#fail(outgoing, new Refused(error));
-      return "finished";
+    if (this.#rejection) this.#rejectAll(this.#rejection);
+  }
+
+  /** A parcel's messages have consecutive offsets, up to `end`. */
+  #stored({ messages, partition, id }: Parcel, end: number): void {
+    let offset = end - messages.length;
+    partition.storedWithId(id);
+    for (const { publish, partition } of messages) {
+      partition.countFinished(1);
+      this.#producer.stored(publish, partition, offset++);
     }
-    // The server checks for a duplicate before room and order, so no earlier try was stored.
-    outgoing.id = undefined;
-    outgoing.maybeStored = false;
-    return full ? "full" : "out of order";
   }
 
   /** Sends the publishes for a full partition back to wait in its queue. */
@@ -208,11 +256,11 @@ export class Outbox {
     const publishes: PendingPublish[] = [];
     let place = this.#queue.first;
     while (place !== undefined) {
-      const { value: outgoing, next } = place;
-      if (outgoing.partition === partition) {
+      const { value: queued, next } = place;
+      if (queued.partition === partition) {
         place.cancel();
-        outgoing.abortWatch?.cancel();
-        publishes.push(outgoing.publish);
+        queued.abortWatch?.cancel();
+        publishes.push(queued.publish);
       }
       place = next;
     }

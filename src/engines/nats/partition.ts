@@ -1,5 +1,5 @@
 // What this broker knows of one partition. Only the server knows for sure whether there is room,
-// but each refusal wastes the rest of a batch. So publishes are admitted on an estimate, which
+// but each refusal wastes a whole round. So publishes are admitted on an estimate, which
 // every sweep of the purger corrects.
 
 import type { Blocker } from "../../storage/engine.ts";
@@ -29,6 +29,7 @@ export class Partition implements QueuedPartition {
   #end = 0;
   #purgedUpTo = 0;
   #room: number;
+  #lastId: string | undefined;
   /** How many publishes have ever been admitted to the outbox, and how many have left it. */
   #admitted = 0;
   #finished = 0;
@@ -106,6 +107,15 @@ export class Partition implements QueuedPartition {
     this.#finished += count;
   }
 
+  /** The id that this broker last stored a message with. */
+  get lastId(): string | undefined {
+    return this.#lastId;
+  }
+
+  storedWithId(id: string): void {
+    this.#lastId = id;
+  }
+
   /** Queues a publish until the next sweep at least. Returns whether it may wait longer. */
   enqueue(publish: PendingPublish, front: boolean): boolean {
     const mayWait = this.queue.mayWait(publish.options);
@@ -171,7 +181,12 @@ export class Partition implements QueuedPartition {
   block(before: Snapshot, blockers: Blocker[]): void {
     this.#blockers = blockers;
     if (before.releases === this.#releases) this.#full = true;
-    for (const publish of this.#impatient.splice(0, before.impatient)) {
+    this.refuseImpatient(before.impatient);
+  }
+
+  /** Refuses the oldest `count` of the queued publishes that may not wait. */
+  refuseImpatient(count = Infinity): void {
+    for (const publish of this.#impatient.splice(0, count)) {
       if (publish.queued) publish.reject(this.queue.refusal(publish.options));
     }
   }

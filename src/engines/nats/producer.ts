@@ -33,6 +33,7 @@ export class Producer {
       else partition.wake();
     }
     if (partition.queue.size === 1 || !mayWait) purger.sweepNow();
+    if (!mayWait) this.#topic.limitWaiting();
   }
 
   /** Moves to the outbox the queued publishes that there is room for. */

@@ -1,14 +1,15 @@
 import type { Cancel } from "../../base/queue.ts";
 import type { Host } from "../../storage/engine.ts";
-import { type Api, RETRY_FOR_MS } from "./api.ts";
 import { realNow, startRealTimer } from "./clock.ts";
 import type { NatsCursor } from "./cursor.ts";
+import { type Denied, RETRY_FOR_MS } from "./errors.ts";
+import type { Link } from "./link.ts";
 
-const TICK_MS = 100;
+export const TICK_MS = 100;
 
 /** Runs the work that no caller waits for: the ticks of all cursors, and background requests. */
 export class Scheduler {
-  readonly #api: Api;
+  readonly #link: Link;
   readonly #host: Host;
   readonly #cursors = new Set<NatsCursor>();
   readonly #running = new Set<Promise<unknown>>();
@@ -18,9 +19,19 @@ export class Scheduler {
   #reportedAt = -Infinity;
   #closed = false;
 
-  constructor(api: Api, host: Host) {
-    this.#api = api;
+  constructor(link: Link, host: Host) {
+    this.#link = link;
     this.#host = host;
+    link.onDenied((error) => this.#denied(error));
+  }
+
+  /** Nothing answers an ack or a pull, so this is how a cursor learns that it cannot go on. */
+  #denied(error: Denied): void {
+    if (error.operation === "subscribe") return this.#host.report(error);
+    const tokens = error.subject.split(".");
+    for (const cursor of this.#cursors) {
+      if (tokens.includes(cursor.consumer)) cursor.disconnect(error);
+    }
   }
 
   startTicking(cursor: NatsCursor): void {
@@ -34,7 +45,7 @@ export class Scheduler {
   }
 
   #tick(): void {
-    const { closedError } = this.#api;
+    const { closedError } = this.#link;
     const now = realNow();
     for (const cursor of this.#cursors) {
       if (closedError) cursor.disconnect(closedError);
@@ -44,16 +55,17 @@ export class Scheduler {
     this.#timer = this.#cursors.size > 0 ? startRealTimer(TICK_MS, () => this.#tick()) : undefined;
   }
 
-  /**
-   * Tracks `work`, so that closing waits for it. A failure is reported unless another just was,
-   * since an outage fails the work of every partition. The promise that it returns never rejects.
-   */
+  /** Raises an `error` event unless it just has, since an outage hits every partition. */
+  report(error: unknown): void {
+    if (this.#link.closedError || realNow() - this.#reportedAt < RETRY_FOR_MS) return;
+    this.#reportedAt = realNow();
+    this.#host.report(error);
+  }
+
+  /** Tracks `work`, so that closing waits for it, and reports its failure. Never rejects. */
   run(work: Promise<unknown>): Promise<unknown> {
-    const done = work.catch((error) => {
-      if (this.#api.closedError || realNow() - this.#reportedAt < RETRY_FOR_MS) return;
-      this.#reportedAt = realNow();
-      this.#host.report(error);
-    }).finally(() => this.#running.delete(done));
+    const done = work.catch((error) => this.report(error))
+      .finally(() => this.#running.delete(done));
     this.#running.add(done);
     return done;
   }

@@ -1,6 +1,5 @@
 import type { Subscriber, TopicState } from "../../storage/engine.ts";
-import type { OwnConsumer } from "./format.ts";
-import { lagOf } from "./jetstream.ts";
+import type { OwnConsumer } from "./consumers.ts";
 import type { StreamState, TopicStream } from "./stream.ts";
 
 /** Returns a topic's figures for `stats`. */
@@ -17,8 +16,8 @@ export async function statsOf(
   });
   const localGroups = new Set([...subscribers].map(({ group }) => group?.name));
   const lags = new Map<string, number>();
-  for (const { kind, name, info } of consumers) {
-    if (kind === "g" && !localGroups.has(name)) lags.set(name, (lags.get(name) ?? 0) + lagOf(info));
+  for (const { kind, name, lag } of consumers) {
+    if (kind === "g" && !localGroups.has(name)) lags.set(name, (lags.get(name) ?? 0) + lag);
   }
   return {
     held: state.info.state.messages,

@@ -2,7 +2,13 @@ import { cannot } from "../../base/check.ts";
 import type { Cancel } from "../../base/queue.ts";
 import { select } from "../../channel/select.ts";
 import type { StatedConfig } from "../../storage/config.ts";
-import type { GroupSpec, SharedStorage, StartPosition, Store } from "../../storage/engine.ts";
+import type {
+  GroupSpec,
+  SharedStorage,
+  StartPosition,
+  Store,
+  WantedGroup,
+} from "../../storage/engine.ts";
 import type { Entry, LetterRef } from "../../storage/entry.ts";
 import { renew } from "../codec/codec.ts";
 import { realNow } from "./clock.ts";
@@ -11,6 +17,7 @@ import { settingsOf } from "./format.ts";
 import { deleteGroup } from "./groups.ts";
 import { listStreams, type StreamInfo } from "./jetstream.ts";
 import { NatsLetters } from "./letters.ts";
+import { Redrives } from "./redrives.ts";
 import type { Limits } from "./stream.ts";
 import { defineGroup } from "./subscribe.ts";
 import { NatsTopic } from "./topic.ts";
@@ -25,6 +32,7 @@ export class NatsStore implements Store, SharedStorage {
   readonly durable = true;
   readonly letters: NatsLetters;
   readonly #context: NatsContext;
+  readonly #redrives: Redrives;
   #names: string[] = [];
   #expiring: Promise<void> | undefined;
   #nextExpiry = 0;
@@ -32,6 +40,7 @@ export class NatsStore implements Store, SharedStorage {
   constructor(context: NatsContext) {
     this.#context = context;
     this.letters = new NatsLetters(context);
+    this.#redrives = new Redrives(context, this.letters);
   }
 
   topic(name: string, stated: StatedConfig): NatsTopic {
@@ -80,17 +89,18 @@ export class NatsStore implements Store, SharedStorage {
     return renew(entry, this.#context.codec);
   }
 
-  admit({ topics, order, name }: GroupSpec, grouped: boolean): void {
+  admit({ topics, order, name }: WantedGroup, grouped: boolean): void {
     if ("match" in topics) {
       const reason = "the NATS engine has no { match }. List the topics";
       throw new TypeError(`${cannot("subscribe to", topics.match)}: ${reason}`);
     }
-    if (grouped && order !== "partition") {
-      const reason =
-        `on NATS a group cannot have order: "${order}". Give the topic more partitions`;
+    if (grouped && order === "key") {
+      const reason = 'on NATS a group cannot have order: "key". Leave "order" out, and give the ' +
+        "topic more partitions before its first use: { topics: { name: { partitions: 16 } } }. " +
+        "Each key stays in order, and concurrency can be as high as that number";
       throw new TypeError(`${cannot("join", name)}: ${reason}`);
     }
-    this.letters.serve();
+    this.#redrives.serve();
   }
 
   // Neither has anything to do: the server holds a group's messages, and subscribing records it.
@@ -104,19 +114,29 @@ export class NatsStore implements Store, SharedStorage {
     return topic.ends(due);
   }
 
-  forward(letter: LetterRef): Promise<boolean> {
-    return this.letters.forward(letter);
+  redrive(letters: readonly LetterRef[]): Promise<number> {
+    return this.#redrives.start(letters);
   }
 
-  defineGroup(spec: GroupSpec, topics: NatsTopic[], from: StartPosition): Promise<void> {
+  inspect(topics: NatsTopic[], check: () => void): Promise<void> {
+    const done = Promise.withResolvers<void>();
+    const seen = Promise.all(topics.map((topic) => topic.hold(done.promise, false)));
+    return seen.then(check).finally(done.resolve);
+  }
+
+  defineGroup(
+    spec: WantedGroup,
+    topics: NatsTopic[],
+    from: StartPosition,
+  ): Promise<GroupSpec["order"]> {
     // It takes its place in the group's order and in each topic's at once, so that it waits only for
     // earlier calls, and later ones wait for it.
     const done = Promise.withResolvers<void>();
-    const opened = Promise.all(topics.map((topic) => topic.openAndHold(done.promise)));
+    const opened = Promise.all(topics.map((topic) => topic.hold(done.promise, true)));
     opened.catch(() => {}); // It is awaited only after earlier calls on the group.
     return this.#changeGroup(spec.name, async () => {
       await opened;
-      await defineGroup(this.#context, spec, topics, from);
+      return await defineGroup(this.#context, spec, topics, from);
     }).finally(done.resolve);
   }
 
@@ -125,14 +145,15 @@ export class NatsStore implements Store, SharedStorage {
   }
 
   /** Runs `change` after earlier calls on the group. It may make room in any topic. */
-  #changeGroup(name: string, change: () => Promise<void>): Promise<void> {
+  #changeGroup<T>(name: string, change: () => Promise<T>): Promise<T> {
     const { scheduler, topics } = this.#context;
     return scheduler.inOrder(`group ${name}`, async (earlier) => {
       await earlier;
-      await change();
+      const result = await change();
       for (const topic of topics) {
         for (const partition of topic.partitions) topic.released(partition);
       }
+      return result;
     });
   }
 
@@ -147,12 +168,12 @@ export class NatsStore implements Store, SharedStorage {
   }
 
   async close(deadline?: AbortSignal): Promise<void> {
-    const { api, scheduler, topics } = this.#context;
+    const { link, scheduler, topics } = this.#context;
     for (const topic of [...topics]) topic.forget();
     const idle = scheduler.idle();
     await select({ idle, deadline }, { priority: true });
-    await api.sleep(GRACE_MS, Promise.all([idle, deadline?.aborted || this.#expiring]));
+    await link.sleep(GRACE_MS, Promise.all([idle, deadline?.aborted || this.#expiring]));
     scheduler.close();
-    api.close();
+    link.close();
   }
 }

@@ -1,22 +1,30 @@
 import { DEFAULT_CONFIG, type TopicConfig } from "../../storage/config.ts";
 import { randomToken } from "../../storage/ids.ts";
-import { type Api, CODES } from "./api.ts";
+import { type Api, isBefore } from "./api.ts";
 import type { NatsContext } from "./context.ts";
+import { CODES } from "./errors.ts";
 import { consumerName, deliveryInfoOf, describe, settingsOf, tokenOf } from "./format.ts";
 import {
   createConsumer,
   deleteConsumer,
   NANOS_PER_MS,
   openStream,
-  purgeStream,
+  purgeBefore,
   readMessage,
+  refusesSafely,
+  type StreamConfig,
   type StreamInfo,
+  versionOf,
 } from "./jetstream.ts";
+import { WaitingStream } from "./waiting.ts";
 
 /** Longer than any publish is retried for. */
 const DUPLICATE_WINDOW_MS = 40_000;
 /** The most messages that one `seek` reads past. */
 const MAX_READ_PAST = 20_000;
+/** The first server whose atomic batches can have an id. */
+export const FIRST_WITH_BATCHES = "2.12.1";
+const UNBOUNDED = { max_msgs_per_subject: -1, discard_new_per_subject: false };
 
 export type Limits = Omit<TopicConfig, "clone">;
 
@@ -25,6 +33,8 @@ export interface StreamState {
   readonly info: StreamInfo;
   readonly epoch: string;
   readonly limits: Limits;
+  /** That of the server that keeps the stream, if it is known. */
+  readonly version: string | undefined;
   /** The oldest offset and the next one, over all partitions. */
   readonly start: number;
   readonly end: number;
@@ -41,13 +51,16 @@ function limitsOf(config: Limits): Limits {
 export class TopicStream {
   readonly name: string;
   readonly token: string;
+  readonly waiting: WaitingStream;
   readonly #api: Api;
   readonly #topic: string;
   readonly #root: string;
   readonly #replicas: number;
 
-  constructor({ api, prefix, replicas }: NatsContext, topic: string) {
+  constructor(context: NatsContext, topic: string) {
+    const { api, prefix, replicas } = context;
     this.token = tokenOf(topic);
+    this.waiting = new WaitingStream(context, this.token);
     this.name = `${prefix}_topic_${this.token}`;
     this.#api = api;
     this.#topic = topic;
@@ -68,6 +81,7 @@ export class TopicStream {
       num_replicas: this.#replicas,
       discard: "new",
       duplicate_window: DUPLICATE_WINDOW_MS * NANOS_PER_MS,
+      ...!isBefore(this.#api.version, FIRST_WITH_BATCHES) && { allow_atomic: true },
       ...this.#settings(randomToken(), limits, 0),
     };
     const info = await openStream(this.#api, this.name, config, {
@@ -80,6 +94,7 @@ export class TopicStream {
       info,
       epoch: settings.epoch,
       limits: limitsOf(settings),
+      version: versionOf(this.#api, info),
       start: messages === 0 ? last_seq : first_seq - 1,
       end: last_seq,
       held: (partition) => subjects?.[this.subject(partition)] ?? 0,
@@ -95,11 +110,11 @@ export class TopicStream {
       limits.capacity + limits.retainMessages,
       current < 0 ? Infinity : current,
     );
-    const bounded = Number.isSafeInteger(room);
     return {
       description: describe({ topic: this.#topic, epoch, ...limits }),
-      max_msgs_per_subject: bounded ? room : -1,
-      discard_new_per_subject: bounded,
+      ...Number.isSafeInteger(room)
+        ? { max_msgs_per_subject: room, discard_new_per_subject: true }
+        : UNBOUNDED,
     };
   }
 
@@ -113,7 +128,20 @@ export class TopicStream {
     return { ...state, limits: wanted };
   }
 
+  /** Has the stream take atomic batches if its server can, and refuse nothing if that is unsafe. */
+  async adapt(state: StreamState): Promise<StreamState> {
+    const { info, version } = state;
+    const config = { ...info.config };
+    if (!isBefore(version, FIRST_WITH_BATCHES)) config.allow_atomic = true;
+    if (!refusesSafely(this.#api, info)) Object.assign(config, UNBOUNDED);
+    const same = (name: keyof StreamConfig) => config[name] === info.config[name];
+    if (same("allow_atomic") && same("max_msgs_per_subject")) return state;
+    await this.#api.call(`STREAM.UPDATE.${this.name}`, config);
+    return { ...state, info: { ...info, config } };
+  }
+
   async delete(): Promise<void> {
+    await this.waiting.delete();
     await this.#api.call(`STREAM.DELETE.${this.name}`, undefined, CODES.noStream);
   }
 
@@ -122,7 +150,7 @@ export class TopicStream {
     // A wildcard, because servers before 2.9.15 make a consumer forget the message that it has
     // out, and so lose it in a crash, if a purge has the very same filter.
     const filter = `*.topic.${this.token}.${partition}`;
-    return await purgeStream(this.#api, this.name, { filter, seq: offset + 1 });
+    return await purgeBefore(this.#api, this.name, filter, offset + 1);
   }
 
   /** The oldest offset of a partition, if it holds any. */
@@ -136,10 +164,27 @@ export class TopicStream {
 
   /** The offset after a partition's newest message, if it holds any. */
   async endOf(state: StreamState, partition: number): Promise<number | undefined> {
-    if (state.limits.partitions === 1) return state.end;
-    if (state.held(partition) === 0) return undefined;
+    const held = state.held(partition);
+    if (held === 0) return undefined;
+    // Even a sole partition ends before its stream, if the newest message has been removed.
+    if (held === state.end - state.start) return state.end;
     const query = { last_by_subj: this.subject(partition) };
-    return (await readMessage(this.#api, this.name, query))?.seq;
+    const last = await readMessage(this.#api, this.name, query);
+    return last?.seq ?? await this.#bisectEnd(state, partition);
+  }
+
+  /** A 2.9 server finds no last message of a subject once a later one has been removed. */
+  async #bisectEnd(state: StreamState, partition: number): Promise<number | undefined> {
+    const subject = this.subject(partition);
+    let end: number | undefined;
+    let low = state.start + 1;
+    let high = state.end;
+    for (let seq = low; low <= high; seq = Math.floor((low + high) / 2)) {
+      const found = await readMessage(this.#api, this.name, { seq, next_by_subj: subject });
+      if (found) low = (end = found.seq) + 1;
+      else high = seq - 1;
+    }
+    return end;
   }
 
   /** Where a partition's history starts. It may err towards keeping more. */
@@ -172,9 +217,13 @@ export class TopicStream {
       inactive_threshold: 10_000 * NANOS_PER_MS,
     });
     try {
+      let offset = probe.delivered.stream_seq;
+      const batch = probe.config.max_batch ?? MAX_READ_PAST;
       const excess = Math.min(probe.num_pending - newest, MAX_READ_PAST);
-      const afterExcess = excess > 0 ? await this.#readPast(name, excess) : 0;
-      return Math.max(probe.delivered.stream_seq, afterExcess);
+      for (let left = excess; left > 0; left -= batch) {
+        offset = Math.max(offset, await this.#readPast(name, Math.min(left, batch)));
+      }
+      return offset;
     } finally {
       await deleteConsumer(this.#api, this.name, name);
     }
@@ -182,18 +231,19 @@ export class TopicStream {
 
   /** The offset after a consumer's next `count` messages, or after those that came in time. */
   async #readPast(consumer: string, count: number): Promise<number> {
-    const inbox = this.#api.newInbox();
+    const { link } = this.#api;
+    const inbox = link.newInbox();
     const done = Promise.withResolvers<void>();
     let offset = 0;
-    const subscription = this.#api.subscribe(inbox, ({ reply }) => {
+    const subscription = link.subscribe(inbox, ({ reply }) => {
       if (!reply) return done.resolve(); // A status, which says that there are no more.
       offset = deliveryInfoOf(reply).offset + 1;
       count--;
       if (count === 0) done.resolve();
     });
     const request = JSON.stringify({ batch: count, no_wait: true });
-    this.#api.publish(`$JS.API.CONSUMER.MSG.NEXT.${this.name}.${consumer}`, request, inbox);
-    await this.#api.sleep(2000, done.promise);
+    link.publish(this.#api.subject(`CONSUMER.MSG.NEXT.${this.name}.${consumer}`), request, inbox);
+    await link.sleep(2000, done.promise);
     subscription.unsubscribe();
     return offset;
   }

@@ -2,21 +2,28 @@
 
 import { cannot } from "../../base/check.ts";
 import { isDate } from "../../base/rules.ts";
-import type { GroupSpec, StartPosition, Subscriber } from "../../storage/engine.ts";
+import type { GroupSpec, StartPosition, Subscriber, WantedGroup } from "../../storage/engine.ts";
+import { isSame, namesOf } from "../../storage/selector.ts";
 import { isExact, locate, notSingle, startOn } from "../../storage/start.ts";
+import { groupConsumerName, mapFew, setUpGroupConsumer } from "./consumers.ts";
 import type { NatsContext } from "./context.ts";
-import { GroupCursor } from "./group_cursor.ts";
+import { Refused } from "./errors.ts";
 import {
   checkStillReads,
-  createGroupConsumer,
-  groupConsumerName,
+  deleteGroup,
+  redefineGroup,
   registerGroup,
-  setTopicsOfGroup,
+  revertGroup,
   topicsOfGroup,
 } from "./groups.ts";
 import { type ConsumerInfo, consumerInfo } from "./jetstream.ts";
 import { LoneCursor } from "./lone_cursor.ts";
+import { OrderedCursor } from "./ordered_cursor.ts";
 import type { NatsTopic } from "./topic.ts";
+import { UnorderedCursor } from "./unordered_cursor.ts";
+
+/** The groups that a subscribe is making, and how many of their topics it has yet to set up. */
+const unfinished = new WeakMap<GroupSpec, number>();
 
 /** Whether the subscriber has not left, nor the topic been forgotten, during the set-up. */
 function isWanted(topic: NatsTopic, subscriber: Subscriber): boolean {
@@ -47,12 +54,12 @@ async function startsOf(
     return { offsets: [offset], missed };
   }
   // A cursor must not start before its partition does, since only a delivery moves it on.
-  const offsets = partitions.map(async ({ index }) => {
+  const offsets = await mapFew(partitions, async ({ index }) => {
     const oldest = from === "latest" ? end : await stream.startOf(state, index) ?? end;
     if (!isDate(from)) return oldest;
     return Math.max(oldest, await stream.seek(index, from.getTime()));
   });
-  return { offsets: await Promise.all(offsets), missed: 0 };
+  return { offsets, missed: 0 };
 }
 
 export async function subscribeAlone(
@@ -61,16 +68,14 @@ export async function subscribeAlone(
   from: StartPosition,
 ): Promise<void> {
   const { offsets, missed } = await startsOf(topic, from, subscriber.skips);
-  const cursors = topic.partitions.map((partition) => new LoneCursor(topic, partition, subscriber));
-  const opened = await Promise.allSettled(
-    cursors.map((cursor, index) => cursor.open(offsets[index]!)),
-  );
-  const failure = opened.find((result) => result.status === "rejected");
-  if (failure || !isWanted(topic, subscriber)) {
-    for (const cursor of cursors) cursor.close();
-    if (failure) throw failure.reason;
-    return;
-  }
+  const tally = { since: Math.max(...offsets), count: 0 };
+  const cursors = topic.partitions.map((log) => new LoneCursor(topic, log, subscriber, tally));
+  const close = () => cursors.forEach((cursor) => cursor.close());
+  await mapFew(cursors, (cursor, index) => cursor.open(offsets[index]!)).catch((error) => {
+    close();
+    throw error;
+  });
+  if (!isWanted(topic, subscriber)) return close();
   for (const cursor of cursors) subscriber.attach(cursor);
   if (missed > 0) cursors[0]!.missed(missed);
 }
@@ -81,21 +86,20 @@ export async function subscribeAlone(
  */
 async function planConsumers(
   topic: NatsTopic,
-  group: string,
+  name: string,
   from: StartPosition,
-): Promise<() => Promise<ConsumerInfo[]>> {
-  const { context: { api }, stream, partitions } = topic;
-  const found = await Promise.all(
-    partitions.map((partition) =>
-      consumerInfo(api, stream.name, groupConsumerName(group, partition))
-    ),
+): Promise<(order: GroupSpec["order"]) => Promise<ConsumerInfo[]>> {
+  const { context, stream, partitions } = topic;
+  const found = await mapFew(
+    partitions,
+    (partition) => consumerInfo(context.api, stream.name, groupConsumerName(name, partition)),
   );
   const { offsets = [] } = found.includes(undefined) ? await startsOf(topic, from, false) : {};
-  return async () => {
-    const consumers = await Promise.all(partitions.map((partition, index) => {
-      return found[index] ?? createGroupConsumer(topic, group, partition, offsets[index]!);
-    }));
-    if (found.includes(undefined)) await checkStillReads(topic.context, group, topic.name);
+  return async (order) => {
+    const consumers = await mapFew(partitions, (partition, index) => {
+      return setUpGroupConsumer(topic, { name, order }, partition, found[index], offsets[index]!);
+    });
+    if (found.includes(undefined)) await checkStillReads(context, name, topic.name);
     return consumers;
   };
 }
@@ -108,33 +112,46 @@ export async function subscribeAsGroup(
   const { context, partitions } = topic;
   const group = subscriber.group!;
   let create = await planConsumers(topic, group.name, from);
-  // Consumers that the first plan found may have gone with an earlier group of that name.
-  if (await registerGroup(context, group)) create = await planConsumers(topic, group.name, from);
-  const consumers = await create();
+  if (await registerGroup(context, group)) {
+    unfinished.set(group, namesOf(group.topics).length);
+    // Consumers that the first plan found may have gone with an earlier group of that name.
+    create = await planConsumers(topic, group.name, from);
+  }
+  const left = unfinished.get(group) ?? 0;
+  unfinished.set(group, Math.max(0, left - 1));
+  const consumers = await create(group.order).catch(async (error) => {
+    // Half a group would hold publishers back for good.
+    if (left > 0 && error instanceof Refused) await deleteGroup(context, group.name);
+    throw error;
+  });
   if (!isWanted(topic, subscriber)) return;
+  const Cursor = group.order === "none" ? UnorderedCursor : OrderedCursor;
   for (const partition of partitions) {
-    const cursor = new GroupCursor(topic, partition, subscriber);
-    cursor.update(consumers[partition.index]!);
-    partition.attach(cursor);
-    context.scheduler.startTicking(cursor);
-    subscriber.attach(cursor);
+    new Cursor(topic, partition, subscriber).start(consumers[partition.index]!);
   }
 }
 
-/** `topics` must be open. If this is cut short, the next call finishes it. */
+/** `topics` must be open. Returns the order. If this is cut short, the next call finishes it. */
 export async function defineGroup(
   context: NatsContext,
-  spec: GroupSpec,
+  spec: WantedGroup,
   topics: readonly NatsTopic[],
   from: StartPosition,
-): Promise<void> {
+): Promise<GroupSpec["order"]> {
   const { name } = spec;
-  const before = await topicsOfGroup(context, name) ?? [];
-  const added = topics.filter((topic) => !before.includes(topic.name));
+  const known = await topicsOfGroup(context, name) ?? [];
+  const added = topics.filter((topic) => !known.includes(topic.name));
   if (isExact(from) && added.length > 1) throw notSingle(name, "create group");
   const plan = () => Promise.all(topics.map((topic) => planConsumers(topic, name, from)));
   let plans = await plan();
+  const before = await redefineGroup(context, spec);
+  const { order = before.order } = spec;
   // Consumers that the first plan found may have gone in a change that came before this one.
-  if (await setTopicsOfGroup(context, spec)) plans = await plan();
-  await Promise.all(plans.map((create) => create()));
+  if (!isSame(before.topics, spec.topics)) plans = await plan();
+  await mapFew(plans, (create) => create(order)).catch(async (error) => {
+    // On the topics that were new, half a group would hold publishers back for good.
+    if (error instanceof Refused) await revertGroup(context, name, before);
+    throw error;
+  });
+  return order;
 }

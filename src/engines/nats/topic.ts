@@ -1,4 +1,5 @@
 import { cannot } from "../../base/check.ts";
+import type { Cancel } from "../../base/queue.ts";
 import {
   changesOf,
   conflictWith,
@@ -8,19 +9,25 @@ import {
 } from "../../storage/config.ts";
 import type { StartPosition, Subscriber, Topic, TopicState } from "../../storage/engine.ts";
 import type { Entry } from "../../storage/entry.ts";
+import { topicFull } from "../../storage/errors.ts";
 import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { BaseTopic } from "../../storage/topic.ts";
 import { CONFIRM_MS } from "./api.ts";
+import { CallQueue } from "./call_queue.ts";
+import { startBackgroundTimer } from "./clock.ts";
 import type { NatsContext } from "./context.ts";
+import { Unanswered } from "./errors.ts";
 import { bodyOf } from "./format.ts";
 import { dropGroupsOf } from "./groups.ts";
 import { Partition } from "./partition.ts";
 import { Producer } from "./producer.ts";
 import { Purger } from "./purger.ts";
-import { SerialQueue } from "./serial_queue.ts";
 import { statsOf } from "./stats.ts";
 import { type StreamState, TopicStream } from "./stream.ts";
 import { subscribeAlone, subscribeAsGroup } from "./subscribe.ts";
+
+/** How long publishes past the limits may wait for the server to say whether there is room. */
+const VERDICT_MS = 2000;
 
 /** A topic that is kept in a stream. Nothing is known of the stream until a call opens it. */
 export class NatsTopic extends BaseTopic implements Topic {
@@ -28,15 +35,19 @@ export class NatsTopic extends BaseTopic implements Topic {
   readonly stream: TopicStream;
   readonly purger: Purger;
   readonly producer: Producer;
-  readonly #calls = new SerialQueue();
+  readonly calls: CallQueue = new CallQueue();
   #config: TopicConfig;
   #partitions: readonly Partition[] = [];
   #stated: StatedConfig;
   /** Whether the stated options have been applied. Stats read a topic without doing so. */
   #opened = false;
   #forgotten = false;
-  #epoch: string | undefined;
+  #state: StreamState | undefined;
   #change: PromiseWithResolvers<void> | undefined;
+  /** Set while subscribes that run side by side open the stream. */
+  #opening: Promise<void> | undefined;
+  #verdictTimer: Cancel | undefined;
+  #answers = 0;
 
   constructor(context: NatsContext, name: string, stated: StatedConfig) {
     super(name, context.host);
@@ -57,16 +68,21 @@ export class NatsTopic extends BaseTopic implements Topic {
     return this.#partitions;
   }
 
+  /** What the stream last said of itself. */
+  get state(): StreamState | undefined {
+    return this.#state;
+  }
+
   get forgotten(): boolean {
     return this.#forgotten;
   }
 
   get provisional(): boolean {
-    return this.#epoch === undefined;
+    return this.#state === undefined;
   }
 
   verify(): void {
-    const { closedError } = this.context.api;
+    const { closedError } = this.context.link;
     if (closedError) throw closedError;
   }
 
@@ -74,22 +90,17 @@ export class NatsTopic extends BaseTopic implements Topic {
    * Runs `work` after all earlier calls, including those on an earlier handle of the topic, and
    * after the earlier publishes that do not wait for a subscriber.
    */
-  #serialize<T>(work: () => Promise<T>): Promise<T> {
+  #serialize<T>(work: () => Promise<T>, how: "call" | "callTogether" = "call"): Promise<T> {
     if (!this.#forgotten) this.context.addTopic(this);
-    return this.context.scheduler.inOrder(
-      `topic ${this.name}`,
-      (earlier) =>
-        new Promise<T>((resolve, reject) => {
-          this.#calls.add(async () => {
-            await earlier;
-            for (const passed of this.#partitions.map((partition) => partition.checkpoint())) {
-              while (!passed()) await this.#nextChange();
-            }
-            await work().then(resolve, reject);
-            this.changed();
-          });
-        }),
-    );
+    return this.context.scheduler.inOrder(`topic ${this.name}`, (earlier) => {
+      const ready = async () => {
+        await earlier;
+        for (const passed of this.#partitions.map((partition) => partition.checkpoint())) {
+          while (!passed()) await this.#nextChange();
+        }
+      };
+      return this.calls[how](ready, work);
+    });
   }
 
   get #sending(): boolean {
@@ -119,17 +130,31 @@ export class NatsTopic extends BaseTopic implements Topic {
     const changes = changesOf(stated, state.limits);
     const conflict = conflictWith(this.name, changes, state.limits.partitions);
     if (conflict) throw conflict;
-    this.#applyState(await this.stream.update(state, changes));
+    // A user who may not change streams can still use one as it is.
+    const adapted = await this.stream.adapt(state).catch((error) => {
+      if (error instanceof Unanswered) throw error;
+      this.host.report(error);
+      return state;
+    });
+    this.#applyState(await this.stream.update(adapted, changes));
+    if (state.info.config.num_replicas > 1) this.context.checkCluster(state.version);
     this.#config = { ...this.#config, clone: changes.clone ?? false };
     this.#stated = stated;
     this.#opened = true;
   }
 
+  /** The server has answered a question about the stream, so it is not silent. */
+  answered(): void {
+    this.#answers++;
+  }
+
   #applyState(state: StreamState): void {
+    this.answered();
     this.#config = { ...this.#config, ...state.limits };
-    if (state.epoch === this.#epoch) return;
-    if (this.#epoch !== undefined) this.#onDeleted();
-    this.#epoch = state.epoch;
+    const epoch = this.#state?.epoch;
+    if (epoch !== undefined && epoch !== state.epoch) this.#onDeleted();
+    this.#state = state;
+    if (epoch === state.epoch) return;
     this.#partitions = Array.from({ length: state.limits.partitions }, (_, index) => {
       const room = this.#config.capacity + this.#config.retainMessages - state.held(index);
       return new Partition(this, index, state.epoch, room);
@@ -139,16 +164,16 @@ export class NatsTopic extends BaseTopic implements Topic {
   /** Fetches the stream's state. If the stream was deleted, ends its publishes and subscribers. */
   async refresh(): Promise<StreamState | undefined> {
     let state = await this.stream.fetchState();
-    if (state === undefined && this.#epoch !== undefined) {
+    if (state === undefined && !this.provisional) {
       // A node of a cluster may report a stream missing that has only just been made.
-      await this.context.api.sleep(CONFIRM_MS);
+      await this.context.link.sleep(CONFIRM_MS);
       state = await this.stream.fetchState();
     }
-    if (state && (this.#epoch === undefined || state.epoch === this.#epoch)) {
+    if (state && (this.provisional || state.epoch === this.#state!.epoch)) {
       this.#applyState(state);
       return state;
     }
-    if (this.#epoch !== undefined) this.#onDeleted();
+    if (!this.provisional) this.#onDeleted();
   }
 
   /** Another broker has deleted the stream. */
@@ -157,15 +182,15 @@ export class NatsTopic extends BaseTopic implements Topic {
       new Error(`${cannot("publish to", this.name)}: the topic was deleted`)
     );
     this.#partitions = [];
-    this.#epoch = undefined;
+    this.#state = undefined;
     this.#opened = false;
     for (const subscriber of [...this.subscribers]) subscriber.deleted("topic");
   }
 
   append(entry: Entry, options: AppendOptions): PendingPublish {
-    entry.encoded = bodyOf(entry, this.context.codec, this.context.api.maxPayload);
+    entry.encoded = bodyOf(entry, this.context.codec, this.context.link.maxPayload);
     const publish = new PendingPublish(entry, options);
-    if (this.#opened && !this.#calls.busy) this.#produce(publish);
+    if (this.#opened && !this.calls.busy) this.#produce(publish);
     else this.#produceWhenOpen(publish);
     return publish;
   }
@@ -176,18 +201,41 @@ export class NatsTopic extends BaseTopic implements Topic {
 
   /** Queues a publish behind the calls that are under way, and opens the stream for it. */
   #produceWhenOpen(publish: PendingPublish): void {
-    const fail = (error: Error) => this.rejectPending(() => error);
+    const fail = (error: Error) => {
+      this.calls.giveUp(error);
+      this.rejectPending(() => error);
+    };
     const proceed = () => {
       if (!publish.queued) return; // It has been rejected meanwhile.
       publish.dequeue();
       this.#produce(publish);
     };
-    if (!this.#calls.busy) this.#serialize(() => this.#open().catch(fail));
+    if (!this.calls.busy) this.#serialize(() => this.#open().catch(fail));
+    this.limitWaiting();
     // The calls before it may not have needed the stream, or may have failed to open it.
-    this.#calls.addPublish(
+    this.calls.addPublish(
       publish,
       () => this.#opened ? proceed() : this.#open().then(proceed, fail),
     );
+  }
+
+  /**
+   * Publishes past `maxWaiting` are not refused at once, since only the server knows that there is
+   * no room. This refuses them if it falls silent.
+   */
+  limitWaiting(): void {
+    const heard = () => this.published + this.#answers;
+    const before = heard();
+    this.#verdictTimer ??= startBackgroundTimer(VERDICT_MS, () => {
+      this.#verdictTimer = undefined;
+      if (!this.calls.busy && this.waiting === 0) return;
+      if (heard() > before) return this.limitWaiting();
+      const { capacity, retainMessages, partitions, maxWaiting } = this.#config;
+      const room = (capacity + retainMessages) * partitions;
+      this.calls.rejectPending(() => topicFull(this.name, 0, [], maxWaiting), room + maxWaiting);
+      for (const partition of this.#partitions) partition.refuseImpatient();
+      this.changed();
+    });
   }
 
   /** Room is made a whole purge at a time, so there is nothing to gain by waiting. */
@@ -201,41 +249,44 @@ export class NatsTopic extends BaseTopic implements Topic {
   }
 
   rejectPending(error: () => Error): void {
-    this.#calls.rejectPending(error);
+    this.calls.rejectPending(error);
     for (const { queue } of this.#partitions) queue.rejectAll(error);
     this.producer.outbox.rejectPending(error);
     this.changed();
   }
 
   protected connect(subscriber: Subscriber, from: StartPosition): Promise<void> {
+    const opened = () => this.#opening = undefined;
     const subscribe = (earlier?: Promise<unknown>) =>
       this.#serialize(async () => {
         await earlier;
         if (!this.subscribers.has(subscriber)) return;
-        if (!this.#opened) await this.#open();
-        if (subscriber.group) await subscribeAsGroup(this, subscriber, from);
-        else await subscribeAlone(this, subscriber, from);
-      });
+        if (!this.#opened) await (this.#opening ??= this.#open().finally(opened));
+        await (subscriber.group ? subscribeAsGroup : subscribeAlone)(this, subscriber, from);
+      }, "callTogether");
     return subscriber.group
       ? this.context.scheduler.inOrder(`group ${subscriber.group.name}`, subscribe)
       : subscribe();
   }
 
-  /** Opens the stream after the calls so far, and has later calls and publishes wait for `until`. */
-  openAndHold(until: Promise<unknown>): Promise<void> {
+  /**
+   * Looks at the stream after the calls so far, and has later calls and publishes wait for `until`.
+   * If it is to `open` the stream, it creates one that is missing.
+   */
+  hold(until: Promise<unknown>, open: boolean): Promise<void> {
     return new Promise((resolve, reject) => {
       this.#serialize(async () => {
-        if (this.#opened) await this.refresh(); // Another broker may have deleted it.
-        if (!this.#opened) await this.#open();
+        if (this.#opened || !open) await this.refresh(); // Another broker may have deleted it.
+        if (!this.#opened && open) await this.#open();
         resolve();
         await until;
       }).catch(reject);
     });
   }
 
-  configure(stated: StatedConfig): Promise<void> {
+  configure(stated: () => StatedConfig): Promise<void> {
     return this.#serialize(async () => {
-      await this.#open(stated);
+      await this.#open(stated());
       await this.purger.sweep();
     });
   }
@@ -254,8 +305,9 @@ export class NatsTopic extends BaseTopic implements Topic {
   async #fetchEnds(): Promise<number[]> {
     const state = await this.refresh();
     return await Promise.all(this.#partitions.map(async (partition) => {
-      const end = await this.stream.endOf(state!, partition.index) ?? 0;
-      partition.extendTo(end);
+      const end = await this.stream.endOf(state!, partition.index);
+      const moved = () => [...partition.cursors].map((cursor) => cursor.endOfMoved());
+      partition.extendTo(end ?? Math.max(0, ...await Promise.all(moved())));
       return partition.end;
     }));
   }
@@ -275,8 +327,10 @@ export class NatsTopic extends BaseTopic implements Topic {
   expire(): void {}
 
   delete(): Promise<void> {
+    this.purger.stop();
     this.forget();
     return this.#serialize(async () => {
+      await this.context.scheduler.latest(`consumers ${this.stream.name}`);
       if (await this.stream.fetchState() === undefined) return;
       await dropGroupsOf(this.context, this.stream);
       await this.stream.delete();
@@ -286,11 +340,12 @@ export class NatsTopic extends BaseTopic implements Topic {
   /** Stops all work on it, except for the publishes that are being sent. */
   forget(): void {
     this.#forgotten = true;
-    this.purger.stop();
+    this.#verdictTimer?.cancel();
     this.context.removeTopic(this);
     for (const { cursors } of this.#partitions) {
       for (const cursor of [...cursors]) cursor.close();
     }
+    this.purger.finish();
     // An empty call makes closing, and any later handle of the topic, wait for those publishes.
     if (this.producer.outbox.busy) this.#serialize(async () => {});
   }

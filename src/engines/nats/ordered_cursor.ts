@@ -1,0 +1,205 @@
+// The consumer of a group in partition order has one message out at a time, which is what keeps
+// order across processes. The message is retried here, as on any engine, while the server is told
+// that work is in progress.
+
+import { type Entry, type Stub, UNDECODABLE } from "../../storage/entry.ts";
+import type { NatsMessage } from "./client.ts";
+import { realNow } from "./clock.ts";
+import { ACK } from "./cursor.ts";
+import { type DeliveryInfo, deliveryInfoOf } from "./format.ts";
+import { GroupCursor, MAX_READY_MS } from "./group_cursor.ts";
+import { type ConsumerInfo, floorOf, lagOf } from "./jetstream.ts";
+import { Lease } from "./lease.ts";
+
+/** After an ack this quick, a pull asks for many messages, so that each ack brings the next. */
+const QUICK_MS = 1;
+const QUICK_BATCH = 256;
+
+export class OrderedCursor extends GroupCursor {
+  #position = 0;
+  #unread = 0;
+  /** Whether the last message was settled as soon as it came. */
+  #quick = false;
+  #lease: Lease | undefined;
+  /** The last message that was settled here, and whether the server is known to have the ack. */
+  #lastSettled: DeliveryInfo | undefined;
+  #ackConfirmed = true;
+  #confirming: Promise<unknown> | undefined;
+
+  /** Everything before this is settled, by whichever member. */
+  get position(): number {
+    return this.#position;
+  }
+
+  get unread(): number {
+    return this.#unread;
+  }
+
+  /** How many messages a member has in hand here: one or none. */
+  get #taken(): number {
+    return this.#lease?.state === "taken" ? 1 : 0;
+  }
+
+  override start(info: ConsumerInfo): void {
+    this.update(info);
+    super.start(info);
+  }
+
+  update(info: ConsumerInfo): void {
+    this.configure(info);
+    const floor = floorOf(info);
+    const missesLastAck = floor < this.#position && lagOf(info) > 0 && !this.#ackConfirmed;
+    if (missesLastAck) return;
+    this.#unread = Math.max(0, lagOf(info) - this.#taken);
+    if (floor <= this.#position) return;
+    if (this.#lease) return this.#lease.lose(); // A member that had it before has settled it.
+    this.#position = floor;
+    this.wake();
+  }
+
+  published(offset: number): void {
+    this.#unread = this.countWith(offset, this.#unread, this.#position + this.#taken);
+  }
+
+  pending(): boolean {
+    return this.#lease ? this.#lease.state === "ready" : !this.pull.open;
+  }
+
+  next(): Entry | Stub | undefined {
+    if (this.closed || !this.pending() || this.isPastFrozenEnd(this.#position)) return undefined;
+    const now = realNow();
+    if (this.#lease?.isStale(now)) this.handBack(0);
+    const lease = this.#lease;
+    if (lease === undefined) {
+      this.pull.send(this.#quick ? QUICK_BATCH : 1);
+      return undefined;
+    }
+    this.#unread = Math.max(0, this.#unread - 1);
+    const entry = lease.take(this.entryOf(lease.message, lease.delivery), now);
+    return entry.backoff ? this.#stubOf(entry, lease) : entry;
+  }
+
+  /** By the time of its next attempt, another member may have the message, or be past it. */
+  #stubOf(entry: Entry, lease: Lease): Stub {
+    const { offset, key, backoff, spent = 0 } = entry;
+    return {
+      offset,
+      key,
+      backoff,
+      spent,
+      load: () => lease.lost ? void this.listener!.rest() : { ...entry, spent },
+    };
+  }
+
+  protected onMessage(
+    message: NatsMessage,
+    sentBy: number,
+    closing: Promise<unknown> | undefined,
+  ): void {
+    const delivery = deliveryInfoOf(message.reply!);
+    const lease = new Lease(this, message, delivery, sentBy);
+    if (this.#repeatsLastSettled(delivery)) {
+      this.#lastSettled = delivery;
+      this.#ackConfirmed = false;
+      this.flushAcks();
+    } else if (closing || this.#lease) {
+      // If the server has only sent again what is in hand, to hand it back would start it twice.
+      const inHand = this.#lease?.delivery.offset === delivery.offset && !this.#lease.lost;
+      if (!inHand) this.#handBackAfter(closing, lease, 0);
+    } else {
+      this.#lease = lease;
+      this.#position = delivery.offset;
+      this.#unread = this.countAfter(delivery) + 1;
+      this.#ackConfirmed ||= delivery.offset > this.#lastSettled!.offset;
+      this.arrived(delivery.offset);
+      if (lease.state === "loading") {
+        this.topic.context.scheduler.run(lease.prepare()).then(() => this.wake());
+      }
+    }
+    this.wake();
+  }
+
+  /** It does if the ack was lost, or if a 2.9 server sends a handed-back message twice. */
+  #repeatsLastSettled({ offset, count, sequence }: DeliveryInfo): boolean {
+    const settled = this.#lastSettled;
+    return offset === settled?.offset && (count > 1 || sequence === settled.sequence + 1);
+  }
+
+  failed(entry: Entry): Entry | Stub {
+    const lease = this.#lease;
+    if (lease === undefined || entry.spent === UNDECODABLE) return entry;
+    lease.failed(entry);
+    lease.saveFailure();
+    return this.#stubOf(entry, lease);
+  }
+
+  settled(): void {
+    if (this.#lease === undefined) return;
+    const { delivery, readyAt } = this.#lease;
+    this.#lease.settled();
+    this.#lease = undefined;
+    this.#lastSettled = delivery;
+    this.#ackConfirmed = false;
+    this.#position = Math.max(this.#position, delivery.offset + 1);
+    this.topic.context.link.publish(delivery.reply, ACK);
+    this.#quick = realNow() - readyAt < QUICK_MS;
+    this.topic.released(this.log);
+  }
+
+  flushAcks(): Promise<unknown> | undefined {
+    if (this.#ackConfirmed) return undefined;
+    const delivery = this.#lastSettled!;
+    return this.confirm(delivery.reply).then((confirmed) => {
+      if (confirmed && delivery === this.#lastSettled) this.#ackConfirmed = true;
+    });
+  }
+
+  /** Withdraws the pull, and hands back the message, to be delivered again after `delay`. */
+  handBack(delay: number): boolean {
+    const lease = this.#lease;
+    const closing = this.pull.withdraw(lease === undefined ? 1 : 0);
+    this.#unread += this.#taken;
+    this.#lease = undefined;
+    this.#handBackAfter(closing, lease, delay);
+    return true;
+  }
+
+  protected letGo(): void {
+    this.handBack(0);
+  }
+
+  /** Waits for the inbox to close, so that the withdrawn pull does not get the message again. */
+  #handBackAfter(
+    closing: Promise<unknown> | undefined,
+    lease: Lease | undefined,
+    delay: number,
+  ): void {
+    this.track(Promise.resolve(closing).then(() => lease?.handBack(delay)));
+  }
+
+  tick(now: number): void {
+    const lease = this.#lease;
+    if (lease === undefined) {
+      // A lost ack would hold the partition up for the ack wait, and then repeat the message.
+      this.#confirming ??= this.flushAcks()?.then(() => this.#confirming = undefined);
+      const awaited = this.subscriber.watched && this.#position < this.end;
+      if (awaited || this.pull.failed(now)) this.runCheck(() => this.#check(this.pull.failed(now)));
+    } else if (lease.state === "ready") {
+      if (now - lease.readyAt <= MAX_READY_MS) return;
+      this.handBack(0);
+      this.wake();
+    } else {
+      lease.renew(now);
+      if (lease.state === "taken" && lease.lost) this.listener!.rest();
+    }
+  }
+
+  /** Learns how far other members have come, or why a pull has failed. */
+  async #check(pullFailed: boolean): Promise<void> {
+    const info = await this.fetchInfo();
+    if (info === undefined) return;
+    this.update(info);
+    if (pullFailed) this.pull.retry();
+    this.wake();
+  }
+}

@@ -1,0 +1,181 @@
+// A round is what a topic has in flight. Whatever fails, the server stores a partition's messages in
+// their order, and once. How depends on what the stream can do:
+//
+//   "batch"    The round is one atomic batch.
+//   "chain"    Each message names the one before it as the last that the stream must have stored.
+//              A replicated stream checks that too late, and from 2.14 on it dies of a mismatch.
+//   "single"   The round has one message for each partition.
+//
+// What may have been stored is sent again as it was, with the id by which the server tells a repeat.
+// What was refused gets a new id, since a server may remember even the id of a refused message.
+
+import { randomToken } from "../../storage/ids.ts";
+import type { PendingPublish } from "../../storage/publish_queue.ts";
+import { type ApiResponse, isBefore, responseOf } from "./api.ts";
+import type { NatsMessage } from "./client.ts";
+import { realNow } from "./clock.ts";
+import { CODES, Denied, describeError, Refused, TRANSIENT } from "./errors.ts";
+import { fieldsOf } from "./format.ts";
+import { NANOS_PER_MS, refusesSafely } from "./jetstream.ts";
+import type { HeaderFields } from "./link.ts";
+import type { Partition } from "./partition.ts";
+import { FIRST_WITH_BATCHES, type StreamState } from "./stream.ts";
+import type { NatsTopic } from "./topic.ts";
+
+export type Protocol = "batch" | "chain" | "single";
+
+export function protocolOf({ info: { config }, version }: StreamState): Protocol {
+  if (config.allow_atomic && !isBefore(version, FIRST_WITH_BATCHES)) return "batch";
+  return config.num_replicas === 1 && isBefore(version, "2.12") ? "chain" : "single";
+}
+
+export interface Outgoing {
+  readonly publish: PendingPublish;
+  readonly partition: Partition;
+}
+
+/** What became of one try. Only `"unknown"` and `"torn"` leave open what it has stored. */
+export type Outcome =
+  | { readonly kind: "stored"; readonly end: number }
+  | { readonly kind: "full" | "out of order" }
+  | { readonly kind: "refused" | "torn"; readonly error: unknown }
+  | { readonly kind: "unavailable" | "unknown"; readonly said?: string };
+
+/** How things stood when a parcel was sent that got no answer. */
+interface Doubt {
+  readonly sentAt: number;
+  /** If the client was reconnecting, it is the session that came next. */
+  session: string | undefined;
+  /** It can have no offset before this. */
+  readonly end: number;
+}
+
+let parcels = 0;
+const PROCESS = randomToken();
+
+/** Messages that the server stores or refuses together: a batch, or one message. */
+export class Parcel {
+  readonly messages: readonly Outgoing[];
+  /** The `Nats-Msg-Id` of its last message. */
+  readonly id: string = PROCESS + (parcels++).toString(36);
+  readonly #topic: NatsTopic;
+  #doubt: Doubt | undefined;
+
+  constructor(topic: NatsTopic, messages: readonly Outgoing[]) {
+    this.#topic = topic;
+    this.messages = messages;
+    const now = Date.now();
+    for (const { publish } of messages) publish.entry.timestamp = now;
+  }
+
+  /** Whether an earlier try may have been stored, or may yet be. */
+  get inDoubt(): boolean {
+    return this.#doubt !== undefined;
+  }
+
+  /** The partition of the message that has the id. */
+  get partition(): Partition {
+    return this.messages.at(-1)!.partition;
+  }
+
+  get #firstId(): string {
+    return `${this.id}-`;
+  }
+
+  /** Tries once. In a chain, it follows `previous`. Never rejects. */
+  async send(previous: Parcel | undefined): Promise<Outcome> {
+    const { link } = this.#topic.context;
+    const sentAt = realNow();
+    const { session } = link;
+    const end = Math.max(this.partition.end, this.#topic.state?.end ?? 0);
+    let outcome: Outcome;
+    try {
+      const reply = await this.#transmit(previous);
+      outcome = reply?.headers?.code ? { kind: "unavailable" } : this.#read(responseOf(reply));
+    } catch (error) {
+      // A reply that this user may not listen for says nothing of the request.
+      const sent = error instanceof Denied && error.operation === "subscribe";
+      outcome = sent ? { kind: "unknown" } : { kind: "refused", error };
+    }
+    if (outcome.kind === "unknown") this.#doubt ??= { sentAt, session, end };
+    return outcome;
+  }
+
+  #transmit(previous: Parcel | undefined): Promise<NatsMessage | undefined> {
+    const { link } = this.#topic.context;
+    const count = this.messages.length;
+    // Each try is a batch of its own, since the server may still hold part of an earlier one.
+    const batch = count > 1 ? PROCESS + (parcels++).toString(36) : undefined;
+    for (let index = 0;; index++) {
+      const { publish: { entry }, partition: { subject } } = this.messages[index]!;
+      const last = index === count - 1;
+      const fields: HeaderFields = {};
+      if (last || index === 0) fields["Nats-Msg-Id"] = last ? this.id : this.#firstId;
+      if (previous) fields["Nats-Expected-Last-Msg-Id"] = previous.id;
+      if (batch) {
+        fields["Nats-Batch-Id"] = batch;
+        fields["Nats-Batch-Sequence"] = String(index + 1);
+        if (last) fields["Nats-Batch-Commit"] = "1";
+      }
+      fields["Sluice-Time"] = String(entry.timestamp);
+      if (last) return link.request(subject, entry.encoded!, fieldsOf(entry, fields));
+      link.send(subject, entry.encoded!, fieldsOf(entry, fields));
+    }
+  }
+
+  #read(response: ApiResponse<{ seq: number }> | undefined): Outcome {
+    const { seq, error } = response ?? {};
+    // A 2.10 cluster calls it a duplicate of sequence 0 while the first is not stored.
+    if (error === undefined) return seq ? { kind: "stored", end: seq } : { kind: "unknown" };
+    const { err_code: code, description } = error;
+    const said = describeError(error);
+    if (code === CODES.wrongLastId) return { kind: "out of order" };
+    if (code === CODES.storeFailed && description.includes("per subject")) return { kind: "full" };
+    // A server that is shutting down or has just lost the lead may have got part of the way.
+    const interrupted = !code || (code === CODES.storeFailed && description.includes("closed"));
+    if (code === CODES.idInProcess || interrupted) return { kind: "unknown", said };
+    if (TRANSIENT.includes(code)) return { kind: "unavailable", said };
+    return { kind: "refused", error: new Refused(error) };
+  }
+
+  /**
+   * Asks whether the server knows an id, and returns `undefined` if it does not or cannot be asked.
+   * The question is a message with that id and an invalid rollup. The server answers "duplicate" if
+   * it knows the id, refuses the rollup if not, and stores nothing either way.
+   */
+  async probe(id: string = this.id): Promise<Outcome | undefined> {
+    const { context: { api }, state } = this.#topic;
+    if (state === undefined || !refusesSafely(api, state.info)) return undefined;
+    const fields = { "Nats-Msg-Id": id, "Nats-Rollup": "probe" };
+    const outcome = this.#read(await api.request(this.partition.subject, "", fields));
+    return outcome.kind === "refused" ? undefined : outcome;
+  }
+
+  /**
+   * Whether a refused batch may be stored in part. With one replica, the server keeps the messages
+   * that it has written by the time it runs out of bytes.
+   */
+  async isTorn(): Promise<boolean> {
+    return this.messages.length > 1 && await this.probe(this.#firstId).then(Boolean, () => true);
+  }
+
+  /**
+   * Whether the server would tell a repeat. It forgets an id after the duplicate window, and in a
+   * restart if the message has been purged.
+   */
+  async isSafeToRepeat(state: StreamState): Promise<boolean> {
+    if (this.#doubt === undefined) return true;
+    const { sentAt, end } = this.#doubt;
+    const { context: { link: { session } }, stream } = this.#topic;
+    const window = state.info.config.duplicate_window! / NANOS_PER_MS;
+    this.#doubt.session ??= session;
+    if (state.end <= end) return true; // Nothing at all has been stored since.
+    if (realNow() - sentAt > window * 0.9) return false;
+    // With the link up all along, no node has had the time to purge it, restart and then lead.
+    if (session === this.#doubt.session) return true;
+    if ((await stream.startOf(state, this.partition.index) ?? state.end) <= end) return true;
+    // A server that still knows an older id of the partition has not forgotten this one.
+    const { lastId } = this.partition;
+    return lastId !== undefined && (await this.probe(lastId))?.kind === "stored";
+  }
+}
