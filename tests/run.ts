@@ -1,4 +1,4 @@
-// `deno task test` and `deno task simulate`: picks the real @std packages or their stand-ins.
+// `deno task test`, `simulate` and `faults`: picks the real @std packages or their stand-ins.
 // Other arguments go to `deno test`. SLUICE_IMPORT_MAP names another import map to use, and
 // "deno.json" there insists on the real packages.
 
@@ -44,6 +44,7 @@ const flags = [
 const [mode, ...rest] = Deno.args;
 
 if (mode === "--simulate") await run("run", ...flags, "tests/simulation/main.ts", ...rest);
+else if (mode === "--faults") await run("run", ...flags, "tests/faults/main.ts", ...rest);
 else {
   if (!NATS_SERVER) {
     console.log(

@@ -1,0 +1,121 @@
+// The faults of a run on NATS. They come in three series at once: one for the nodes, so that only
+// one is ever down, and one for each half of the clients. Each series has a generator of its own,
+// so the seed decides its faults and their order, however long each takes to heal.
+
+import { seeded } from "../support/data.ts";
+import { withinPatience } from "../support/waiting.ts";
+import { hasCaughtUp, leaderOf, nameOf } from "./cluster.ts";
+import { poll, startPeriod, waitFor } from "./waiting.ts";
+
+const HALF_OPEN = ["hold", "drop"].flatMap((fate) => [
+  { up: fate },
+  { down: fate },
+  { up: fate, down: fate },
+]);
+
+/** A long fault outlasts the 10 s after which the server gives up on a member. */
+function drawLength(random) {
+  return random.chance(0.15) ? 11_000 + random.below(2000) : 200 + random.below(2300);
+}
+
+/** Applies faults for `ms`, and resolves once all are healed. `links` has each client's, by name. */
+export async function applyFaults({ seed, ms, nodes, api, clients, links, timeline }) {
+  const period = startPeriod(ms);
+
+  /** `effect` is what the ledger goes by: "cut off", "down" or "slow". */
+  async function record(kind, target, effect, detail, apply) {
+    const fault = { kind, target, effect, detail, start: Date.now(), end: Infinity };
+    timeline.push(fault);
+    await apply();
+    fault.end = Date.now();
+  }
+
+  function caughtUp(index) {
+    const [name, since] = [nameOf(index), Date.now()];
+    return waitFor(`${name} to catch up`, () => hasCaughtUp(name, since, api));
+  }
+
+  function restart(kind, index, signal, downtime) {
+    return record(kind, "cluster", "down", `${nameOf(index)} ${signal}`, async () => {
+      await withinPatience(nodes[index].kill(signal));
+      await period.pause(downtime);
+      await nodes[index].start();
+      await caughtUp(index);
+    });
+  }
+
+  async function freeze(target, length) {
+    target.freeze();
+    await period.pause(length);
+    target.thaw();
+  }
+
+  async function nodeFault(random) {
+    const kind = random.pick([
+      "restarts",
+      "restarts",
+      "stop",
+      "stop",
+      "stream",
+      "consumer",
+      "meta",
+    ]);
+    const first = random.below(3);
+    if (kind === "restarts") {
+      for (let turn = 0; turn < 3 && !period.over; turn++) {
+        const signal = random.pick(["SIGTERM", "SIGKILL"]);
+        await restart("restart", (first + turn) % 3, signal, random.below(500));
+      }
+    } else if (kind === "stop") {
+      const stop = () => freeze(nodes[first], drawLength(random));
+      await record("node stop", "cluster", "cut off", nameOf(first), stop);
+      await caughtUp(first);
+    } else {
+      const share = random.next();
+      const leader = await waitFor(`a ${kind} leader`, () => leaderOf(kind, share, nodes, api));
+      const index = nodes.findIndex((_, index) => nameOf(index) === leader);
+      await restart(`${kind} leader kill`, index, "SIGKILL", random.below(2500));
+    }
+  }
+
+  function clientFault(random, half) {
+    const client = random.pick(half);
+    const inGroup = client.role.endsWith("ordered");
+    const kind = random.pick(["cut", "delay", "half open", "stop", ...inGroup ? ["kill"] : []]);
+    const length = drawLength(random);
+    const onLinks = (effect, change) =>
+      record(kind, client.name, effect, JSON.stringify(change), async () => {
+        for (const link of links[client.name]) change ? Object.assign(link, change) : link.cut();
+        await period.pause(length);
+        for (const link of links[client.name]) Object.assign(link, { delay: 0 }).resume();
+      });
+    if (kind === "cut") return onLinks("cut off", undefined);
+    if (kind === "delay") return onLinks("slow", { delay: random.pick([10, 50, 300]) });
+    if (kind === "half open") return onLinks("cut off", random.pick(HALF_OPEN));
+    if (kind === "stop") {
+      return record(kind, client.name, "cut off", "", () => freeze(client, length));
+    }
+    return record(kind, client.name, "down", "", async () => {
+      await client.kill();
+      await period.pause(random.below(1500));
+      client.start();
+    });
+  }
+
+  /** A fault tests most when messages are on their way, so the next waits a little for some. */
+  async function rest(random) {
+    await period.pause(1000 + random.below(2000));
+    const isActive = ({ role, records }) =>
+      role === "publisher" && records.at(-1).time > Date.now() - 100;
+    await poll(4000, () => period.over || clients.some(isActive));
+  }
+
+  const halves = [0, 1].map((half) => clients.filter((_, index) => index % 2 === half));
+  const series = [nodeFault, ...halves.map((half) => (random) => clientFault(random, half))];
+  // All must have ended before an error goes up, or one could start a process that no one ends.
+  const results = await Promise.allSettled(series.map(async (fault, index) => {
+    const random = seeded(seed * series.length + index);
+    for (await rest(random); !period.over; await rest(random)) await fault(random);
+  }));
+  for (const result of results) if (result.status === "rejected") throw result.reason;
+}

@@ -1,0 +1,146 @@
+import { assertEquals } from "@std/assert";
+import { range } from "../support/data.ts";
+import { isDrained, judge } from "./ledger.ts";
+
+/** Message n is sent at second n, and each subscription handles it 100 ms later. */
+function cleanLogs() {
+  const records = range(4).flatMap((n) => [
+    ...published(n, n * 1000),
+    ...["ordered", "unordered", "lone"].flatMap((role) => attempt(role, n, n * 1000 + 100)),
+  ]);
+  records.push({ client: "p", type: "fresh" }, { client: "p", type: "finished" });
+  records.push({ type: "drained" });
+  return { records, faults: [], servers: ["Server is ready"] };
+}
+
+const message = (n) => ({ payload: `m${n}`, id: `id${n}`, partition: 0, offset: n });
+
+const published = (n, time, outcome = { type: "accepted", ...message(n) }) => [
+  { time, client: "p", type: "sent", payload: `m${n}`, key: "k" },
+  { time, client: "p", payload: `m${n}`, ...outcome },
+];
+
+const attempt = (role, n, time, fields = {}, outcome = "handled") =>
+  ["began", outcome].map((type) => (
+    { time, client: role, role, type, ...message(n), attempt: 1, ...fields }
+  ));
+
+const matches = (pattern) => (record) =>
+  Object.keys(pattern).every((k) => record[k] === pattern[k]);
+
+// Ways to change the logs.
+const add = (...records) => (logs) => logs.records.push(...records.flat());
+const addFirst = (...records) => (logs) => logs.records.unshift(...records.flat());
+const drop = (pattern) => (logs) => logs.records = logs.records.filter((r) => !matches(pattern)(r));
+const alter = (pattern, fields) => (logs) =>
+  logs.records.filter(matches(pattern)).forEach((record) => Object.assign(record, fields));
+const fault = (target, start, end, effect = "cut off") => (logs) =>
+  logs.faults.push({ target, effect, start, end });
+
+/** Checks which kinds of violation the changes lead to. */
+function test(name, kinds, ...changes) {
+  Deno.test(`ledger: ${name}`, () => {
+    const logs = cleanLogs();
+    for (const change of changes) change(logs);
+    assertEquals([...new Set(judge(logs).violations.map((text) => text.split(":")[0]))], kinds);
+  });
+}
+
+test("a clean run passes", []);
+for (const role of ["ordered", "unordered", "lone"]) {
+  test(`${role} must succeed on all`, ["lost"], drop({ role, offset: 3, type: "handled" }));
+}
+
+const refused = { type: "rejected", message: "No" };
+const unsure = { type: "rejected", message: "No. It may still have been stored" };
+const firstReceipt = { type: "accepted", offset: 0 };
+test("a refused message must not come", ["phantom"], alter(firstReceipt, refused));
+test("a message must have been sent", ["phantom"], drop({ type: "sent", payload: "m0" }));
+test("a message in doubt may come", [], alter(firstReceipt, unsure));
+test("a message in doubt need not come", [], addFirst(published(9, 0, unsure)));
+test(
+  "a message in doubt comes to all or none",
+  ["lost"],
+  alter(firstReceipt, unsure),
+  drop({ role: "lone", offset: 0 }),
+);
+
+test("a repeat keeps its id", ["id"], add(attempt("unordered", 0, 9000, { id: "other" })));
+test("an id is the receipt's", ["id"], alter(firstReceipt, { id: "other" }));
+test("an id is one message's", ["id"], alter({ id: "id1" }, { id: "id0" }));
+
+test("a key keeps its order", ["publish order"], alter(firstReceipt, { offset: 9 }));
+for (const role of ["ordered", "lone"]) {
+  const late = alter({ role, offset: 0, type: "handled" }, { time: 9000 });
+  test(`${role} succeeds in order`, ["success order"], late);
+}
+test("unordered need not", [], alter({ role: "unordered", offset: 0 }, { time: 9000 }));
+
+const failedFirst = (role, fields = {}) => addFirst(attempt(role, 0, 50, fields, "failed"));
+const second = alter({ role: "lone", offset: 0 }, { attempt: 2 });
+test("lone has no repeats", ["repeat"], add(attempt("lone", 3, 9000)));
+test("lone may retry", [], second, failedFirst("lone"));
+test("lone counts its attempts", ["repeat"], failedFirst("lone"));
+
+const other = { client: "other" };
+const late = add(attempt("ordered", 0, 12_000, other));
+const frozen = fault("other", 0, 12_000);
+const LATE = ["late attempt"];
+test("ordered does not go back", LATE, late);
+test("a delivery that a fault held up may be late", [], late, frozen);
+test("another's fault is no excuse", LATE, late, fault("lone", 0, 12_000));
+test("a delay is no excuse", LATE, late, fault("other", 0, 12_000, "slow"));
+test("a fault that is long over is no excuse", LATE, late, fault("other", 0, 5000));
+test("a fault after the takeover is no excuse", LATE, late, fault("other", 5000, 12_000));
+test("a retry is never excused", LATE, late, frozen, failedFirst("ordered", other));
+test("a fault excuses one attempt", LATE, late, frozen, add(attempt("ordered", 1, 12_001, other)));
+
+/** The lone subscription fails after message 3, misses 4, and is back for those from `back` on. */
+const gap = (back, sentAt = 19_000) =>
+  add(
+    published(4, 5000),
+    { time: 16_000, client: "lone", type: "missed" },
+    { time: 17_000, client: "lone", type: "ready" },
+    published(5, sentAt),
+    published(6, 20_000),
+    ...["ordered", "unordered"].flatMap((role) => range(3, 4).map((n) => attempt(role, n, 21_000))),
+    ...back.map((n) => attempt("lone", n, 21_000)),
+  );
+const longCut = fault("lone", 4000, 15_000);
+test("a long fault excuses a gap", [], gap([5, 6]), longCut);
+test("a short fault does not", ["missed", "lost"], gap([5, 6]), fault("lone", 13_000, 15_000));
+test("a gap ends when it is ready again", ["lost"], gap([6]), longCut);
+test("a gap ends with the next delivery", ["lost"], gap([4, 6], 6000), longCut);
+test(
+  "a gap excuses nothing before",
+  ["lost"],
+  gap([5, 6]),
+  longCut,
+  drop({ role: "lone", offset: 1 }),
+);
+
+test("the backlog must drain", ["stuck"], drop({ type: "drained" }));
+test("every publish must settle", ["stuck"], drop({ type: "finished" }));
+test("a fresh publish must be accepted", ["stuck"], add(published(9, 9000, unsure)));
+for (const type of ["dead-letter", "crashed", "ended", "broken"]) {
+  test(`a record of type ${type} fails the run`, [type], add({ type, message: "Why" }));
+}
+for (const line of ["[ERR] Critical write error: full", "panic: nil pointer"]) {
+  test(`a server must not log "${line}"`, ["server"], (logs) => logs.servers.push(line));
+}
+
+Deno.test("ledger: counts repeats, and not retries", () => {
+  const logs = cleanLogs();
+  failedFirst("ordered")(logs);
+  add(attempt("unordered", 0, 9000))(logs);
+  assertEquals(judge(logs).repeats, { ordered: 0, unordered: 1, lone: 0 });
+});
+
+Deno.test("ledger: a run is drained once its publishers have finished and all is handled", () => {
+  const drained = [() => {}, drop({ type: "finished" }), drop({ role: "lone" })].map((change) => {
+    const logs = cleanLogs();
+    change(logs);
+    return isDrained(logs);
+  });
+  assertEquals(drained, [true, false, false]);
+});
