@@ -16,6 +16,9 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
+        with:
+          # A test runs the released commit beside this one.
+          fetch-depth: 0
       - run: git config --global --add safe.directory '*'
       - name: Check and test, against the real @std packages
         run: .ci/run
