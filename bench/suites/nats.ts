@@ -1,172 +1,168 @@
-// The NATS engine beside the official JetStream client doing the same job, on a local server.
+// The NATS engine beside the official JetStream client doing the same job, on the server that
+// SLUICE_NATS_SERVER names. Each trial warms up on one stream, and times about a second on another.
 
-import { AckPolicy, jetstream as official, jetstreamManager } from "@nats-io/jetstream";
-import { connect, headers, type NatsConnection } from "@nats-io/transport-node";
-import { Broker } from "@sluice/broker";
-import { jetstream } from "@sluice/broker/nats";
 import { flags, scaled } from "../flags.ts";
-import type { Payload, Row } from "../row.ts";
-import { expect, type Job, payloads, rate, readAll, times, timesTheBest } from "../row.ts";
+import {
+  type Contender,
+  officialClient,
+  openBroker,
+  type Reader,
+  sluice,
+} from "../nats_clients.ts";
+import { Servers, type Setting, start } from "../nats_servers.ts";
+import type { Row } from "../row.ts";
+import { expect, payloads, RATIO_ONLY, stopwatch, times, timesTheBest } from "../row.ts";
 
-type Jobs = Broker<{ t: Payload }>;
+const TRIAL_MS = scaled(1000);
 
-/** Returns a connection to a server that lives as long as this process. */
-async function startServer(): Promise<NatsConnection> {
-  const store = Deno.makeTempDirSync({ prefix: "sluice-bench-" });
-  const child = new Deno.Command(Deno.env.get("SLUICE_NATS_SERVER") ?? "nats-server", {
-    args: ["-js", "-a", "127.0.0.1", "-p", "-1", "-sd", store],
-    stderr: "piped",
-  }).spawn();
-  addEventListener("unload", () => {
-    child.kill("SIGKILL");
-    Deno.removeSync(store, { recursive: true });
-  });
-  const log = await readUntil(child.stderr, "Server is ready");
-  return await connect({ servers: log.match(/client connections on (\S+)/)![1]! });
-}
+/** Returns messages a second. */
+type Measure = (servers: Servers, contender: Contender) => Promise<number>;
 
-async function readUntil(stream: ReadableStream<Uint8Array>, wanted: string): Promise<string> {
-  let text = "";
-  for await (const bytes of stream.values({ preventCancel: true })) {
-    text += new TextDecoder().decode(bytes);
-    if (text.includes(wanted)) return text;
-  }
-  throw new Error(`It ended before it said "${wanted}": ${text}`);
-}
-
-let streams = 0;
-
-/** With a group that is not reading, so that every message stays stored. */
-async function open(connection: NatsConnection, partitions = 1): Promise<Jobs> {
-  const broker: Jobs = new Broker({
-    engine: jetstream({ connection, headers, prefix: `b${streams++}` }),
-    defaults: { capacity: 1_000_000, partitions, retention: {} },
-  });
-  const member = broker.subscribe("t", { group: "g" });
-  await member.ready;
-  member.unsubscribe();
-  return broker;
-}
-
-/** The same with the official client. Ids make a publish safe to retry, as ours are. */
-async function openOfficial(connection: NatsConnection): Promise<{
-  publish(payload: Payload): Promise<unknown>;
-  read(count: number, grouped: boolean, withHeaders: boolean): Promise<void>;
-}> {
-  const name = `o${streams++}`;
-  const client = official(connection);
-  const manager = await jetstreamManager(connection);
-  await manager.streams.add({ name, subjects: [name] });
-  await manager.consumers.add(name, {
-    durable_name: "g",
-    ack_policy: AckPolicy.Explicit,
-    max_ack_pending: 1,
-  });
-  return {
-    publish: (payload) => client.publish(name, JSON.stringify(payload), { msgID: `${payload.n}` }),
-    async read(count, grouped, withHeaders): Promise<void> {
-      const consumer = await client.consumers.get(name, grouped ? "g" : undefined);
-      const messages = await consumer.consume();
-      await readAll(messages, count, (message) => {
-        if (grouped) message.ack();
-        if (withHeaders) expect(message.headers!.get("Sluice-Key"), "");
-        return message.json<Payload>().n;
-      });
-    },
-  };
-}
-
-async function publishing(
-  publish: (payload: Payload) => Promise<unknown>,
-  count: number,
+async function publishFor(
+  servers: Servers,
+  contender: Contender,
   window: number,
-): Promise<void> {
-  for (let first = 0; first < count; first += window) {
-    await Promise.all(times(Math.min(window, count - first), (n) => publish({ n: first + n })));
+  duration: number,
+): Promise<number> {
+  await using client = await contender(servers, "group");
+  await servers.bringLeadersHome(client.stream);
+  let [sent, stored] = [0, 0];
+  const publish = async (): Promise<void> => {
+    const n = sent++;
+    expect(await client.publish({ n }), n);
+    stored++;
+  };
+  await publish(); // The first also looks the topic up.
+
+  const begin = performance.now();
+  const work = async (): Promise<void> => {
+    while (performance.now() < begin + duration) await Promise.all(times(window, publish));
+  };
+  // At one message a round trip, a single window can take many seconds.
+  const cutOff = new Promise((resolve) => setTimeout(resolve, duration + 1000));
+  await Promise.race([work(), cutOff]);
+  const [elapsed, confirmed] = [performance.now() - begin, stored];
+
+  const held = await servers.messagesIn(client.stream);
+  if (held < confirmed || held > sent) throw new Error(`${confirmed} receipts, ${held} messages`);
+  return (confirmed - 1) / elapsed * 1000;
+}
+
+const publishing = (window: number): Measure => async (servers, contender) => {
+  await publishFor(servers, contender, window, TRIAL_MS / 4);
+  return publishFor(servers, contender, window, TRIAL_MS);
+};
+
+/** Times from the first message to the last, or in a group until the server has the last ack. */
+async function consume(
+  servers: Servers,
+  contender: Contender,
+  reader: Reader,
+  count: number,
+): Promise<number> {
+  await using client = await contender(servers, reader);
+  await servers.bringLeadersHome(client.stream);
+  await client.fill(count);
+  expect(await servers.messagesIn(client.stream), count);
+
+  // A lone reader's consumer is made on any node and cannot be moved, so it may take a few tries.
+  while (true) {
+    const seen = new Uint8Array(count);
+    let [received, begin, end] = [0, 0, 0];
+    let home = true;
+    let placed: Promise<unknown> | undefined;
+    await client.read(({ n }) => {
+      if (received === 0) {
+        begin = performance.now();
+        if (reader === "lone") {
+          placed = servers.newestConsumerIsHome(client.stream).then((is) => home = is);
+        }
+      }
+      if (reader !== "unordered group") expect(n, received);
+      expect(seen[n]!++, 0);
+      if (++received === count) end = performance.now();
+      return home && received < count;
+    });
+    await placed;
+    if (!home) continue;
+    expect(received, count);
+    if (reader !== "lone") {
+      end = await servers.allAcknowledged(client.stream).then(() => performance.now());
+    }
+    return count / (end - begin) * 1000;
   }
 }
 
-function versus(
-  work: string,
-  count: number,
-  ours: (connection: NatsConnection) => Job,
-  theirs: (connection: NatsConnection) => Job,
-): Row {
-  const trial = (job: typeof ours) => async () => rate(count, job(await startServer()));
-  return {
-    work,
-    unit: "/s",
-    ours: { Sluice: trial(ours) },
-    peers: { "official client": trial(theirs) },
-    goal: timesTheBest(0.9),
-  };
-}
+/** The rate of the warm-up says how many messages make a trial. */
+const consuming = (reader: Reader, warmUp: number): Measure => async (servers, contender) => {
+  // Without atomic batches, Sluice fills a replicated stream at one message a round trip.
+  const most = scaled(servers.replicas === 1 || servers.isAtLeast("2.12.1") ? 100_000 : 10_000);
+  const first = Math.min(warmUp, most / 4);
+  const rate = await consume(servers, contender, reader, first);
+  const count = Math.max(first, Math.min(most, Math.ceil(rate * TRIAL_MS / 1000)));
+  return consume(servers, contender, reader, count);
+};
 
-function publishes(work: string, total: number, window: number): Row {
-  return versus(work, total, (connection) => async (count) => {
-    const broker = await open(connection);
-    return async () => {
-      await publishing((payload) => broker.publish("t", payload), count, window);
-      expect((await broker.publish("t", { n: count })).offset, count);
+function rowsFor(setting: Setting): Row[] {
+  const local = setting.roundTrip === 0;
+  const where = `${setting.replicas === 1 ? "1 replica" : "3 replicas"}, ` +
+    (local ? "local" : `${setting.roundTrip} ms`);
+
+  function versus(work: string, measure: Measure, others: Record<string, Contender> = {}): Row {
+    const trial = (contender: Contender) => async () =>
+      measure(await Servers.start(setting), contender);
+    const peers = Object.entries({ "official client": officialClient(), ...others });
+    return {
+      work: `${work}, ${where}`,
+      unit: "/s",
+      ours: { Sluice: trial(sluice) },
+      peers: Object.fromEntries(peers.map(([name, contender]) => [name, trial(contender)])),
+      // The link sets the pace, so that rounds differ little.
+      ...local ? { goal: timesTheBest(0.9) } : { goal: RATIO_ONLY, rounds: flags.quick ? 1 : 3 },
     };
-  }, (connection) => async (count) => {
-    const { publish } = await openOfficial(connection);
-    return () => publishing(publish, count, window);
-  });
-}
+  }
 
-function consumes(work: string, total: number, grouped: boolean): Row {
-  const theirs = (withHeaders: boolean) => (connection: NatsConnection): Job => async (count) => {
-    const { publish, read } = await openOfficial(connection);
-    await publishing(publish, count, 1000);
-    return () => read(count, grouped, withHeaders);
-  };
-  const row = versus(work, total, (connection) => async (count) => {
-    const broker = await open(connection);
-    await broker.publishAll("t", payloads(count));
-    const options = grouped ? { group: "g" } : { from: "earliest" as const };
-    return () => readAll(broker.subscribe("t", options), count, ({ payload }) => payload.n);
-  }, theirs(false));
   // The client parses headers only when they are asked for, and Sluice always has to ask.
-  row.peers!["(official, reading a header)"] = async () =>
-    rate(total, theirs(true)(await startServer()));
-  return row;
+  const header = { "(official, reading a header)": officialClient({ readsHeader: true }) };
+  // It asks for 100 messages at a time by default, which is what limits it over the link.
+  const ahead = { "(official, 1,000 ahead)": officialClient({ ahead: 1000 }) };
+  const [few, many] = local ? [scaled(1500), scaled(20_000)] : [10, 2000];
+  return [
+    versus("Publishing singly", publishing(1)),
+    versus("Publishing 1,000 at a time", publishing(1000)),
+    versus("A group consumes one partition", consuming("group", few), local ? header : {}),
+    versus(
+      "A group consumes without order",
+      consuming("unordered group", many),
+      local ? header : ahead,
+    ),
+    versus("A lone subscription consumes", consuming("lone", many), local ? header : ahead),
+  ];
 }
 
 /** Messages a second through processes that each run one handler of 10 ms, over 16 partitions. */
 async function workers(processes: number): Promise<number> {
-  const connection = await startServer();
-  const broker = await open(connection, 16);
-  const script = new URL("../nats_worker.ts", import.meta.url).href;
-  const children = times(processes, () =>
-    new Deno.Command(Deno.execPath(), {
-      args: [
-        "run",
-        "-A",
-        "--config",
-        Deno.env.get("SLUICE_BENCH_CONFIG")!,
-        script,
-        connection.getServer(),
-        "b0",
-      ],
-      stdout: "piped",
-    }).spawn());
-  addEventListener("unload", () => children.forEach((child) => child.kill("SIGKILL")));
-  for (const child of children) await readUntil(child.stdout, "ready");
+  const { direct } = await Servers.start({ replicas: 1, roundTrip: 0 });
+  const broker = openBroker(direct, "workers", { partitions: 16 });
+  await broker.createGroup("g", "t");
+  const script = import.meta.resolve("../nats_worker.ts");
+  const config = Deno.env.get("SLUICE_BENCH_CONFIG")!;
+  const args = ["run", "-A", "--config", config, script, direct.getServer(), "workers"];
+  await Promise.all(times(processes, () => start(Deno.execPath(), args, "stdout", /ready/)));
   const watcher = broker.subscribe("t", { group: "g" });
   // With fewer messages, the partitions that finish last would decide the figure.
   const count = (flags.quick ? 160 : 400) * processes;
-  const start = performance.now();
+  const elapsed = stopwatch();
   await broker.publishAll("t", payloads(count));
   await watcher.drain();
-  return count / (performance.now() - start) * 1000;
+  return count / elapsed() * 1000;
 }
 
 export const rows: Row[] = [
-  publishes("One awaited publish at a time", scaled(10_000), 1),
-  publishes("1,000 publishes at a time", scaled(100_000), 1000),
-  consumes("A group consumes one partition", scaled(10_000), true),
-  consumes("A lone subscription consumes", scaled(100_000), false),
+  ...rowsFor({ replicas: 1, roundTrip: 0 }),
+  ...rowsFor({ replicas: 3, roundTrip: 0 }),
+  ...rowsFor({ replicas: 1, roundTrip: 20 }),
+  ...rowsFor({ replicas: 3, roundTrip: 20 }),
   {
     work: "A 10 ms handler in worker processes",
     unit: "/s",
