@@ -27,8 +27,9 @@ const HOME = "n0";
 const PATIENCE_MS = 30_000;
 
 const children: Deno.ChildProcess[] = [];
+const killAll = (): void => children.splice(0).forEach((child) => child.kill("SIGKILL"));
 // Added before any folder's listener, so that servers are killed before their stores are removed.
-addEventListener("unload", () => children.forEach((child) => child.kill("SIGKILL")));
+addEventListener("unload", killAll);
 
 /** Starts a program, and returns the match once it has printed `ready`. */
 export async function start(
@@ -99,15 +100,23 @@ export class Servers {
     readonly direct: NatsConnection,
   ) {}
 
-  static async start({ replicas, roundTrip }: Setting): Promise<Servers> {
+  /** Now and then a new cluster of 2.10 never forms, so it gets a few tries. */
+  static async start(setting: Setting, tries = 5): Promise<Servers> {
+    const { replicas, roundTrip } = setting;
     const open = (port: number) => connect({ servers: `127.0.0.1:${port}`, reconnect: false });
     const port = replicas === 1 ? await startServer() : await startCluster();
     const measured = await open(roundTrip > 0 ? await startLink(port, roundTrip) : port);
     const servers = new Servers(replicas, measured, await open(port));
     // A cluster that has just started has no leader, or may not know all its peers yet.
     const probe = { name: "probe", num_replicas: replicas };
-    await until("JetStream", () => servers.#succeeds("STREAM.CREATE.probe", probe));
-    return servers;
+    try {
+      await until("JetStream", () => servers.#succeeds("STREAM.CREATE.probe", probe));
+      return servers;
+    } catch (error) {
+      if (tries === 1) throw error;
+      killAll();
+      return Servers.start(setting, tries - 1);
+    }
   }
 
   isAtLeast(version: string): boolean {
