@@ -1,7 +1,7 @@
 import { assertEquals } from "@std/assert";
 import { record } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { realDelay, until } from "../support/waiting.ts";
+import { realDelay, track, until } from "../support/waiting.ts";
 import { join, natsTest, serverIsAtLeast, startCluster } from "./server.ts";
 import { errorsOf, replay } from "./support.ts";
 
@@ -49,3 +49,28 @@ clusterTest("pausing every node for 3 s", async (nodes) => {
   await realDelay(3000);
   for (const node of nodes) node.thaw();
 });
+
+// An older server does not show what its replicas have agreed on.
+if (serverIsAtLeast("2.10.27")) {
+  natsTest("a group begins no message while a new leader could go back to an earlier", async () => {
+    await using cluster = await startCluster();
+    await using one = await join(cluster.nodes, {}, { replicas: 3 });
+    await using two = await join(cluster.nodes, {}, { replicas: 3 });
+    await one.broker.createGroup("g", "t");
+    await Promise.all([one, two].map(({ broker }) => broker.publishAll("t", range(10))));
+    const { leader } = (await one.api("CONSUMER.LIST.sluice_topic_t")).consumers[0].cluster;
+    const followers = cluster.nodes.toSpliced(leader[1], 1);
+    await using third = await join(cluster.nodes[leader[1]]);
+    const member = third.broker.subscribe("t", { group: "g" });
+    const first = await member.receive();
+
+    for (const node of followers) node.freeze();
+    await realDelay(100);
+    first.ack();
+    const second = track(member.receive());
+    await realDelay(1000);
+    assertEquals(second.state, "pending");
+    for (const node of followers) node.thaw();
+    assertEquals([first.offset, (await second.promise).offset], [0, 1]);
+  });
+}

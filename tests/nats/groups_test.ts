@@ -115,6 +115,45 @@ natsTest("a delivery that no handler saw spends no attempt", async () => {
   assertEquals((await member.receive()).attempt, 1);
 });
 
+test(
+  "a delivery that is held up until the group is past it is not begun",
+  {},
+  async (one, _, main) => {
+    const { connection } = main;
+    const subscribe = connection.subscribe.bind(connection);
+    let arriveAgain;
+    connection.subscribe = (subject, { callback }) =>
+      subscribe(subject, {
+        callback(error, message) {
+          if (message.reply?.startsWith("$JS.ACK.")) arriveAgain ??= () => callback(error, message);
+          callback(error, message);
+        },
+      });
+    const { seen } = record(one, "t", { group: "g" });
+    await one.publishAll("t", range(3));
+    await one.drain();
+    arriveAgain();
+    await one.publish("t", 3);
+    await until(() => seen.includes(3));
+    assertEquals(seen, range(4));
+  },
+);
+
+test(
+  "a member goes back with a consumer that has been made again",
+  { defaults: { retention: {} } },
+  async (one, _two, { api }) => {
+    const { seen } = record(one, "t", { group: "g" });
+    await one.publishAll("t", range(3));
+    await one.drain();
+    const [{ name, config, stream_name }] = (await api("CONSUMER.LIST.sluice_topic_t")).consumers;
+    await api(`CONSUMER.DELETE.${stream_name}.${name}`);
+    await api(`CONSUMER.DURABLE.CREATE.${stream_name}.${name}`, { stream_name, config });
+    await until(() => seen.length === 6);
+    assertEquals(seen, [...range(3), ...range(3)]);
+  },
+);
+
 natsTest("a backoff and its attempts outlive a member that is lost", async () => {
   await using server = await startServer();
   await using main = await join(server);

@@ -5,6 +5,7 @@ import { fail, record } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
 import { startDeno } from "../support/process.ts";
 import { realDelay, track, until } from "../support/waiting.ts";
+import { startLink } from "./link.ts";
 import { join, natsTest, startServer } from "./server.ts";
 import { foundGroup } from "./support.ts";
 
@@ -97,3 +98,16 @@ natsTest(
     assertEquals(await publishing.promise, 10);
   },
 );
+
+natsTest("a call whose process is frozen past its deadline tries once more", async () => {
+  await using server = await startServer();
+  await using link = await startLink(server);
+  await using main = await join(link);
+  link.up = "drop";
+  const { ready } = main.broker.subscribe("t", { group: "g" });
+  await realDelay(100);
+  Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 15_000);
+  link.resume();
+  await ready;
+  assertEquals((await main.api("CONSUMER.NAMES.sluice_topic_t")).total, 1);
+});

@@ -58,6 +58,8 @@ export class Api {
     const replySubject = link.newReply();
     let said: string | undefined;
     while (true) {
+      // The last try begins after the deadline, in case this process was frozen until then.
+      const lastTry = realNow() > deadline;
       const reply = await link.request(subject, data, fields, replySubject);
       const response = responseOf<T>(reply);
       if (response?.error && TRANSIENT.includes(response.error.err_code)) {
@@ -67,7 +69,7 @@ export class Api {
       } else if (reply) {
         said = this.#explainNoResponders(subject);
       }
-      if (realNow() > deadline) throw new Unanswered(said ?? link.complaint);
+      if (lastTry) throw new Unanswered(said ?? link.complaint);
       await link.sleep(RETRY_DELAY_MS);
     }
   }

@@ -247,7 +247,8 @@ function list<T>(
 
 async function retryUntilFound<T>(api: Api, attempt: () => Promise<T | undefined>): Promise<T> {
   const deadline = realNow() + RETRY_FOR_MS;
-  while (realNow() < deadline) {
+  for (let lastTry = false; !lastTry;) {
+    lastTry = realNow() > deadline;
     const result = await attempt();
     if (result !== undefined) return result;
     await api.link.sleep(RETRY_DELAY_MS);

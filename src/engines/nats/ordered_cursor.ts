@@ -10,6 +10,8 @@ import { type DeliveryInfo, deliveryInfoOf } from "./format.ts";
 import { GroupCursor, MAX_READY_MS } from "./group_cursor.ts";
 import { type ConsumerInfo, floorOf, lagOf } from "./jetstream.ts";
 import { Lease } from "./lease.ts";
+import { TICK_MS } from "./scheduler.ts";
+import { deliversUnreplicated } from "./stream.ts";
 
 /** After an ack this quick, a pull asks for many messages, so that each ack brings the next. */
 const QUICK_MS = 1;
@@ -21,6 +23,8 @@ export class OrderedCursor extends GroupCursor {
   /** Whether the last message was settled as soon as it came. */
   #quick = false;
   #lease: Lease | undefined;
+  /** A delivery that becomes the lease only if the server stands by it. */
+  #unverified: Lease | undefined;
   /** The last message that was settled here, and whether the server is known to have the ack. */
   #lastSettled: DeliveryInfo | undefined;
   #ackConfirmed = true;
@@ -62,7 +66,7 @@ export class OrderedCursor extends GroupCursor {
   }
 
   pending(): boolean {
-    return this.#lease ? this.#lease.state === "ready" : !this.pull.open;
+    return this.#lease ? this.#lease.state === "ready" : !this.pull.open && !this.#unverified;
   }
 
   next(): Entry | Stub | undefined {
@@ -106,17 +110,46 @@ export class OrderedCursor extends GroupCursor {
       // If the server has only sent again what is in hand, to hand it back would start it twice.
       const inHand = this.#lease?.delivery.offset === delivery.offset && !this.#lease.lost;
       if (!inHand) this.#handBackAfter(closing, lease, 0);
+    } else if (delivery.offset < this.#position || deliversUnreplicated(this.topic.state!)) {
+      this.#unverified = lease;
+      this.topic.context.scheduler.run(this.#verify(lease)).then(() => {
+        if (this.#unverified === lease) this.#unverified = undefined;
+        this.wake();
+      });
     } else {
-      this.#lease = lease;
-      this.#position = delivery.offset;
-      this.#unread = this.countAfter(delivery) + 1;
-      this.#ackConfirmed ||= delivery.offset > this.#lastSettled!.offset;
-      this.arrived(delivery.offset);
-      if (lease.state === "loading") {
-        this.topic.context.scheduler.run(lease.prepare()).then(() => this.wake());
-      }
+      this.#hold(lease);
     }
     this.wake();
+  }
+
+  #hold(lease: Lease): void {
+    const { delivery } = lease;
+    this.#lease = lease;
+    this.#unverified = undefined;
+    this.#position = delivery.offset;
+    this.#unread = this.countAfter(delivery) + 1;
+    this.#ackConfirmed ||= delivery.offset > this.#lastSettled!.offset;
+    this.arrived(delivery.offset);
+    if (lease.state === "loading") {
+      this.topic.context.scheduler.run(lease.prepare()).then(() => this.wake());
+    }
+  }
+
+  /**
+   * Holds a delivery once the consumer's state, which is what its replicas agree on, includes it.
+   * No later leader can then go back to an earlier message. Drops one that the group is past, such
+   * as a node may send after a freeze.
+   */
+  async #verify(lease: Lease): Promise<void> {
+    const { link } = this.topic.context;
+    const { offset, reply } = lease.delivery;
+    for (let delay = 0; !lease.isStale(realNow()); delay = Math.min(2 * delay + 1, TICK_MS)) {
+      const info = await this.pull.fetchInfo();
+      if (info === undefined || this.#unverified !== lease) return;
+      if (floorOf(info) > offset) return link.publish(reply, ACK);
+      if (info.delivered.stream_seq > offset) return this.#hold(lease);
+      if (delay > 0) await link.sleep(delay);
+    }
   }
 
   /** It does if the ack was lost, or if a 2.9 server sends a handed-back message twice. */
@@ -156,10 +189,10 @@ export class OrderedCursor extends GroupCursor {
 
   /** Withdraws the pull, and hands back the message, to be delivered again after `delay`. */
   handBack(delay: number): boolean {
-    const lease = this.#lease;
+    const lease = this.#lease ?? this.#unverified;
     const closing = this.pull.withdraw(lease === undefined ? 1 : 0);
     this.#unread += this.#taken;
-    this.#lease = undefined;
+    this.#lease = this.#unverified = undefined;
     this.#handBackAfter(closing, lease, delay);
     return true;
   }

@@ -166,13 +166,14 @@ export class Parcel {
   async isSafeToRepeat(state: StreamState): Promise<boolean> {
     if (this.#doubt === undefined) return true;
     const { sentAt, end } = this.#doubt;
-    const { context: { link: { session } }, stream } = this.#topic;
+    const { context: { api, link: { session } }, stream } = this.#topic;
     const window = state.info.config.duplicate_window! / NANOS_PER_MS;
     this.#doubt.session ??= session;
     if (state.end <= end) return true; // Nothing at all has been stored since.
     if (realNow() - sentAt > window * 0.9) return false;
     // With the link up all along, no node has had the time to purge it, restart and then lead.
-    if (session === this.#doubt.session) return true;
+    // But an older node collects ids only when first asked, so there the purge may come last.
+    if (session === this.#doubt.session && refusesSafely(api, state.info)) return true;
     if ((await stream.startOf(state, this.partition.index) ?? state.end) <= end) return true;
     // A server that still knows an older id of the partition has not forgotten this one.
     const { lastId } = this.partition;

@@ -42,6 +42,11 @@ export interface StreamState {
   held(partition: number): number;
 }
 
+/** Whether a consumer may send a message before its replicas know that the last one was settled. */
+export function deliversUnreplicated({ info, version }: StreamState): boolean {
+  return info.config.num_replicas > 1 && isBefore(version, "2.11.2");
+}
+
 function limitsOf(config: Limits): Limits {
   const { partitions, capacity, retainMessages, retainAge, maxWaiting, created } = config;
   return { partitions, capacity, retainMessages, retainAge, maxWaiting, created };

@@ -1,7 +1,7 @@
 // Shows, with the official client alone, why Sluice never has a replicated stream refuse a message
 // on servers before 2.12: a replica that crashes afterwards ends up with more messages than its peers.
 //
-//   SLUICE_NATS_SERVER=… deno run -A --no-check tests/faults/control.ts
+//   SLUICE_NATS_SERVER=… deno run -A --no-check tests/faults/control_refusal.ts
 
 // deno-lint-ignore no-import-prefix -- the package itself must not map a client
 import { jetstream, jetstreamManager } from "npm:@nats-io/jetstream@3.4.0";
