@@ -13,7 +13,7 @@ async function canReplicate(nodes) {
     await succeeds("STREAM.DELETE.probe");
 }
 
-/** Now and then a new cluster finds "no suitable peers" for over 30 s. Another start is quicker. */
+/** A new 2.10 cluster now and then leaves a node out, and then finds "no suitable peers". */
 export async function startWorkingCluster() {
   for (let tries = 0; tries < 5; tries++) {
     await using stack = new AsyncDisposableStack();
@@ -58,13 +58,16 @@ export async function leaderOf(what, share, nodes, api) {
   }
 }
 
-/** Whether every stream and group has a leader, and the node is current in each of them. */
-export async function hasCaughtUp(name, since, api) {
-  const isCurrent = async (endpoint) => {
-    const { leader, replicas } = (await api(endpoint)).cluster;
-    const peer = replicas.find((peer) => peer.name === name);
+/** Describes each stream and group that has no leader, or in which the node is not current. */
+export async function lagsOf(name, since, api) {
+  const lagOf = async (endpoint) => {
+    const { cluster, error } = await api(endpoint).catch(({ message }) => ({ error: message }));
+    const peer = cluster?.replicas?.find((peer) => peer.name === name);
     // A leader goes on calling a peer current for a while after it has last heard from it.
-    return leader === name || leader && peer.current && peer.active / 1e6 < Date.now() - since;
+    const current = cluster?.leader && peer?.current && peer.active / 1e6 < Date.now() - since;
+    return current || cluster?.leader === name
+      ? []
+      : `${endpoint} ${JSON.stringify(error ?? cluster)}`;
   };
   try {
     const { streams } = await api("STREAM.NAMES");
@@ -72,8 +75,8 @@ export async function hasCaughtUp(name, since, api) {
       ...streams.map((stream) => `STREAM.INFO.${stream}`),
       ...(await groupConsumers(api)).map((consumer) => `CONSUMER.INFO.${STREAM}.${consumer}`),
     ];
-    return (await Promise.all(endpoints.map(isCurrent))).every(Boolean);
-  } catch {
-    return false;
+    return (await Promise.all(endpoints.map(lagOf))).flat();
+  } catch (error) {
+    return [error.message];
   }
 }

@@ -4,7 +4,7 @@
 
 import { seeded } from "../support/data.ts";
 import { withinPatience } from "../support/waiting.ts";
-import { hasCaughtUp, leaderOf, nameOf } from "./cluster.ts";
+import { lagsOf, leaderOf, nameOf } from "./cluster.ts";
 import { poll, startPeriod, waitFor } from "./waiting.ts";
 
 const HALF_OPEN = ["hold", "drop"].flatMap((fate) => [
@@ -30,9 +30,13 @@ export async function applyFaults({ seed, ms, nodes, api, clients, links, timeli
     fault.end = Date.now();
   }
 
-  function caughtUp(index) {
+  async function caughtUp(index) {
     const [name, since] = [nameOf(index), Date.now()];
-    return waitFor(`${name} to catch up`, () => hasCaughtUp(name, since, api));
+    let lags;
+    if (await poll(30_000, async () => (lags = await lagsOf(name, since, api)).length === 0)) {
+      return;
+    }
+    throw new Error(`${name} has not caught up in 30 s: ${lags.join(", ")}`);
   }
 
   function restart(kind, index, signal, downtime) {

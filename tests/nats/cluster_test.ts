@@ -1,5 +1,6 @@
 import { assertEquals } from "@std/assert";
 import { record } from "../conformance/harness.ts";
+import { startWorkingCluster } from "../faults/cluster.ts";
 import { range } from "../support/data.ts";
 import { realDelay, track, until } from "../support/waiting.ts";
 import { join, natsTest, serverIsAtLeast, startCluster } from "./server.ts";
@@ -7,10 +8,15 @@ import { errorsOf, replay } from "./support.ts";
 
 const OPTIONS = { defaults: { capacity: 300, partitions: 2, retention: {} } };
 
+// A new 2.10 cluster now and then never forms, so there the brokers cannot join as it starts.
+const start = serverIsAtLeast("2.10") && !serverIsAtLeast("2.11")
+  ? startWorkingCluster
+  : startCluster;
+
 /** Two brokers publish from the moment that a cluster starts, and `fault` strikes in mid-stream. */
 function clusterTest(name, fault) {
   natsTest(`${name} loses no publish of two brokers, and stores none twice`, async () => {
-    await using cluster = await startCluster();
+    await using cluster = await start();
     await using one = await join(cluster.nodes, OPTIONS, { replicas: 3 });
     await using two = await join(cluster.nodes, OPTIONS, { replicas: 3 });
     const kinds = [{}, { group: "g" }, { group: "jobs", order: "none" }];
@@ -53,7 +59,7 @@ clusterTest("pausing every node for 3 s", async (nodes) => {
 // An older server does not show what its replicas have agreed on.
 if (serverIsAtLeast("2.10.27")) {
   natsTest("a group begins no message while a new leader could go back to an earlier", async () => {
-    await using cluster = await startCluster();
+    await using cluster = await start();
     await using one = await join(cluster.nodes, {}, { replicas: 3 });
     await using two = await join(cluster.nodes, {}, { replicas: 3 });
     await one.broker.createGroup("g", "t");
