@@ -101,6 +101,29 @@ natsTest("a member that was cut off in a backoff lets go of the message", async 
   assertEquals(await main.broker.deadLetters.list(), []);
 });
 
+natsTest("a message is not retried once its earlier member's ack has come through", async () => {
+  await using server = await startServer();
+  await using link = await startLink(server);
+  await using main = await join(server);
+  await using cutOff = await join(link);
+  await foundGroup(main);
+  await main.broker.publishAll("t", range(3));
+  const earlier = cutOff.broker.subscribe("t", { group: "g" });
+  const first = await earlier.receive();
+  link.up = "hold";
+  first.ack();
+  const later = main.broker.subscribe("t", { group: "g" });
+  const repeat = await later.receive();
+  assertEquals(repeat.id, first.id);
+  link.resume();
+  const second = await earlier.receive();
+  assertEquals(second.payload, 1);
+  second.ack();
+  earlier.unsubscribe();
+  repeat.nack("no", { delay: 0 });
+  assertEquals((await later.receive()).payload, 2);
+});
+
 natsTest("a delivery that no handler saw spends no attempt", async () => {
   await using server = await startServer();
   await using main = await join(server);

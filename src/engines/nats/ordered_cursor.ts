@@ -83,15 +83,19 @@ export class OrderedCursor extends GroupCursor {
     return entry.backoff ? this.#stubOf(entry, lease) : entry;
   }
 
-  /** By the time of its next attempt, another member may have the message, or be past it. */
+  /**
+   * By the time of its next attempt, the group may be past the message: if the lease is lost, or if
+   * the ack of a member that had it before comes late. So in those cases the server sends it again.
+   */
   #stubOf(entry: Entry, lease: Lease): Stub {
     const { offset, key, backoff, spent = 0 } = entry;
+    const hadBefore = lease.delivery.count > 1;
     return {
       offset,
       key,
       backoff,
       spent,
-      load: () => lease.lost ? void this.listener!.rest() : { ...entry, spent },
+      load: () => lease.lost || hadBefore ? void this.listener!.rest() : { ...entry, spent },
     };
   }
 
