@@ -13,7 +13,7 @@ async function canReplicate(nodes) {
     await succeeds("STREAM.DELETE.probe");
 }
 
-/** A new 2.10 cluster now and then leaves a node out, and then finds "no suitable peers". */
+/** Starts clusters until one works. A new 2.10 cluster now and then leaves a node out for good. */
 export async function startWorkingCluster() {
   for (let tries = 0; tries < 5; tries++) {
     await using stack = new AsyncDisposableStack();

@@ -13,7 +13,7 @@ const start = serverIsAtLeast("2.10") && !serverIsAtLeast("2.11")
   ? startWorkingCluster
   : startCluster;
 
-/** Two brokers publish from the moment that a cluster starts, and `fault` strikes in mid-stream. */
+/** Two brokers publish to a new cluster, and `fault` strikes in mid-stream. */
 function clusterTest(name, fault) {
   natsTest(`${name} loses no publish of two brokers, and stores none twice`, async () => {
     await using cluster = await start();
@@ -56,7 +56,7 @@ clusterTest("pausing every node for 3 s", async (nodes) => {
   for (const node of nodes) node.thaw();
 });
 
-// An older server does not show what its replicas have agreed on.
+// An older server does not show what its replicas have agreed on. From 2.11.2, the server waits.
 if (serverIsAtLeast("2.10.27")) {
   natsTest("a group begins no message while a new leader could go back to an earlier", async () => {
     await using cluster = await start();
@@ -65,8 +65,9 @@ if (serverIsAtLeast("2.10.27")) {
     await one.broker.createGroup("g", "t");
     await Promise.all([one, two].map(({ broker }) => broker.publishAll("t", range(10))));
     const { leader } = (await one.api("CONSUMER.LIST.sluice_topic_t")).consumers[0].cluster;
-    const followers = cluster.nodes.toSpliced(leader[1], 1);
-    await using third = await join(cluster.nodes[leader[1]]);
+    const leaderIndex = Number(leader[1]);
+    const followers = cluster.nodes.toSpliced(leaderIndex, 1);
+    await using third = await join(cluster.nodes[leaderIndex]);
     const member = third.broker.subscribe("t", { group: "g" });
     const first = await member.receive();
 

@@ -163,7 +163,7 @@ test(
 );
 
 test(
-  "a member goes back with a consumer that has been made again",
+  "a member reads from the start when its consumer is made again",
   { defaults: { retention: {} } },
   async (one, _two, { api }) => {
     const { seen } = record(one, "t", { group: "g" });

@@ -1,5 +1,5 @@
 // The consumer of a group in partition order has one message out at a time, which is what keeps
-// order across processes. The message is retried here, as on any engine, while the server is told
+// order across processes. A backoff is waited out here, as on any engine, while the server is told
 // that work is in progress.
 
 import { type Entry, type Stub, UNDECODABLE } from "../../storage/entry.ts";
@@ -84,18 +84,18 @@ export class OrderedCursor extends GroupCursor {
   }
 
   /**
-   * By the time of its next attempt, the group may be past the message: if the lease is lost, or if
-   * the ack of a member that had it before comes late. So in those cases the server sends it again.
+   * A retry goes back through the server if the group may be past the message by then: if the lease
+   * is lost, or if it was delivered before, since that member's ack may come late.
    */
   #stubOf(entry: Entry, lease: Lease): Stub {
     const { offset, key, backoff, spent = 0 } = entry;
-    const hadBefore = lease.delivery.count > 1;
+    const redelivered = lease.delivery.count > 1;
     return {
       offset,
       key,
       backoff,
       spent,
-      load: () => lease.lost || hadBefore ? void this.listener!.rest() : { ...entry, spent },
+      load: () => lease.lost || redelivered ? void this.listener!.rest() : { ...entry, spent },
     };
   }
 
@@ -115,6 +115,7 @@ export class OrderedCursor extends GroupCursor {
       const inHand = this.#lease?.delivery.offset === delivery.offset && !this.#lease.lost;
       if (!inHand) this.#handBackAfter(closing, lease, 0);
     } else if (delivery.offset < this.#position || deliversUnreplicated(this.topic.state!)) {
+      // One that is behind is stale, or of a consumer that was made again. Only the server knows.
       this.#unverified = lease;
       this.topic.context.scheduler.run(this.#verify(lease)).then(() => {
         if (this.#unverified === lease) this.#unverified = undefined;
@@ -140,9 +141,9 @@ export class OrderedCursor extends GroupCursor {
   }
 
   /**
-   * Holds a delivery once the consumer's state, which is what its replicas agree on, includes it.
-   * No later leader can then go back to an earlier message. Drops one that the group is past, such
-   * as a node may send after a freeze.
+   * Makes a delivery the lease once the consumer's state, which its replicas agree on, includes it.
+   * No later leader can then go back to an earlier message. Acks one that the group is past, such
+   * as a node may send after a freeze. If neither happens in time, the ack wait brings it back.
    */
   async #verify(lease: Lease): Promise<void> {
     const { link } = this.topic.context;

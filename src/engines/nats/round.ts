@@ -172,7 +172,8 @@ export class Parcel {
     if (state.end <= end) return true; // Nothing at all has been stored since.
     if (realNow() - sentAt > window * 0.9) return false;
     // With the link up all along, no node has had the time to purge it, restart and then lead.
-    // But an older node collects ids only when first asked, so there the purge may come last.
+    // But before 2.12, a restarted replica reads the ids from its messages only when it first needs
+    // them, so a purge after the restart loses them too.
     if (session === this.#doubt.session && refusesSafely(api, state.info)) return true;
     if ((await stream.startOf(state, this.partition.index) ?? state.end) <= end) return true;
     // A server that still knows an older id of the partition has not forgotten this one.
