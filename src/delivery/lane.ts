@@ -171,8 +171,11 @@ export class Lane {
     const { maxAttempts } = member.policy.retry;
     if (this.#queued === NO_ENTRIES) this.#queued = [first];
     if (first.spent! < maxAttempts && this.#backOff()) return undefined;
-    // If storage has failed, so have the members. One that joins later tries again.
-    if ("load" in first && !this.#load()) return this.#idleUntil(nextTurn());
+    if ("load" in first) {
+      // If storage has failed, so have the members. One that joins later tries again.
+      const wait = first.prepare?.() ?? (this.#load() ? undefined : nextTurn());
+      if (wait !== undefined) return this.#idleUntil(wait);
+    }
     const entry = this.#queued[0] as Entry;
     if (entry.spent! < maxAttempts) return entry;
     // It is out of attempts already: by crashes, by another member's limit, or being undecodable.

@@ -54,6 +54,8 @@ export interface Entry extends MessageData {
 /** Stands for an entry that waits for another attempt, while its content stays in storage. */
 export interface Stub extends Pick<Entry, "offset" | "key" | "backoff"> {
   readonly spent: number;
+  /** Returns what `load` has to wait for, if anything. That never rejects. */
+  prepare?(): Promise<unknown> | undefined;
   /** Reads the entry. If it cannot, the subscriber has failed or the engine has taken it back. */
   load(): Entry | undefined;
 }

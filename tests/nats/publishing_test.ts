@@ -66,6 +66,23 @@ natsTest(
   },
 );
 
+natsTest("a publish that was lost with its link is repeated to an empty partition", async () => {
+  await using server = await startServer();
+  await using link = await startLink(server);
+  const options = { defaults: { partitions: 2, retention: {} } };
+  await using main = await join(server, options);
+  await using remote = await join(link, options);
+  await remote.broker.createTopic("t");
+  link.up = "drop";
+  const receipt = remote.broker.publish("t", "lost", { key: "a" });
+  await realDelay(50);
+  link.cut();
+  const other = await main.broker.publish("t", "other", { key: "d" });
+  link.resume();
+  const { partition, offset } = await receipt;
+  assertEquals([partition, offset], [1 - other.partition, 1]);
+});
+
 natsTest("a publish is not repeated past the server's duplicate window", async () => {
   await using server = await startServer([], "jetstream { limits { duplicate_window: 1s } }");
   await using link = await startLink(server);

@@ -1,5 +1,5 @@
 // The consumer of a group in partition order has one message out at a time, which is what keeps
-// order across processes. A backoff is waited out here, as on any engine, while the server is told
+// order across processes. The message is retried here, as on any engine, while the server is told
 // that work is in progress.
 
 import { type Entry, type Stub, UNDECODABLE } from "../../storage/entry.ts";
@@ -84,18 +84,21 @@ export class OrderedCursor extends GroupCursor {
   }
 
   /**
-   * A retry goes back through the server if the group may be past the message by then: if the lease
-   * is lost, or if it was delivered before, since that member's ack may come late.
+   * By the time of its next attempt, another member may have the message, or be past it. If it was
+   * delivered before, that member's ack may have come late, so the server is asked first.
    */
   #stubOf(entry: Entry, lease: Lease): Stub {
     const { offset, key, backoff, spent = 0 } = entry;
-    const redelivered = lease.delivery.count > 1;
+    let checked = lease.delivery.count === 1;
+    let checking: Promise<unknown> | undefined;
+    const check = () => this.topic.context.scheduler.run(this.#check()).then(() => checked = true);
     return {
       offset,
       key,
       backoff,
       spent,
-      load: () => lease.lost || redelivered ? void this.listener!.rest() : { ...entry, spent },
+      prepare: () => checked ? undefined : checking ??= check(),
+      load: () => lease.lost ? void this.listener!.rest() : { ...entry, spent },
     };
   }
 
@@ -233,7 +236,7 @@ export class OrderedCursor extends GroupCursor {
   }
 
   /** Learns how far other members have come, or why a pull has failed. */
-  async #check(pullFailed: boolean): Promise<void> {
+  async #check(pullFailed = false): Promise<void> {
     const info = await this.fetchInfo();
     if (info === undefined) return;
     this.update(info);

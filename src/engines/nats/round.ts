@@ -175,6 +175,8 @@ export class Parcel {
     // But before 2.12, a restarted replica reads the ids from its messages only when it first needs
     // them, so a purge after the restart loses them too.
     if (session === this.#doubt.session && refusesSafely(api, state.info)) return true;
+    const gapless = state.info.state.messages === state.end - state.start;
+    if (gapless && state.start <= end) return true; // Nothing since has been purged.
     if ((await stream.startOf(state, this.partition.index) ?? state.end) <= end) return true;
     // A server that still knows an older id of the partition has not forgotten this one.
     const { lastId } = this.partition;
