@@ -84,12 +84,13 @@ export class OrderedCursor extends GroupCursor {
   }
 
   /**
-   * By the time of its next attempt, another member may have the message, or be past it. If it was
-   * delivered before, that member's ack may have come late, so the server is asked first.
+   * By the time of its next attempt, another member may have the message, or be past it. If one may
+   * have had it before, that one's ack can come late, so the server is asked first. On an older
+   * cluster, a new leader may count a repeat as the first delivery.
    */
   #stubOf(entry: Entry, lease: Lease): Stub {
     const { offset, key, backoff, spent = 0 } = entry;
-    let checked = lease.delivery.count === 1;
+    let checked = lease.delivery.count === 1 && !deliversUnreplicated(this.topic.state!);
     let checking: Promise<unknown> | undefined;
     const check = () => this.topic.context.scheduler.run(this.#check()).then(() => checked = true);
     return {
