@@ -3,7 +3,7 @@
 import { join, startCluster } from "../nats/server.ts";
 import { poll } from "./waiting.ts";
 
-const STREAM = "sluice_topic_t";
+export const STREAM = "sluice_topic_t";
 
 async function canReplicate(nodes) {
   await using observer = await join(nodes);

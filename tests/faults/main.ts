@@ -50,7 +50,9 @@ for (const type of ["error", "unhandledrejection"]) {
 const verdicts = [];
 for (const seed of range(runs, firstSeed)) {
   const start = Date.now();
-  const logs = await runScenario(seed, seconds).catch((error) => interruption.abort(error));
+  const logs = await runScenario(seed, seconds, version).catch((error) =>
+    interruption.abort(error)
+  );
   if (interruption.signal.aborted) break;
   const verdict = judge(logs);
   const took = Math.round((Date.now() - start) / 1000);

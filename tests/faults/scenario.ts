@@ -20,7 +20,7 @@ const CLIENTS = [
   { role: "lone", name: "lone" },
 ];
 
-export async function runScenario(seed, seconds) {
+export async function runScenario(seed, seconds, version) {
   const random = seeded(seed);
   const topic = {
     partitions: 1 + random.below(4),
@@ -58,7 +58,8 @@ export async function runScenario(seed, seconds) {
     await waitFor("the clients to be ready", () => clients.every(isReady));
 
     await commandPublishers();
-    await applyFaults({ seed, ms: seconds * 1000, nodes, api, clients, links, timeline: faults })
+    const ms = seconds * 1000;
+    await applyFaults({ seed, ms, version, nodes, api, clients, links, timeline: faults })
       .catch(noteFailure);
     note("healed");
     await commandPublishers();
