@@ -3,7 +3,6 @@
 import { show } from "../../base/show.ts";
 import { type Encoded, textOf } from "../codec/codec.ts";
 import type { NatsMessage } from "./client.ts";
-import { realNow } from "./clock.ts";
 import {
   type ApiError,
   describeError,
@@ -53,13 +52,13 @@ export class Api {
   /** Tries until JetStream answers, if only with an error. The request must be safe to repeat. */
   async request<T>(subject: string, data: Encoded, fields?: HeaderFields): Promise<ApiResponse<T>> {
     const { link } = this;
-    const deadline = realNow() + RETRY_FOR_MS;
+    const deadline = link.runningTime() + RETRY_FOR_MS;
     // All tries share it, so that a server that takes longer than the timeout is still heard.
     const replySubject = link.newReply();
     let said: string | undefined;
     while (true) {
-      // The last try begins after the deadline, in case this process was frozen until then.
-      const lastTry = realNow() > deadline;
+      // The last try begins after the deadline, since one try can take all of the time.
+      const lastTry = link.runningTime() > deadline;
       const reply = await link.request(subject, data, fields, replySubject);
       const response = responseOf<T>(reply);
       if (response?.error && TRANSIENT.includes(response.error.err_code)) {

@@ -1,7 +1,6 @@
 // The JetStream API's streams and consumers, as far as they are used.
 
 import { type Api, isBefore, RETRY_DELAY_MS } from "./api.ts";
-import { realNow } from "./clock.ts";
 import { CODES, isRefusal, Refused, RETRY_FOR_MS, Unanswered } from "./errors.ts";
 
 export const NANOS_PER_MS = 1e6;
@@ -246,9 +245,9 @@ function list<T>(
 }
 
 async function retryUntilFound<T>(api: Api, attempt: () => Promise<T | undefined>): Promise<T> {
-  const deadline = realNow() + RETRY_FOR_MS;
+  const deadline = api.link.runningTime() + RETRY_FOR_MS;
   for (let lastTry = false; !lastTry;) {
-    lastTry = realNow() > deadline;
+    lastTry = api.link.runningTime() > deadline;
     const result = await attempt();
     if (result !== undefined) return result;
     await api.link.sleep(RETRY_DELAY_MS);

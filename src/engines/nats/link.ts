@@ -60,6 +60,8 @@ export class Link {
   /** Since when requests have been waiting, and no message at all has come. */
   #silentSince: number | undefined;
   #count = 0;
+  #ranFor = 0;
+  #ranUntil = realNow();
 
   constructor(connection: NatsConnection, headers: () => NatsHeaders) {
     this.#connection = connection;
@@ -96,6 +98,17 @@ export class Link {
     return realNow() - at < 2 * RETRY_FOR_MS ? text : undefined;
   }
 
+  /**
+   * A clock for deadlines, which leaves out most of the time that this process was frozen. While a
+   * request is pending, `sleep` reads it at least once a second, so only a freeze makes a long gap.
+   */
+  runningTime(): number {
+    const now = realNow();
+    this.#ranFor += Math.min(now - this.#ranUntil, TIMEOUT_MS);
+    this.#ranUntil = now;
+    return this.#ranFor;
+  }
+
   /** `listener` also hears of what others who share the connection are denied. */
   onDenied(listener: (error: Denied) => void): void {
     this.#onDenied = listener;
@@ -122,6 +135,7 @@ export class Link {
    * one more turn of the event loop, so it is not for the path that every message takes.
    */
   async sleep(ms: number, sooner?: Promise<unknown>): Promise<void> {
+    this.runningTime();
     const closed = this.#closed.signal;
     await select({ closed, sooner, elapsed: realTimeout(ms) }, { priority: true });
   }
