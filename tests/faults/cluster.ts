@@ -13,7 +13,7 @@ async function canReplicate(nodes) {
     await succeeds("STREAM.DELETE.probe");
 }
 
-/** Starts clusters until one works. A new 2.10 cluster now and then leaves a node out for good. */
+/** Starts clusters until one works. A 2.10 node can start mute: see control_restart.ts. */
 export async function startWorkingCluster() {
   for (let tries = 0; tries < 5; tries++) {
     await using stack = new AsyncDisposableStack();

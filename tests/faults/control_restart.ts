@@ -1,5 +1,8 @@
-// Shows, with the official client alone, that a 2.10 cluster now and then leaves a restarted node
-// out, and whether a second restart brings it back. It restarts nodes in turn for five minutes.
+// Shows, with the official client alone, that a 2.10 node now and then starts unable to answer its
+// peers. It restarts nodes in turn for five minutes, and a mute one until it is back.
+//
+// From 2.10.24 to 2.10.29, the goroutine that sends Raft's messages (sendq.go) can look for the
+// system account before `setSystemAccount` has stored it. 2.11 hands it the account.
 //
 //   SLUICE_NATS_SERVER=… deno run -A --no-check tests/faults/control_restart.ts
 
@@ -38,12 +41,10 @@ for (const n of range(6)) {
 }
 
 const traffic = setInterval(() => connection.publish(STREAM, "x"), 5);
-const counts = { restarts: 0, leftOut: 0, leftOutAgain: 0 };
-for (const end = Date.now() + 300_000; Date.now() < end && counts.leftOutAgain === 0;) {
-  const turn = counts.restarts++;
-  if (await rejoins(turn % 3, turn % 2 ? "SIGTERM" : "SIGKILL")) continue;
-  counts.leftOut++;
-  if (!await rejoins(turn % 3, "SIGTERM")) counts.leftOutAgain++;
+const counts = { starts: 0, mute: 0 };
+for (let turn = 0, end = Date.now() + 300_000; Date.now() < end; counts.starts++) {
+  if (await rejoins(turn % 3, turn % 2 ? "SIGTERM" : "SIGKILL")) turn++;
+  else counts.mute++;
 }
 clearInterval(traffic);
 console.log(counts);

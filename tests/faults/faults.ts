@@ -31,25 +31,25 @@ export async function applyFaults({ seed, ms, version, nodes, api, clients, link
   }
 
   /**
-   * A 2.10 cluster now and then leaves a restarted node out, with any client: control_restart.ts.
-   * Where `mayBeLeftOut`, the node gets the second restart that an operator would give it.
+   * A 2.10 node now and then starts unable to answer its peers, as control_restart.ts shows. It is
+   * restarted as an operator would, up to `spare` times.
    */
-  async function caughtUp(index, mayBeLeftOut = false) {
+  async function caughtUp(index, spare = 0) {
     const [name, since] = [nameOf(index), Date.now()];
     let lags;
     if (await poll(30_000, async () => (lags = await lagsOf(name, since, api)).length === 0)) {
       return;
     }
-    if (!mayBeLeftOut) throw new Error(`${name} has not caught up in 30 s: ${lags.join(", ")}`);
-    await restart("second restart", index, "SIGTERM", 0);
+    if (spare === 0) throw new Error(`${name} has not caught up in 30 s: ${lags.join(", ")}`);
+    await restart("restart of a mute node", index, "SIGTERM", 0, spare - 1);
   }
 
-  function restart(kind, index, signal, downtime) {
+  function restart(kind, index, signal, downtime, spare = version.startsWith("2.10.") ? 3 : 0) {
     return record(kind, "cluster", "down", `${nameOf(index)} ${signal}`, async () => {
       await withinPatience(nodes[index].kill(signal));
       await period.pause(downtime);
       await nodes[index].start();
-      await caughtUp(index, version.startsWith("2.10.") && kind !== "second restart");
+      await caughtUp(index, spare);
     });
   }
 
