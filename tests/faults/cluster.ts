@@ -58,6 +58,15 @@ export async function leaderOf(what, share, nodes, api) {
   }
 }
 
+/** What the servers say of the topic and its consumers, to tell why a run is stuck. */
+export function stateOf(api) {
+  const ask = (...call) => api(...call).catch(({ message }) => ({ error: message }));
+  return Promise.all([
+    ask(`STREAM.INFO.${STREAM}`, { subjects_filter: ">" }),
+    ask(`CONSUMER.LIST.${STREAM}`),
+  ]);
+}
+
 /** Describes each stream and group that has no leader, or in which the node is not current. */
 export async function lagsOf(name, since, api) {
   const lagOf = async (endpoint) => {

@@ -4,7 +4,7 @@
 import { startLink } from "../nats/link.ts";
 import { join } from "../nats/server.ts";
 import { seeded } from "../support/data.ts";
-import { startWorkingCluster } from "./cluster.ts";
+import { startWorkingCluster, stateOf } from "./cluster.ts";
 import { applyFaults } from "./faults.ts";
 import { isDrained } from "./ledger.ts";
 import { startClient } from "./processes.ts";
@@ -64,6 +64,7 @@ export async function runScenario(seed, seconds, version) {
     note("healed");
     await commandPublishers();
     if (await poll(RESUME_MS, () => isDrained({ records: records(), faults }))) note("drained");
+    else note("state", { state: await stateOf(api) });
 
     // A member that is killed may have stored a letter and not yet logged it.
     const reader = stack.use(await join(nodes, {}, { replicas: 3 }));
