@@ -124,6 +124,32 @@ natsTest("a message is not retried once its earlier member's ack has come throug
   assertEquals((await later.receive()).payload, 2);
 });
 
+natsTest("a repeat is not begun if the earlier ack comes while its attempts are read", async () => {
+  await using server = await startServer();
+  await using link = await startLink(server);
+  await using slowLink = await startLink(server);
+  await using main = await join(server);
+  await using cutOff = await join(link);
+  await using distant = await join(slowLink);
+  await foundGroup(main);
+  await main.broker.publishAll("t", range(2));
+  const earlier = cutOff.broker.subscribe("t", { group: "g" });
+  const first = await earlier.receive();
+  link.up = "hold";
+  first.ack();
+  const { seen, subscription } = record(distant.broker, "t", { group: "g" });
+  await subscription.ready;
+  slowLink.delay = 100;
+  const state = async () => (await main.api("CONSUMER.LIST.sluice_topic_t")).consumers[0];
+  await until(async () => (await state()).num_redelivered === 1);
+  link.resume();
+  (await earlier.receive()).ack();
+  earlier.unsubscribe();
+  await main.broker.publish("t", 2);
+  await until(() => seen.includes(2));
+  assertEquals(seen, [2]);
+});
+
 natsTest("a delivery that no handler saw spends no attempt", async () => {
   await using server = await startServer();
   await using main = await join(server);

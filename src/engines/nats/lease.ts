@@ -139,11 +139,12 @@ export class Lease {
     this.#heldAt = -Infinity;
   }
 
-  /** Makes a message that has been delivered before ready for a member. */
-  async prepare(): Promise<void> {
+  /** Makes a message that has been delivered before ready for a member. `check` comes last. */
+  async prepare(check?: () => Promise<void>): Promise<void> {
     await this.#load();
     try {
       if (this.#suspect && !this.#ended) await this.#startSoloRun();
+      if (!this.#ended) await check?.();
     } finally {
       this.#state = "ready";
       this.#readyAt = realNow();

@@ -140,7 +140,8 @@ export class OrderedCursor extends GroupCursor {
     this.#ackConfirmed ||= delivery.offset > this.#lastSettled!.offset;
     this.arrived(delivery.offset);
     if (lease.state === "loading") {
-      this.topic.context.scheduler.run(lease.prepare()).then(() => this.wake());
+      // Reading its attempts can take seconds, in which an earlier member's ack may come through.
+      this.topic.context.scheduler.run(lease.prepare(() => this.#check())).then(() => this.wake());
     }
   }
 
