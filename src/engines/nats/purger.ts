@@ -16,9 +16,9 @@ import { type OwnConsumer, toOwnConsumers } from "./consumers.ts";
 import { RETRY_FOR_MS, Unanswered } from "./errors.ts";
 import { attemptsKey } from "./format.ts";
 import type { PartitionRecord } from "./lease.ts";
-import { floorOf, listConsumers } from "./jetstream.ts";
+import { floorOf, lagOf, listConsumers } from "./jetstream.ts";
 import type { Partition } from "./partition.ts";
-import type { StreamState } from "./stream.ts";
+import { deliversUnreplicated, type StreamState } from "./stream.ts";
 import type { NatsTopic } from "./topic.ts";
 
 /** While publishers wait, the delay between sweeps doubles, within these bounds. */
@@ -52,6 +52,8 @@ export class Purger {
   #graceTimer: Cancel | undefined;
   /** Since when every list of consumers has been too short. */
   #shortSince: number | undefined;
+  /** For each consumer and floor that seems stuck, when to mend it. */
+  #mendAt = new Map<string, number>();
 
   constructor(topic: NatsTopic) {
     this.#topic = topic;
@@ -183,7 +185,27 @@ export class Purger {
       if (blockers.length > 0) partition.block(snapshots[index]!, blockers);
       else producer.admit(partition);
     }));
+    if (deliversUnreplicated(state)) await this.#mendFloors(all);
     return all;
+  }
+
+  /**
+   * After an election on an older cluster, a consumer's stored state can miss an ack that its leader
+   * has taken. The floor then stays there, and the partition fills up for good. Any purge mends that,
+   * but no other would follow. A floor that is behind only for a moment is waiting for its replicas.
+   */
+  async #mendFloors(consumers: OwnConsumer[]): Promise<void> {
+    const now = realNow();
+    const before = this.#mendAt;
+    this.#mendAt = new Map();
+    for (const { info, partition } of consumers) {
+      if (lagOf(info) > 0 || floorOf(info) >= info.delivered.stream_seq) continue;
+      const key = `${info.name} ${floorOf(info)}`;
+      const due = before.get(key) ?? now + ROUTINE_DELAY_MS;
+      this.#mendAt.set(key, now < due ? due : now + RETRY_FOR_MS);
+      if (now >= due) await this.#topic.stream.purgeNothing(partition);
+      this.sweepLater();
+    }
   }
 
   /**

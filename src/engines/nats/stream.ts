@@ -10,6 +10,7 @@ import {
   NANOS_PER_MS,
   openStream,
   purgeBefore,
+  purgeStream,
   readMessage,
   refusesSafely,
   type StreamConfig,
@@ -156,6 +157,12 @@ export class TopicStream {
     // out, and so lose it in a crash, if a purge has the very same filter.
     const filter = `*.topic.${this.token}.${partition}`;
     return await purgeBefore(this.#api, this.name, filter, offset + 1);
+  }
+
+  /** Removes nothing. Like any purge, it has the partition's consumers store their state anew. */
+  async purgeNothing(partition: number): Promise<void> {
+    const query = { filter: this.subject(partition), keep: Number.MAX_SAFE_INTEGER };
+    await purgeStream(this.#api, this.name, query);
   }
 
   /** The oldest offset of a partition, if it holds any. */
