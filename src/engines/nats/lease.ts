@@ -139,7 +139,10 @@ export class Lease {
     this.#heldAt = -Infinity;
   }
 
-  /** Makes a message that has been delivered before ready for a member. `check` comes last. */
+  /**
+   * Makes a message that has been delivered before ready for a member. Just before it is ready,
+   * `check` may ask the server whether another member has settled it, and then call `lose`.
+   */
   async prepare(check?: () => Promise<void>): Promise<void> {
     await this.#load();
     try {

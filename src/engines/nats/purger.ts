@@ -192,7 +192,9 @@ export class Purger {
   /**
    * After an election on an older cluster, a consumer's stored state can miss an ack that its leader
    * has taken. The floor then stays there, and the partition fills up for good. Any purge mends that,
-   * but no other would follow. A floor that is behind only for a moment is waiting for its replicas.
+   * but a sweep purges only when the floor has moved. A floor that is behind for just a moment is
+   * waiting for its replicas, so the first mend is delayed. Further ones are far apart, since each
+   * purge holds up a message that is waiting to be delivered again.
    */
   async #mendFloors(consumers: OwnConsumer[]): Promise<void> {
     const now = realNow();
