@@ -47,13 +47,16 @@ export class Queue<T> {
     return this.last = place;
   }
 
-  /** Puts a place that is in no queue at the front of this one. */
-  prepend(place: Place<T>): Place<T> {
-    if (this.first === undefined) return this.append(place);
+  /** Puts a place that is in no queue just before `next`, by default at the front. */
+  prepend(place: Place<T>, next: Place<T> | undefined = this.first): Place<T> {
+    if (next === undefined) return this.append(place);
     place.queue = this;
-    place.next = this.first;
+    place.previous = next.previous;
+    place.next = next;
+    if (next.previous === undefined) this.first = place;
+    else next.previous.next = place;
     this.size++;
-    return this.first = this.first.previous = place;
+    return next.previous = place;
   }
 
   shift(): T | undefined {

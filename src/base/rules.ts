@@ -3,6 +3,10 @@ import { show } from "./show.ts";
 
 export const FUNCTION: Rule = { allowed: "a function", is: (value) => typeof value === "function" };
 export const TEXT: Rule = { allowed: "a string", is: (value) => typeof value === "string" };
+export const SOME_TEXT: Rule = {
+  allowed: "a string that is not empty",
+  is: (value) => typeof value === "string" && value !== "",
+};
 export const DURATION: Rule = number("more than 0 milliseconds", (value) => value > 0);
 
 export function integer(min: number, max: number): Rule {

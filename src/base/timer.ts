@@ -12,16 +12,19 @@ export interface Timers {
 /** The timers as they were at load, for waits that a fake clock must not control. */
 export const REAL_TIMERS: Timers = { setTimeout, clearTimeout };
 
-/** Real timers that do not keep the process alive. A browser's never do, and have no `unref`. */
-export const BACKGROUND_TIMERS: Timers = {
-  clearTimeout,
-  setTimeout(callback, delay): unknown {
-    const { setTimeout } = REAL_TIMERS;
-    const id = setTimeout(callback, delay) as { unref?(): void };
-    id.unref?.();
-    return id;
-  },
-};
+/** Returns timers that do not keep the process alive. A browser's never do, and have no `unref`. */
+export function inBackground({ setTimeout, clearTimeout }: Timers): Timers {
+  return {
+    clearTimeout,
+    setTimeout(callback, delay): unknown {
+      const id = setTimeout(callback, delay) as { unref?(): void };
+      id.unref?.();
+      return id;
+    },
+  };
+}
+
+export const BACKGROUND_TIMERS: Timers = inBackground(REAL_TIMERS);
 
 /** Calls `callback` after `delay` ms, which may be any length. `Infinity` holds no timer. */
 export function startTimer(

@@ -8,13 +8,17 @@ import type {
   Subscription,
   SubscriptionHandle,
 } from "../delivery/types.ts";
+import type { StartPosition } from "../storage/engine.ts";
 import type { Receipt } from "../storage/entry.ts";
 import { brokerClosed } from "../storage/errors.ts";
 import { createGroup } from "./create_group.ts";
 import { createDeadLetters } from "./dead_letters.ts";
 import { Drain } from "./drain.ts";
+import { seek, setPaused } from "./group_commands.ts";
 import { checkBrokerOptions, TOPIC_OPTIONS } from "./options.ts";
 import { assemble, type Parts } from "./parts.ts";
+import { listPending } from "./pending.ts";
+import { schedule, unschedule } from "./schedule.ts";
 import { Shutdown } from "./shutdown.ts";
 import { collectStats } from "./stats.ts";
 import type {
@@ -25,9 +29,15 @@ import type {
   DeadLetters,
   GroupOptions,
   MatchingTopic,
+  MessageDataOf,
   MessageOf,
+  PendingMessage,
+  PendingOptions,
   PublishAllOptions,
   PublishOptions,
+  ScheduleOptions,
+  ScheduleReceipt,
+  SeekOptions,
   TopicName,
   TopicOptions,
 } from "./types.ts";
@@ -95,6 +105,32 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
   }
 
   /**
+   * Checks and stores a message now, and publishes it once, when it is due. Until then it takes no
+   * room in the topic, and can be replaced or cancelled by its `id`.
+   *
+   * @example
+   * ```ts
+   * import { Broker } from "@sluice/broker";
+   *
+   * await using broker = new Broker<{ reminders: string }>();
+   * await broker.schedule("reminders", "ada", { delay: 86_400_000, id: "remind:ada" });
+   * await broker.unschedule("reminders", "remind:ada");
+   * ```
+   */
+  schedule<Name extends TopicName<Topics>>(
+    topic: Name,
+    payload: NoInfer<Topics[Name]>,
+    options: ScheduleOptions,
+  ): Promise<ScheduleReceipt<Name>> {
+    return schedule(this.#parts, topic, payload, options) as Promise<ScheduleReceipt<Name>>;
+  }
+
+  /** Cancels what is scheduled under `id`. Resolves with whether anything was still waiting. */
+  unschedule(topic: TopicName<Topics>, id: string): Promise<boolean> {
+    return unschedule(this.#parts, topic, id);
+  }
+
+  /**
    * Subscribes to one or more topics, to be read by `for await`, `receive`, `select` or
    * `batches`. The position is fixed when this returns.
    */
@@ -143,7 +179,7 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
   }
 
   /**
-   * Discards a topic, rejects its waiting publishers, and ends the subscriptions and groups
+   * Discards a topic with its schedule, rejects its waiting publishers, and ends the subscriptions and groups
    * that read only it. Its dead letters stay.
    */
   async deleteTopic(name: TopicName<Topics>): Promise<void> {
@@ -184,6 +220,40 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
     await store.deleteGroup(name);
   }
 
+  /**
+   * Stops a group's deliveries until `resume`, through restarts. Resolves once no live broker will
+   * hand over more. What is in hand may finish.
+   */
+  async pause(group: string): Promise<void> {
+    this.#checkOpen("pause group", group);
+    await setPaused(this.#parts, group, true);
+  }
+
+  /** Lets a group that is paused go on. */
+  async resume(group: string): Promise<void> {
+    this.#checkOpen("resume group", group);
+    await setPaused(this.#parts, group, false);
+  }
+
+  /**
+   * Moves a group to `from`, on one topic or all. It forgets attempts and backoffs, and aborts the
+   * messages in hand. `"latest"` drops the backlog. If another broker has members, pause it first.
+   */
+  async seek(
+    group: string,
+    from: StartPosition,
+    options?: SeekOptions<TopicName<Topics>>,
+  ): Promise<void> {
+    this.#checkOpen("seek group", group);
+    await seek(this.#parts, group, from, options);
+  }
+
+  /** The messages that are in hand or wait for a retry, oldest first. */
+  async pending(options?: PendingOptions): Promise<PendingMessage<MessageDataOf<Topics>>[]> {
+    if (this.#parts.store.durable) this.#checkOpen("list pending messages");
+    return await listPending(this.#parts, options) as PendingMessage<MessageDataOf<Topics>>[];
+  }
+
   /** The state of every topic and subscription, as plain data. */
   async stats(): Promise<BrokerStats> {
     if (this.#parts.store.durable) this.#checkOpen("read stats");
@@ -193,7 +263,8 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
   /**
    * Resolves when every handler has returned or timed out, every running loop has come round,
    * and all that is theirs is settled, retries and what they published meanwhile included. It
-   * does not wait for a subscription that is unread, or read by `receive` or `select`.
+   * does not wait for a subscription that is unread, or read by `receive` or `select`, nor for the
+   * backlog of a paused group, or a scheduled message that is not due.
    */
   async drain(options?: WaitOptions): Promise<void> {
     checkOptions(options, ONLY_SIGNAL, "drain");

@@ -1,5 +1,6 @@
 import { Consumer } from "../delivery/consumer.ts";
 import type { Context } from "../delivery/context.ts";
+import type { Member } from "../delivery/member.ts";
 import type { GroupSpec, StartPosition, Store, Topic } from "../storage/engine.ts";
 import type { LetterRef } from "../storage/entry.ts";
 import { NameIndex } from "./name_index.ts";
@@ -42,8 +43,15 @@ export class Consumers {
   restore(): void {
     for (const spec of this.#store.groups()) {
       const named = namesOf(spec.topics).map((name) => this.#topics.openPastLimit(name));
-      this.#attach(new Consumer(this.#context, spec, "group"), named, "latest");
+      const group = new Consumer(this.#context, spec, "group");
+      group.setPaused(spec.paused);
+      this.#attach(group, named, "latest");
     }
+  }
+
+  /** Takes up the schedules of the topics that a new member reads. */
+  takeUp({ assignments }: Member): void {
+    for (const { topic } of assignments) this.#topics.use(this.#topics.find(topic.name)!);
   }
 
   /** Gives a group other topics or another order. If that cannot be stored, nothing changes. */
@@ -57,7 +65,7 @@ export class Consumers {
       for (const topic of added) {
         group.assign(topic, from, !("match" in topics))?.catch((error) => group.end({ error }));
       }
-      this.#store.saveGroup(spec);
+      this.#store.saveGroup({ ...spec, paused: group.paused });
     } catch (error) {
       for (const assignment of group.assignments) {
         if (!before.has(assignment)) group.unassign(assignment);
@@ -97,6 +105,7 @@ export class Consumers {
     for (const consumer of new Set(this.#seeking.patternsFor(topic.name))) {
       if (!selects(consumer.topics, topic.name)) continue;
       consumer.assign(topic, "latest", false)?.catch((error) => consumer.end({ error }));
+      if (consumer.hasMembers) this.#topics.use(this.#topics.find(topic.name)!);
     }
   }
 

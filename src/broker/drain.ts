@@ -56,7 +56,7 @@ export class Drain implements Wait {
   }
 
   *#obstacles(): Generator<Promise<unknown>> {
-    const { context, topics, publisher } = this.#parts;
+    const { context, topics, timetable, publisher } = this.#parts;
     const passed = new Set<Consumer>();
     for (const member of context.members) {
       const { consumer } = member;
@@ -65,13 +65,20 @@ export class Drain implements Wait {
       if (member.active && !passed.has(consumer)) {
         if (!member.restricted) passed.add(consumer);
         const barrier = new Barrier(member, "end");
-        const reached = () => !member.active || context.halted || barrier.reached;
+        const reached = () =>
+          !member.active || context.halted || consumer.paused || barrier.reached;
         if (!reached()) yield consumer.drain(reached, this.#signal);
       }
       const done = () => !member.attended || member.idle || !context.members.has(member);
       if (!done()) yield consumer.drain(done, this.#signal);
     }
-    for (const writer of [context.deadLetters, ...topics.all().map(({ topic }) => topic)]) {
+    for (
+      const writer of [
+        context.deadLetters,
+        ...topics.all().map(({ topic }) => topic),
+        timetable,
+      ]
+    ) {
       const flushing = writer.flushing();
       if (flushing) yield flushing;
     }
@@ -97,7 +104,7 @@ export class Drain implements Wait {
   }
 
   blockers(): Blocker[] {
-    const behind = this.#awaited.filter(({ hasMembers }) => hasMembers)
+    const behind = this.#awaited.filter(({ hasMembers, paused }) => hasMembers && !paused)
       .flatMap(({ assignments }) => assignments.filter(({ lag }) => lag > 0));
     const busy = [...this.#parts.context.members].filter((member) =>
       !member.idle && member.attended

@@ -38,13 +38,15 @@ export class Expiry {
       await nextTurn();
       if (context.closed) return;
       const start = performance.now();
-      const open = this.#topics.all().filter(({ topic }) => topic.config.retainAge !== Infinity);
+      const open = this.#topics.all()
+        .filter(({ topic }) => topic.config.retainAge !== Infinity);
       const aging = [...open, ...context.store.agingTopics()];
       pause += (performance.now() - start) * PAUSE_PER_SEARCH_MS;
       for (const item of aging) {
         if (context.closed) return;
-        if (!("topic" in item)) this.#topics.expireStored(item);
-        else if (this.#topics.find(item.topic.name) === item) item.topic.expire();
+        const handle = this.#topics.find("topic" in item ? item.topic.name : item.name);
+        if (handle) handle.topic.expire();
+        else if (!("topic" in item)) this.#topics.expireStored(item);
         pause += PAUSE_PER_TOPIC_MS;
         const turn = pace();
         if (turn !== undefined) await turn;

@@ -18,7 +18,7 @@ import {
   oneOf,
   PLAIN_OBJECT,
 } from "../base/rules.ts";
-import type { StatedConfig } from "../storage/config.ts";
+import { DEFAULT_CONFIG, type StatedConfig } from "../storage/config.ts";
 import { OPEN } from "../storage/engine.ts";
 import type { BrokerOptions, Schema, TopicOptions } from "./types.ts";
 
@@ -34,6 +34,7 @@ export const TOPIC_OPTIONS: Rules = {
   partitions: integer(1, 1024),
   retention: nested({ messages: limit(0), age: DURATION }),
   maxWaiting: limit(0),
+  idempotency: nested({ age: DURATION, keys: limit(1) }),
   clone: BOOLEAN,
   schema: SCHEMA,
 };
@@ -43,6 +44,7 @@ const BROKER_OPTIONS: Rules = {
   topics: PLAIN_OBJECT,
   deadLetters: nested({ capacity: limit(1), overflow: oneOf("wait", "drop-oldest") }),
   maxTopics: limit(1),
+  maxScheduled: limit(0),
   stallTimeout: DURATION,
   closeTimeout: DELAY,
   onEvent: FUNCTION,
@@ -67,7 +69,7 @@ export interface Settings extends StatedConfig {
 
 /** A copy, so that changing `options` later changes nothing. */
 function configOf(options: TopicOptions): StatedConfig["own"] {
-  const { capacity, partitions, maxWaiting, clone, retention } = options;
+  const { capacity, partitions, maxWaiting, clone, retention, idempotency } = options;
   const config = {
     capacity,
     partitions,
@@ -75,6 +77,8 @@ function configOf(options: TopicOptions): StatedConfig["own"] {
     clone,
     retainMessages: retention && (retention.messages ?? DEFAULT_RETAINED),
     retainAge: retention && (retention.age ?? Infinity),
+    idempotencyAge: idempotency && (idempotency.age ?? DEFAULT_CONFIG.idempotencyAge),
+    idempotencyKeys: idempotency && (idempotency.keys ?? DEFAULT_CONFIG.idempotencyKeys),
   };
   return Object.fromEntries(Object.entries(config).filter(([, value]) => value !== undefined));
 }

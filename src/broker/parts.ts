@@ -11,6 +11,7 @@ import { Consumers } from "./consumers.ts";
 import { Expiry } from "./expiry.ts";
 import { Publisher } from "./publisher.ts";
 import { Subscriptions } from "./subscribe.ts";
+import { Timetable } from "./timetable.ts";
 import { OpenTopics } from "./topics.ts";
 import type { BrokerOptions } from "./types.ts";
 
@@ -21,6 +22,7 @@ export interface Parts {
   readonly store: Store;
   readonly context: Context;
   readonly topics: OpenTopics;
+  readonly timetable: Timetable;
   readonly consumers: Consumers;
   readonly publisher: Publisher;
   readonly subscriptions: Subscriptions;
@@ -30,7 +32,13 @@ export interface Parts {
 export function assemble(options: BrokerOptions): Parts {
   const monitor = new Monitor(options.onEvent);
   const stalls = new Stalls(monitor, options.stallTimeout ?? 5000);
+  const timetable = new Timetable();
   const host: Host = {
+    maxScheduled: options.maxScheduled ?? 1_000_000,
+    nextDue(topic, at): void {
+      const handle = topics.find(topic.name);
+      timetable.set(topic, handle?.topic === topic && handle.used ? at : Infinity);
+    },
     nextTurn,
     watch: (wait) => stalls.watch(wait),
     report: (error) => monitor.report(error),
@@ -51,6 +59,7 @@ export function assemble(options: BrokerOptions): Parts {
     store,
     closeTimeout: options.closeTimeout ?? Infinity,
     onConsumerEnded: (consumer) => consumers.stopSeeking(consumer),
+    onMembersChanged: (consumer) => timetable.membersChanged(consumer),
     onTopicDeleted(name): void {
       const handle = topics.find(name);
       if (handle === undefined) return;
@@ -64,6 +73,7 @@ export function assemble(options: BrokerOptions): Parts {
   });
   const topics: OpenTopics = new OpenTopics(
     store,
+    timetable,
     options,
     (topic) => {
       consumers.topicOpened(topic);
@@ -80,5 +90,5 @@ export function assemble(options: BrokerOptions): Parts {
   }
   const publisher = new Publisher(topics);
   const subscriptions = new Subscriptions(context, topics, consumers, store.durable);
-  return { store, context, topics, consumers, publisher, subscriptions };
+  return { store, context, topics, timetable, consumers, publisher, subscriptions };
 }

@@ -25,6 +25,11 @@ function storedBytesOf({ encoded, key }: Entry): number {
   return (encoded?.length ?? 0) + (key?.length ?? 0);
 }
 
+/** Resolves when both have ended. A rejection is heard of through `onRejected`. */
+function both(one: Promise<unknown> | undefined, other: Promise<unknown>): Promise<unknown> {
+  return Promise.allSettled([one, other]).then(() => {});
+}
+
 /**
  * Appends all of `payloads`, and returns the count. It stops at the first failure. A publish that
  * is rejected later aborts `stop`, which withdraws those behind it, so only a prefix is published.
@@ -50,6 +55,8 @@ export async function appendAll(
   const run = async () => {
     let count = 0;
     let bytes = 0;
+    /** A publish with an idempotency key may end before earlier ones, or after later ones. */
+    let keyed = false;
     let checkpoint: Promise<unknown> | undefined;
     while (!stopped) {
       const next = (isAsync ? await iterator.next() : iterator.next()) as IteratorResult<unknown>;
@@ -57,7 +64,8 @@ export async function appendAll(
       const pending = append(next.value, options);
       count++;
       if (pending !== undefined) {
-        last = pending.promise;
+        keyed ||= pending.entry.idempotencyKey !== undefined;
+        last = keyed ? both(last, pending.promise) : pending.promise;
         bytes += storedBytesOf(pending.entry);
         if (pending.queued) {
           // The user's `key` function may have aborted, too early for the queue to hear of it.

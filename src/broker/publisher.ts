@@ -1,20 +1,30 @@
 import { onAbort, throwIfAborted } from "../base/abort.ts";
-import { BOOLEAN, cannot, check, checkOptions, type Rules, SIGNAL } from "../base/check.ts";
+import { BOOLEAN, check, checkOptions, type Rules, SIGNAL } from "../base/check.ts";
 import { pace, paced } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
-import { FUNCTION, PLAIN_OBJECT, TEXT } from "../base/rules.ts";
-import { show } from "../base/show.ts";
-import { snapshot } from "../storage/clone.ts";
+import { FUNCTION, PLAIN_OBJECT, SOME_TEXT, TEXT } from "../base/rules.ts";
 import { type Entry, NO_HEADERS, type Receipt, receiptOf } from "../storage/entry.ts";
-import { brokerClosed, InvalidPayloadError } from "../storage/errors.ts";
+import { brokerClosed } from "../storage/errors.ts";
 import type { AppendOptions, PendingPublish } from "../storage/publish_queue.ts";
+import { copyHeaders, createEntry } from "./entries.ts";
 import { appendAll, PAYLOADS, type Payloads } from "./publish_all.ts";
 import type { OpenTopics, TopicHandle } from "./topics.ts";
-import type { PublishAllOptions, PublishOptions, Schema } from "./types.ts";
+import type { PublishAllOptions, PublishOptions } from "./types.ts";
 
 const ACTION = "publish to";
-const OPTIONS: Rules = { key: TEXT, headers: PLAIN_OBJECT, signal: SIGNAL, wait: BOOLEAN };
-const ALL_OPTIONS: Rules = { key: FUNCTION, headers: PLAIN_OBJECT, signal: SIGNAL };
+const OPTIONS: Rules = {
+  key: TEXT,
+  headers: PLAIN_OBJECT,
+  signal: SIGNAL,
+  wait: BOOLEAN,
+  idempotencyKey: SOME_TEXT,
+};
+const ALL_OPTIONS: Rules = {
+  key: FUNCTION,
+  headers: PLAIN_OBJECT,
+  signal: SIGNAL,
+  idempotencyKey: FUNCTION,
+};
 const WAIT: AppendOptions = {};
 
 /** Checks what is published, and hands it to its topic. */
@@ -43,14 +53,20 @@ export class Publisher {
     try {
       let appendOptions = WAIT;
       let headers = NO_HEADERS;
-      if (options !== undefined && !isOnlyKey(options)) {
+      if (options !== undefined && !hasOnlyKeys(options)) {
         checkOptions(options, OPTIONS, ACTION, name);
-        headers = copyHeaders(name, options.headers);
+        headers = copyHeaders(ACTION, name, options.headers);
         appendOptions = { wait: options.wait, signal: options.signal };
         throwIfAborted(options.signal);
       }
       const handle = this.#handle(name);
       const entry = createEntry(handle, payload, options?.key, headers);
+      const idempotencyKey = options?.idempotencyKey;
+      if (idempotencyKey !== undefined) {
+        const pending = this.#appendOnce(handle, entry, idempotencyKey, appendOptions);
+        const receipt = pending?.promise ?? Promise.resolve(entry.duplicate ?? receiptOf(entry));
+        return paced(receipt, pace());
+      }
       const pending = this.#append(handle, entry, appendOptions);
       if (pending !== undefined) return paced(pending.promise, pace());
       // Not through `paced`: V8 knows that a fresh receipt has no `then`, and does not look for one.
@@ -64,15 +80,19 @@ export class Publisher {
   async publishAll(name: string, payloads: Payloads, options?: PublishAllOptions): Promise<number> {
     checkOptions(options, ALL_OPTIONS, ACTION, name);
     check(payloads, PAYLOADS, "payloads", ACTION, name);
-    const { key: keyOf, signal } = options ?? {};
-    const headers = copyHeaders(name, options?.headers);
+    const { key: keyOf, idempotencyKey: onceBy, signal } = options ?? {};
+    const headers = copyHeaders(ACTION, name, options?.headers);
     this.#handle(name);
     const append = (payload: unknown, appendOptions: AppendOptions) => {
       const key = keyOf?.(payload);
       if (key !== undefined) check(key, TEXT, "what key() returns", ACTION, name);
+      const once = onceBy?.(payload);
+      if (once !== undefined) check(once, SOME_TEXT, "what idempotencyKey() returns", ACTION, name);
       const handle = this.#handle(name);
+      const entry = createEntry(handle, payload, key, headers);
       this.#progress++;
-      return this.#append(handle, createEntry(handle, payload, key, headers), appendOptions);
+      if (once === undefined) return this.#append(handle, entry, appendOptions);
+      return this.#appendOnce(handle, entry, once, appendOptions);
     };
     const awaitRoom = (partition: number) => {
       this.#progress++;
@@ -97,8 +117,19 @@ export class Publisher {
   }
 
   #append(handle: TopicHandle, entry: Entry, options: AppendOptions): PendingPublish | undefined {
-    if (!handle.open) this.#topics.open([handle]);
+    if (!handle.used) this.#topics.use(handle);
     return handle.topic.append(entry, options);
+  }
+
+  #appendOnce(
+    handle: TopicHandle,
+    entry: Entry,
+    key: string,
+    options: AppendOptions,
+  ): PendingPublish | undefined {
+    if (!handle.used) this.#topics.use(handle);
+    entry.idempotencyKey = key;
+    return handle.topic.appendOnce(entry, options);
   }
 
   /** Refuses all publishes from now on, waiting ones too. */
@@ -111,58 +142,21 @@ export class Publisher {
   }
 }
 
-/** Whether `options` is `{ key: text }`. A full check would cost half as much as the publish. */
-function isOnlyKey(options: PublishOptions): boolean {
+/**
+ * Whether `options` has a valid `key` or `idempotencyKey`, or both, and nothing else. A full check
+ * would cost half as much as the publish.
+ */
+function hasOnlyKeys(options: PublishOptions): boolean {
+  let valid = false;
   for (const name in options) {
-    if (name !== "key") return false;
+    if (name === "key") valid = typeof options.key === "string";
+    else valid = name === "idempotencyKey" && SOME_TEXT.is(options.idempotencyKey);
+    if (!valid) break;
   }
-  return typeof options?.key === "string";
+  return valid;
 }
 
 function receiptAfter(turn: Promise<unknown>, entry: Entry): Promise<Receipt> {
   const receipt = receiptOf(entry);
   return turn.then(() => receipt);
-}
-
-function createEntry(
-  handle: TopicHandle,
-  payload: unknown,
-  key: string | undefined,
-  headers: Entry["headers"],
-): Entry {
-  const { name: topic, config: { clone } } = handle.topic;
-  const { schema } = handle.settings;
-  if (schema !== undefined) validate(topic, payload, schema);
-  if (clone) payload = snapshot(topic, payload);
-  // The engine fills in its place. If the timestamp started as a number, V8 would allocate a heap
-  // number for each entry, rather than have them share the clock's reading.
-  return {
-    id: "",
-    topic,
-    partition: 0,
-    offset: 0,
-    timestamp: undefined as never,
-    key,
-    headers,
-    payload,
-    clone,
-  };
-}
-
-function validate(topic: string, payload: unknown, schema: Schema): void {
-  const result = schema["~standard"].validate(payload);
-  if (result instanceof Promise) {
-    result.catch(() => {});
-    throw new TypeError(`${cannot(ACTION, topic)}: its schema must be synchronous`);
-  }
-  if (result.issues) throw new InvalidPayloadError(topic, result.issues);
-}
-
-function copyHeaders(topic: string, headers: PublishOptions["headers"]): Entry["headers"] {
-  if (headers === undefined) return NO_HEADERS;
-  const entries = Object.entries(headers).filter(([, value]) => value !== undefined);
-  for (const [name, value] of entries) {
-    if (!TEXT.is(value)) check(value, TEXT, `header ${show(name)}`, ACTION, topic);
-  }
-  return Object.freeze(Object.fromEntries(entries) as Entry["headers"]);
 }

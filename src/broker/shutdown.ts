@@ -5,6 +5,7 @@ import { Barrier } from "../delivery/barrier.ts";
 import type { Member } from "../delivery/member.ts";
 import { Message } from "../delivery/message.ts";
 import { PullMember } from "../delivery/pull_member.ts";
+import type { TopicState } from "../storage/engine.ts";
 import { BrokerClosedError } from "../storage/errors.ts";
 import { Drain } from "./drain.ts";
 import type { Parts } from "./parts.ts";
@@ -19,13 +20,17 @@ export class Shutdown {
 
   constructor(parts: Parts) {
     this.#parts = parts;
+    parts.timetable.cutOff(Date.now());
     this.#result = this.#run();
   }
 
   /** Waits for the result. Every call of `close` can make it less patient, and none more. */
   async wait(timeout: number, drain: boolean): Promise<CloseResult> {
-    const { context } = this.#parts;
-    if (!drain && !context.closed) context.halt();
+    const { context, timetable } = this.#parts;
+    if (!drain && !context.closed) {
+      timetable.stop();
+      context.halt();
+    }
     const cases = { closed: this.#result, late: after(timeout) };
     if (timeout === 0 || (await select(cases, { priority: true })).key === "late") {
       this.#deadline.abort();
@@ -55,13 +60,15 @@ export class Shutdown {
   }
 
   #end(): void {
-    const { context, store } = this.#parts;
+    const { context, store, timetable } = this.#parts;
     const error = new BrokerClosedError("The broker closed before all messages were settled");
     // In memory, a subscription that no loop is reading stays readable to its end.
-    const stays = (member: Member) => member.active && !member.attended && !store.durable;
+    const stays = (member: Member) =>
+      member.active && !member.attended && !store.durable && !member.consumer.paused;
     const members = [...context.members];
     const staying = members.filter(stays);
     context.close();
+    timetable.stop();
     const abandoned = this.#stop(members.filter((member) => !stays(member)), error);
     context.liftHalt();
     for (const member of staying) {
@@ -74,7 +81,7 @@ export class Shutdown {
 
   /** Ends `members` and publishers, and reports what is lost. Returns the messages to abort. */
   #stop(members: Member[], error: Error): Message[] {
-    const { context, store, publisher } = this.#parts;
+    const { context, store, topics, publisher } = this.#parts;
     // A group's label changes as its members end.
     const labels = new Map([...context.consumers].map((consumer) => [consumer, consumer.label]));
     const losses: [string, number][] = members
@@ -82,9 +89,11 @@ export class Shutdown {
       .map(({ name, inFlight }) => [name, inFlight]);
     for (const member of members) member.stopWaiting();
     publisher.close();
+    // Closing is not meant to finish the backlog of a group that is paused.
+    const done = new Set(members.filter(({ consumer, idle }) => consumer.paused && idle));
     const messages = members.flatMap((member) => member.abandon());
     for (const member of members) {
-      const cutShort = member instanceof PullMember && member.consumer.lag > 0;
+      const cutShort = member instanceof PullMember && member.consumer.lag > 0 && !done.has(member);
       member.end(cutShort ? { error } : undefined);
     }
     for (const [consumer, label] of labels) {
@@ -97,7 +106,12 @@ export class Shutdown {
         losses.push([label, assignment.lag - (assignment.redrives?.unsettled ?? 0)]);
       }
     }
-    this.#abandoned = context.monitor.abandoned(losses);
+    const lost = store.durable ? [] : topics.all().filter(({ topic }) => topic.irreplaceable);
+    const scheduled = lost.reduce(
+      (sum, { topic }) => sum + (topic.describe() as TopicState).scheduled,
+      0,
+    );
+    this.#abandoned = context.monitor.abandoned(losses, scheduled);
     return messages;
   }
 }

@@ -68,6 +68,7 @@ export class Subscriptions {
     if (!aborted) {
       context.claimName(name, consumer);
       this.#register(member, named, options, existing === undefined);
+      if (context.store.durable && member.active) this.#consumers.takeUp(member);
     }
     if (options.signal) member.endOn(options.signal);
     if (member instanceof PullMember) return new Subscription(member);

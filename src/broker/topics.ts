@@ -7,6 +7,7 @@ import type { AgingTopic, Store, Topic } from "../storage/engine.ts";
 import { NameIndex } from "./name_index.ts";
 import { defaultsOf, overlaid, type Settings, settingsOf } from "./options.ts";
 import { selects } from "../storage/selector.ts";
+import type { Timetable } from "./timetable.ts";
 import type { BrokerOptions, TopicOptions } from "./types.ts";
 
 /** What the broker keeps about a topic. Only `OpenTopics` changes it. */
@@ -15,6 +16,8 @@ interface MutableHandle {
   settings: Settings;
   /** A handle starts as a draft, which is dropped if the call that needed it is refused. */
   open: boolean;
+  /** Whether this broker has published, scheduled or subscribed there, and so runs its schedule. */
+  used: boolean;
   /** Its place in the order of use. A topic that was configured has none, and is never evicted. */
   recency: Place<TopicHandle> | undefined;
   /** Its name as a list, once that has been asked for. */
@@ -24,13 +27,14 @@ interface MutableHandle {
 export type TopicHandle = Readonly<MutableHandle>;
 
 /** Assignments are the only subscribers that the broker gives an engine. */
-export function assignmentsOf({ topic }: TopicHandle): Assignment[] {
+export function assignmentsOf({ topic }: { topic: Topic }): Assignment[] {
   return [...topic.subscribers] as Assignment[];
 }
 
 /** A broker's open topics, of which there are at most `maxTopics`. */
 export class OpenTopics {
   readonly #store: Store;
+  readonly #timetable: Timetable;
   readonly #onOpen: (topic: Topic) => void;
   readonly #max: number;
   readonly #defaults: Settings;
@@ -42,8 +46,14 @@ export class OpenTopics {
   readonly #recent = new Queue<TopicHandle>();
   #latest: TopicHandle | undefined;
 
-  constructor(store: Store, options: BrokerOptions, onOpen: (topic: Topic) => void) {
+  constructor(
+    store: Store,
+    timetable: Timetable,
+    options: BrokerOptions,
+    onOpen: (topic: Topic) => void,
+  ) {
     this.#store = store;
+    this.#timetable = timetable;
     this.#onOpen = onOpen;
     this.#max = options.maxTopics ?? 100_000;
     this.#defaults = defaultsOf(options.defaults);
@@ -64,16 +74,20 @@ export class OpenTopics {
     return this.#open.get(name);
   }
 
-  /** The longer of a topic's stored `retention.age` and the one that the options would give it. */
-  ageOf(stored: AgingTopic): number {
+  /** The longer of a topic's stored age and the one that the options would give it. */
+  ageOf(stored: AgingTopic, age: "retainAge" | "idempotencyAge" = "retainAge"): number {
     const settings = this.#configured.get(stored.name) ?? this.#defaults;
-    return Math.max(stored.retainAge, changesOf(settings, stored).retainAge ?? 0);
+    return Math.max(stored[age], changesOf(settings, stored)[age] ?? 0);
   }
 
   /** Has a topic that is not open let go of what is too old. No other option applies to it. */
   expireStored(stored: AgingTopic): void {
-    if (this.#open.has(stored.name)) return;
-    const own = { retainAge: this.ageOf(stored), retainMessages: Infinity };
+    const own = {
+      retainAge: this.ageOf(stored),
+      retainMessages: Infinity,
+      idempotencyAge: this.ageOf(stored, "idempotencyAge"),
+      idempotencyKeys: Infinity,
+    };
     this.#store.topic(stored.name, { defaults: {}, own }).expire();
   }
 
@@ -127,6 +141,7 @@ export class OpenTopics {
       topic,
       settings,
       open: false,
+      used: false,
       recency: undefined,
       selector: undefined,
     };
@@ -145,7 +160,7 @@ export class OpenTopics {
     if (unused.length < excess) {
       throw new RangeError(
         `${cannot("create topic", drafts[0]!.topic.name)}: maxTopics (${this.#max}) is reached, ` +
-          "and every topic is configured, subscribed to or has unsettled messages",
+          "and every topic is configured, subscribed to or holds messages or idempotency keys",
       );
     }
     for (const handle of unused) {
@@ -153,6 +168,14 @@ export class OpenTopics {
       handle.topic.forget();
     }
     for (const draft of drafts) this.#add(draft);
+  }
+
+  /** Opens a topic if need be, and takes up its schedule. */
+  use(handle: MutableHandle): void {
+    if (handle.used) return;
+    if (!handle.open) this.open([handle]);
+    handle.used = true;
+    if (this.#store.durable) handle.topic.schedule.takeUp();
   }
 
   /**
@@ -185,6 +208,7 @@ export class OpenTopics {
       // One that is busy goes to the back, so that the next search does not pass it again.
       this.#recent.append(handle.recency!);
       if (keep.includes(handle) || topic.waiting > 0 || topic.flushing()) continue;
+      if (topic.irreplaceable || this.#timetable.has(topic)) continue;
       if (assignments.every(({ lag }) => lag === 0)) unused.push(handle);
     }
     this.#latest = undefined;

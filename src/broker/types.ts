@@ -48,6 +48,14 @@ export interface RetentionOptions {
   age?: number | undefined;
 }
 
+/** The idempotency keys that a topic remembers, until either limit is passed. */
+export interface IdempotencyOptions {
+  /** The greatest age, in milliseconds. A day by default. */
+  age?: number | undefined;
+  /** The most keys. The oldest is forgotten first. 1,000,000 by default. */
+  keys?: number | undefined;
+}
+
 /** Options of a topic. */
 export interface TopicOptions {
   /**
@@ -61,6 +69,8 @@ export interface TopicOptions {
   retention?: RetentionOptions | undefined;
   /** Publishes that may wait for room before the next is refused. 1,000,000 by default. */
   maxWaiting?: number | undefined;
+  /** For how long a repeat of an `idempotencyKey` is recognized. */
+  idempotency?: IdempotencyOptions | undefined;
   /** Snapshot each payload at publish, and give each delivery its own copy. */
   clone?: boolean | undefined;
   /** A synchronous schema that checks, and never changes, each payload. */
@@ -85,6 +95,8 @@ export interface BrokerOptions<Topics = Record<string, unknown>> {
   deadLetters?: DeadLetterOptions | undefined;
   /** At this many topics, an unused one is forgotten for each new one. 100,000 by default. */
   maxTopics?: number | undefined;
+  /** The most scheduled messages that may wait, in all topics. 1,000,000 by default. */
+  maxScheduled?: number | undefined;
   /** Milliseconds without progress after which a wait raises a `stall`. 5,000 by default. */
   stallTimeout?: number | undefined;
   /** The default timeout of `close` and of `await using`. Unlimited by default. */
@@ -105,16 +117,72 @@ export interface PublishOptions {
   signal?: AbortSignal | undefined;
   /** `false` rejects with a `TopicFullError` rather than wait for room. */
   wait?: boolean | undefined;
+  /** A repeat of it on this topic stores nothing, and gets the first receipt with `duplicate`. */
+  idempotencyKey?: string | undefined;
 }
 
 /** Options of `publishAll`. */
 export interface PublishAllOptions<Payload = unknown> {
   /** Returns each payload's key. */
   key?: ((payload: Payload) => string | undefined) | undefined;
+  /** Returns each payload's idempotency key. Repeats are not stored, but are counted. */
+  idempotencyKey?: ((payload: Payload) => string | undefined) | undefined;
   /** The headers of every message. */
   headers?: Readonly<Record<string, string | undefined>> | undefined;
   /** Aborting stops it. What came before stays published. */
   signal?: AbortSignal | undefined;
+}
+
+/** Options of `schedule`. It needs either `delay` or `at`. */
+export interface ScheduleOptions extends Pick<PublishOptions, "key" | "headers"> {
+  /** Milliseconds from now. */
+  delay?: number | undefined;
+  /** A `Date`, or milliseconds since the epoch. A time in the past means now. */
+  at?: Date | number | undefined;
+  /** Names the wait, for `unschedule`. It replaces one of that id that is not due yet. */
+  id?: string | undefined;
+  /** As for `publish`. It is looked up when the message is due. */
+  idempotencyKey?: string | undefined;
+}
+
+/** What `schedule` has stored. */
+export interface ScheduleReceipt<Topic extends string = string> {
+  /** The id that was given or generated. The message gets another. */
+  readonly id: string;
+  /** The topic that it will be published to. */
+  readonly topic: Topic;
+  /** When it is due, in milliseconds since the epoch. */
+  readonly at: number;
+}
+
+/** Options of `seek`. */
+export interface SeekOptions<Topic extends string = string> {
+  /** The topic to move the group on. By default, all that it reads. */
+  topic?: Topic | undefined;
+}
+
+/** Options of `pending`. */
+export interface PendingOptions {
+  /** Only the messages of this topic. */
+  topic?: string | undefined;
+  /** Only those of this subscription or group. */
+  subscription?: string | undefined;
+  /** The most to list. */
+  limit?: number | undefined;
+}
+
+/** A message that a subscription has in hand, or is to try again. */
+export interface PendingMessage<Data extends MessageData = MessageData> {
+  /** The message's data. */
+  readonly message: Data;
+  /** The name of the subscription, as in stats. */
+  readonly subscription: string;
+  /** How many attempts have failed. */
+  readonly attempts: number;
+  /** What the last of them failed with. */
+  readonly error: unknown;
+  /** When it may be tried again, in milliseconds since the epoch, or `null` while it is in hand. */
+  readonly retryAt: number | null;
 }
 
 /** Options of `createGroup`. */
@@ -135,7 +203,7 @@ export interface CloseOptions {
 
 /** What `close` left undone. */
 export interface CloseResult {
-  /** Deliveries that will now never be made or settled. */
+  /** Deliveries that will now never be made or settled, and scheduled messages that are lost. */
   abandoned: number;
   /** Dead letters that are still held. */
   deadLetters: number;
@@ -149,11 +217,12 @@ export interface DeadLetters<Topics = Record<string, unknown>> {
   ): Promise<DeadLetter<MessageDataOf<Topics>>[]>;
   /**
    * Sends the letters that match, oldest first and from attempt 1, to the live subscription
-   * that gave up on each. A letter without one stays. Resolves with the number sent.
+   * that gave up on each. A letter without one stays. Resolves with the number sent, which is at
+   * most `limit`.
    */
-  redrive(filter?: DeadLetterFilter): Promise<number>;
-  /** Discards the letters that match, and resolves with their number. */
-  remove(filter?: DeadLetterFilter): Promise<number>;
+  redrive(filter?: DeadLetterFilter & { limit?: number | undefined }): Promise<number>;
+  /** Discards the letters that match, oldest first and up to `limit`. Resolves with their number. */
+  remove(filter?: DeadLetterFilter & { limit?: number | undefined }): Promise<number>;
 }
 
 /** The state of one topic. */
@@ -164,6 +233,8 @@ export interface TopicStats {
   published: number;
   /** Messages that it holds, as backlog or as history. */
   held: number;
+  /** Scheduled messages that are not published yet. */
+  scheduled: number;
   /** Publishes that are waiting for room. */
   waitingPublishers: number;
   /** For each partition, the unbroken run that it holds, up to the offset of the next message. */

@@ -1,7 +1,8 @@
 import type { Cancel } from "../base/queue.ts";
 import { itemsOf, type SmallSet, withItem } from "../base/small_set.ts";
 import type { Cursor, GroupSpec, Subscriber, Topic } from "../storage/engine.ts";
-import type { LetterRef } from "../storage/entry.ts";
+import type { Entry, LetterRef, Stub } from "../storage/entry.ts";
+import { PAUSED } from "../storage/errors.ts";
 import type { Consumer } from "./consumer.ts";
 import { KeyReader } from "./key_reader.ts";
 import type { Lane } from "./lane.ts";
@@ -24,6 +25,8 @@ export class Assignment implements Subscriber {
   /** Set when it closes. */
   #unreadAtClose: number | undefined;
   #restarts = 0;
+  /** What has taken over from it, if the group has been moved. */
+  #successor: Assignment | undefined;
   #inFlight = 0;
   #acknowledged = 0;
   /** Made when first needed, since most assignments never count any of these. */
@@ -54,6 +57,11 @@ export class Assignment implements Subscriber {
   /** Whether any member could still take its messages. */
   get served(): boolean {
     return !this.closed && this.consumer.hasMembers;
+  }
+
+  /** Itself, or what reads the topic in its place since the group was moved. */
+  get current(): Assignment {
+    return this.#successor?.current ?? this;
   }
 
   redrive(letter: LetterRef): void {
@@ -109,10 +117,17 @@ export class Assignment implements Subscriber {
     return this.#unreadAtClose ?? this.readers.reduce((sum, { cursor }) => sum + cursor.unread, 0);
   }
 
-  get stats(): SubscriptionStats {
+  /** The unsettled entries that have failed: those of each partition, and redriven letters. */
+  get failures(): Iterable<Entry | Stub>[] {
+    const sources = [...this.readers.map(({ cursor }) => cursor), ...itemsOf(this.#redrives)];
+    return sources.map(({ failures }) => failures);
+  }
+
+  get stats(): Omit<SubscriptionStats, "oldestAt"> {
     return {
       name: this.name,
       members: this.consumer.memberCount,
+      paused: this.consumer.paused,
       lag: this.lag,
       inFlight: this.#inFlight,
       acknowledged: this.#acknowledged,
@@ -175,6 +190,10 @@ export class Assignment implements Subscriber {
     return this.consumer.watched;
   }
 
+  get hasMembers(): boolean {
+    return this.consumer.hasMembers;
+  }
+
   attach(cursor: Cursor): void {
     const reader = new READERS[this.order](this, cursor);
     this.#readers = withItem(this.#readers, reader);
@@ -183,6 +202,17 @@ export class Assignment implements Subscriber {
 
   suspend(): Cancel {
     return this.consumer.suspend();
+  }
+
+  setPaused(paused: boolean): void {
+    this.consumer.setPaused(paused);
+  }
+
+  moved(connect: (successor: Subscriber) => void): void {
+    const successor = this.#successor = new Assignment(this.consumer, this.topic);
+    successor.#acknowledged = this.#acknowledged;
+    successor.#mishaps = this.#mishaps;
+    this.consumer.replace(this, successor, () => connect(successor));
   }
 
   fail(error: unknown): void {
@@ -199,6 +229,7 @@ export class Assignment implements Subscriber {
   diagnose(): string {
     const { context, backoffs } = this.consumer;
     const { members } = this;
+    if (this.consumer.paused) return PAUSED;
     if (context.deadLetters.holdsUp(this)) return context.deadLetters.diagnose();
     if (!this.consumer.hasMembers) return "the group has no members: join it, or call deleteGroup";
     if (members.length === 0) {

@@ -1,6 +1,7 @@
-import type { MaybePromise } from "../storage/engine.ts";
+import type { MaybePromise, Topic } from "../storage/engine.ts";
 import type { Assignment } from "./assignment.ts";
 import type { Member } from "./member.ts";
+import type { PartitionReader } from "./partition_reader.ts";
 
 /** A consumer's way through one partition, or through the letters that are redriven to it. */
 export interface Progress {
@@ -11,24 +12,35 @@ export interface Progress {
   readonly due: number;
 }
 
+interface Goal {
+  readonly progress: Progress;
+  readonly offset: number;
+  /** Unset for redriven letters. */
+  readonly partition?: number;
+}
+
 /** How far a member had to go at some moment. A drain, or `until: "end"`, waits for it. */
 export class Barrier {
-  readonly #goals = new Map<Progress, number>();
+  /** By partition. */
+  readonly #offsets = new Map<Topic, number[]>();
   /** A goal that has been met is not looked at again. */
-  readonly #unmet: Progress[] = [];
+  readonly #unmet: Goal[] = [];
 
   /**
    * At the `"end"` of what this broker knows to be accepted, or of what is `"due"` once waiting
    * publishes are. `ends` has the partitions' ends where the engine had to be asked.
    */
-  constructor(member: Member, at: "end" | "due", ends?: Map<Assignment, readonly number[]>) {
+  constructor(member: Member, at: "end" | "due", ends?: Map<Topic, readonly number[]>) {
     for (const assignment of member.assignments) {
-      for (const reader of assignment.readers) {
-        const { cursor } = reader;
-        this.#add(reader, ends?.get(assignment)?.[cursor.partition] ?? cursor[at]);
+      const { topic, readers, redrives } = assignment;
+      const offsets: number[] = [];
+      for (const progress of readers) {
+        const { partition } = progress.cursor;
+        const offset = offsets[partition] = ends?.get(topic)?.[partition] ?? progress.cursor[at];
+        this.#unmet.push({ progress, offset, partition });
       }
-      const { redrives } = assignment;
-      if (redrives) this.#add(redrives, redrives.due);
+      this.#offsets.set(topic, offsets);
+      if (redrives) this.#unmet.push({ progress: redrives, offset: redrives.due });
     }
   }
 
@@ -39,29 +51,29 @@ export class Barrier {
   static now(member: Member, awaitQueued: boolean): MaybePromise<Barrier> {
     const { shared } = member.consumer.context.store;
     if (shared === undefined) return new Barrier(member, "due");
-    const asked = member.assignments.map(async (assignment) => {
-      return [assignment, await shared.ends(assignment.topic, awaitQueued)] as const;
+    const asked = member.assignments.map(async ({ topic }) => {
+      return [topic, await shared.ends(topic, awaitQueued)] as const;
     });
     return Promise.all(asked).then((ends) => new Barrier(member, "due", new Map(ends)));
   }
 
-  #add(progress: Progress, goal: number): void {
-    this.#goals.set(progress, goal);
-    this.#unmet.push(progress);
-  }
-
   /** A partition that came into use after the barrier has nothing before it. */
-  goalOf(progress: Progress): number {
-    return this.#goals.get(progress) ?? 0;
+  goalOf({ assignment, cursor }: PartitionReader): number {
+    return this.#offsets.get(assignment.topic)?.[cursor.partition] ?? 0;
   }
 
   get reached(): boolean {
-    while (this.#unmet.length > 0) {
-      const progress = this.#unmet.at(-1)!;
-      const goal = Math.min(this.goalOf(progress), progress.due);
-      if (!progress.assignment.closed && progress.settledUpTo < goal) return false;
-      this.#unmet.pop();
-    }
-    return true;
+    while (this.#unmet.length > 0 && isMet(this.#unmet.at(-1)!)) this.#unmet.pop();
+    return this.#unmet.length === 0;
   }
+}
+
+function isMet({ progress, offset, partition }: Goal): boolean {
+  const { current } = progress.assignment;
+  if (current === progress.assignment || partition === undefined) {
+    return progress.assignment.closed || progress.settledUpTo >= Math.min(offset, progress.due);
+  }
+  // The group has been moved, and has to get as far from its new place.
+  const reader = current.readers.find(({ cursor }) => cursor.partition === partition);
+  return reader ? isMet({ progress: reader, offset, partition }) : current.closed;
 }

@@ -1,21 +1,30 @@
 import { RESOLVED } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
+import { show } from "../base/show.ts";
 import { itemsOf, sizeOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
 import { CASE, PENDING, type Selectable } from "../channel/case.ts";
 import { select } from "../channel/select.ts";
-import type { GroupSpec, MaybePromise, StartPosition, Topic } from "../storage/engine.ts";
+import type {
+  GroupSpec,
+  MaybePromise,
+  StartPosition,
+  StoredGroup,
+  Topic,
+} from "../storage/engine.ts";
 import { Assignment } from "./assignment.ts";
 import { Backoffs } from "./backoffs.ts";
 import type { Context } from "./context.ts";
 import type { Lane } from "./lane.ts";
 import type { Failure, Member } from "./member.ts";
+import { Message } from "./message.ts";
+import type { PartitionReader } from "./partition_reader.ts";
 import { ReadyChannel } from "./ready_channel.ts";
 
 /** A `"group"` outlives its members. The others have one member, and end with it. */
 export type ConsumerKind = "group" | "lone" | "lone, skipping";
 
 /** A group or a lone subscription: a position in some topics, and the members that share it. */
-export class Consumer implements GroupSpec {
+export class Consumer implements StoredGroup {
   declare readonly context: Context;
   readonly name: string;
   readonly ready: ReadyChannel = new ReadyChannel();
@@ -33,7 +42,9 @@ export class Consumer implements GroupSpec {
   #backoffs: Backoffs | undefined;
   #watchers: SmallSet<() => void>;
   #drains = 0;
+  /** Being paused counts as one. */
   #suspensions = 0;
+  #pause: Cancel | undefined;
   #registering: Promise<unknown> | undefined;
   #ended = false;
 
@@ -98,6 +109,18 @@ export class Consumer implements GroupSpec {
     return { cancel: () => RESOLVED.then(resume) };
   }
 
+  /** Whether a user has paused it. */
+  get paused(): boolean {
+    return this.#pause !== undefined;
+  }
+
+  setPaused(paused: boolean): void {
+    if (paused === this.paused) return;
+    this.#pause?.cancel();
+    this.#pause = paused ? this.suspend() : undefined;
+    this.changed();
+  }
+
   /** Whether a lane may go straight to its next message, with no one else to serve or to tell. */
   get uncontended(): boolean {
     return this.ready.unused && this.#watchers === undefined;
@@ -160,6 +183,27 @@ export class Consumer implements GroupSpec {
     this.changed();
   }
 
+  /** Has `successor` read in place of `old`, once `connect` has given it to the engine. */
+  replace(old: Assignment, successor: Assignment, connect: () => void): void {
+    const suspension = this.suspend();
+    const inHand = [...this.context.members].filter(({ consumer }) => consumer === this)
+      .flatMap((member) => member.open.map((message) => ({ member, message })))
+      .filter(({ message }) => Message.laneOf(message)!.assignment === old);
+    this.#assignments = withoutItem(withItem(this.#assignments, successor), old);
+    connect(); // First, or the log would let go of what the successor is to read.
+    old.close();
+    this.endSleeps();
+    for (const { member, message } of inHand) {
+      Message.laneOf(message)?.withdraw(message);
+      member.stopAwaiting(message);
+    }
+    suspension.cancel();
+    this.changed();
+    // Later, since abort listeners are user code, and the group may be moving on other topics too.
+    const reason = new DOMException(`${show(this.name)} was moved by seek`, "AbortError");
+    RESOLVED.then(() => inHand.forEach(({ message }) => Message.abort(message, reason)));
+  }
+
   #countPartitions(change: number): void {
     this.#partitions += change;
     for (const member of this.members) member.partitionsChanged();
@@ -196,11 +240,13 @@ export class Consumer implements GroupSpec {
     if (this.memberCount === 1) this.#backoffs?.run(true);
     // Limits are set or lifted only by a bounded member, or by the first that is not.
     if (member.bounded || this.#unbounded === 1) this.#setLimits();
+    this.context.onMembersChanged(this);
   }
 
   leave(member: Member): void {
     this.#members = withoutItem(this.#members, member);
     if (!member.bounded) this.#unbounded--;
+    this.context.onMembersChanged(this);
     if (!this.grouped) return this.end();
 
     const names = this.#memberNames!;
@@ -227,13 +273,17 @@ export class Consumer implements GroupSpec {
 
   /** Has each partition read no further than some member wants. */
   #setLimits(): void {
-    const { bounded } = this;
-    const barriers = bounded ? this.members.map((member) => member.barrier) : [];
     for (const reader of this.assignments.flatMap(({ readers }) => readers)) {
-      let limit = 0;
-      for (const barrier of barriers) limit = Math.max(limit, barrier?.goalOf(reader) ?? 0);
-      reader.limitTo(bounded ? limit : undefined);
+      reader.limitTo(this.limitOf(reader));
     }
+  }
+
+  limitOf(reader: PartitionReader): number | undefined {
+    if (!this.bounded) return undefined;
+    return this.members.reduce(
+      (end, { barrier }) => Math.max(end, barrier?.goalOf(reader) ?? 0),
+      0,
+    );
   }
 
   // Lanes that wait for a timer.

@@ -12,6 +12,8 @@ interface Services {
   readonly store: Store;
   readonly closeTimeout: number;
   readonly onConsumerEnded: (consumer: Consumer) => void;
+  /** A member has joined or left. */
+  readonly onMembersChanged: (consumer: Consumer) => void;
   /** Another broker has deleted the topic. */
   readonly onTopicDeleted: (name: string) => void;
   /** Another broker has taken the topic out of the group. */

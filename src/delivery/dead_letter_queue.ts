@@ -5,18 +5,21 @@
 // - A letter goes unstored only if its assignment has closed, and either the store refuses it or
 //   the broker has closed too.
 
-import { pace, RESOLVED } from "../base/pace.ts";
+import { nextTurn, pace, RESOLVED } from "../base/pace.ts";
 import { type Cancel, Queue } from "../base/queue.ts";
 import { explain } from "../base/show.ts";
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
 import type { DeadLetterFilter, MaybePromise, Store } from "../storage/engine.ts";
 import { type Letter, letterKey, type LetterRef, originalOf, refOf } from "../storage/entry.ts";
+import { brokerClosed } from "../storage/errors.ts";
 import type { Assignment } from "./assignment.ts";
 import type { Monitor } from "./monitor.ts";
 import type { Stalls } from "./stalls.ts";
 
 /** How soon to try again after a failure, or for room that another broker may have made. */
 const RETRY_MS = 250;
+/** The most letters that are looked up at once. */
+const PAGE = 1000;
 
 export interface DeadLetterLimits {
   readonly capacity: number;
@@ -66,11 +69,30 @@ export class DeadLetterQueue {
     return Math.max(0, await this.#store.letters.count() - this.#hidden.size);
   }
 
-  async find(filter: DeadLetterFilter, limit = Infinity): Promise<LetterRef[]> {
+  /**
+   * Hands `take` the letters that match, oldest first and a page at a time, until it has taken
+   * `limit`. It returns how many it took, and so does this.
+   */
+  async forEachPage(
+    filter: DeadLetterFilter,
+    limit: number,
+    take: (letters: LetterRef[]) => MaybePromise<number>,
+  ): Promise<number> {
     // A copy, since one that is settled while the store answers is still in the answer.
     const hidden = new Set(this.#hidden);
-    const letters = await this.#store.letters.find(filter, limit + hidden.size);
-    return letters.filter((letter) => !hidden.has(letterKey(letter))).slice(0, limit);
+    let taken = 0;
+    if (limit === 0) return 0;
+    for await (const page of this.#store.letters.scan(filter, Math.min(limit, PAGE))) {
+      const letters = page.filter((letter) => !hidden.has(letterKey(letter)));
+      while (letters.length > 0 && taken < limit) {
+        taken += await take(letters.splice(0, limit - taken));
+      }
+      if (taken === limit) break;
+      if (page.length < PAGE) continue;
+      await nextTurn();
+      if (this.#closed && this.#store.durable) throw brokerClosed("go through the dead letters");
+    }
+    return taken;
   }
 
   async remove(letters: readonly LetterRef[]): Promise<number> {
@@ -168,6 +190,11 @@ export class DeadLetterQueue {
     return this.#unstored.has(assignment);
   }
 
+  /** The letters that are not stored yet. */
+  get unstored(): Pick<Unstored, "letter" | "assignment">[] {
+    return [...this.#replacements.values(), ...this.#additions.values()];
+  }
+
   /** Why letters are not being stored. */
   diagnose(): string {
     return this.#failure ?? "the dead-letter store is full: redrive or remove letters";
@@ -235,8 +262,7 @@ export class DeadLetterQueue {
   async #dropOldest(): Promise<void> {
     // Something may have made room while this waited for earlier work.
     if (this.#tryAgain) return;
-    const oldest = await this.find({}, 1);
-    if (oldest.length > 0) await this.remove(oldest);
+    await this.forEachPage({}, 1, (oldest) => this.remove(oldest).then(() => 1));
   }
 
   /** Watches over the letters that the store has refused, if there are any. */

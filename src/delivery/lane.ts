@@ -99,8 +99,17 @@ export class Lane {
     return this.#queued.length + this.#inFlight + this.#letters;
   }
 
+  get assignment(): Assignment {
+    return this.#assignment;
+  }
+
   get topic(): string {
     return this.#assignment.topic.name;
+  }
+
+  /** Those that wait for another attempt, or for a batch to fill. */
+  get queued(): readonly Queued[] {
+    return this.#queued;
   }
 
   /** The wait before its first entry's next attempt. */
@@ -343,7 +352,10 @@ export class Lane {
   withdraw(message: Message): void {
     const { store } = this.#assignment.consumer.context;
     const entries = this.#close(message);
-    this.#putBack(entries.flatMap((entry) => this.#source.cursor.failed(store.renew(entry)) ?? []));
+    const kept = (entry: Entry) => this.#source.cursor.failed(store.renew(entry)) ?? [];
+    // After a seek the engine must not hear of it, or it would store an attempt that is forgotten.
+    const moved = this.#assignment.current !== this.#assignment;
+    this.#putBack(moved ? entries : entries.flatMap(kept));
     this.#end(message);
   }
 
@@ -415,6 +427,7 @@ export class Lane {
   #advance(): void {
     if (this.#letters > 0) {
       this.#state = DEAD_LETTERING;
+      this.#source.cursor.commit(0); // The rest of a batch may be settled, and its room wanted.
       return;
     }
     if (!this.#assignment.served) this.#handBack();

@@ -75,12 +75,16 @@ export class Monitor {
   }
 
   /** Returns the sum of the losses. A name may come up more than once. */
-  abandoned(losses: readonly [subscription: string, count: number][]): number {
-    const count = losses.reduce((sum, [, lost]) => sum + lost, 0);
+  abandoned(losses: readonly [subscription: string, count: number][], scheduled = 0): number {
+    const unsettled = losses.reduce((sum, [, lost]) => sum + lost, 0);
+    const count = unsettled + scheduled;
     if (count > 0) {
       const names = losses.filter(([, lost]) => lost > 0).map(([name]) => name);
       const subscriptions = [...new Set(names)];
-      const description = `Abandoned ${count} unsettled message(s) of ${list(subscriptions, show)}`;
+      const description = "Abandoned " + [
+        unsettled && `${unsettled} unsettled message(s) of ${list(subscriptions, show)}`,
+        scheduled && `${scheduled} scheduled message(s)`,
+      ].filter(Boolean).join(", and ");
       this.#emit({ type: "abandoned", count, subscriptions, description });
     }
     return count;

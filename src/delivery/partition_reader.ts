@@ -24,7 +24,7 @@ export abstract class PartitionReader implements CursorListener, Progress {
     this.cursor = cursor;
     this.origin = cursor.position;
     this.skips = assignment.skips;
-    this.#limit = assignment.consumer.bounded ? 0 : undefined;
+    this.#limit = assignment.consumer.limitOf(this);
     cursor.listen(this);
   }
 
@@ -37,6 +37,11 @@ export abstract class PartitionReader implements CursorListener, Progress {
   protected abstract readonly lane: Lane;
   /** The last member has left, the assignment has closed, or the engine wants its entries back. */
   abstract rest(): void;
+
+  /** Entries that a lane has read, and no member has been handed. */
+  get gathered(): readonly Queued[] {
+    return this.lane.queued;
+  }
 
   get due(): number {
     return this.cursor.due;

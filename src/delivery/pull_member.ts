@@ -67,7 +67,7 @@ export class PullMember extends Member implements Case<unknown>, Cancel {
   }
 
   ready(): boolean {
-    return !this.active || !this.consumer.ready.empty;
+    return !this.active || (!this.consumer.ready.empty && this.mayTake());
   }
 
   /** Returns a message, a batch, `PENDING` or `DONE`. Throws if the member has failed. */

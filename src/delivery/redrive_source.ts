@@ -50,6 +50,10 @@ export class RedriveSource implements Source, Progress {
     return this.#added - this.#waiting.size - (this.#taken ? 1 : 0);
   }
 
+  get failures(): readonly Queued[] {
+    return this.#lane.queued.filter(({ spent }) => spent !== undefined);
+  }
+
   add(letter: LetterRef): void {
     this.#waiting.push(letter);
     this.#added++;

@@ -33,7 +33,7 @@ export interface BatchMessage<Payload = unknown, Topic extends string = string>
   readonly attempt: number;
   /** How many messages of this partition `slow: "skip"` dropped just before this one. */
   readonly skipped: number;
-  /** Aborted when the attempt times out or is abandoned. */
+  /** Aborted when the attempt times out or is abandoned, or its group is moved by `seek`. */
   readonly signal: AbortSignal;
 }
 
@@ -180,8 +180,12 @@ export interface Subscription<M extends Message = Message>
 export interface SubscriptionStats {
   /** Its name. */
   name: string;
-  /** How many members it has in this broker. */
+  /** How many members it has in this broker, and one for each other broker that has some. */
   members: number;
+  /** Whether it is a group that is paused. */
+  paused: boolean;
+  /** The timestamp of its oldest unsettled message. */
+  oldestAt: number | null;
   /** Messages that are not yet settled. */
   lag: number;
   /** Messages in hand. */

@@ -109,6 +109,16 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
     return this.log.queue.size > 0;
   }
 
+  get oldestAt(): number | undefined {
+    const [offset = this.#frontier] = this.gaps;
+    if (offset >= this.log.end) return undefined;
+    return this.#gaps?.get(offset)?.timestamp ?? this.log.timestampAt(offset);
+  }
+
+  get failures(): Iterable<Entry | Stub> {
+    return this.#failed?.values() ?? [];
+  }
+
   // Reading.
 
   listen(listener: CursorListener): void {
@@ -177,10 +187,6 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
     this.#failed ??= new Map();
     this.#failed.set(failed.offset, failed);
     this.#failedBefore = Math.max(this.#failedBefore, failed.offset + 1);
-  }
-
-  protected get failedOffsets(): Iterable<number> {
-    return this.#failed?.keys() ?? [];
   }
 
   protected hasFailed(offset: number): boolean {

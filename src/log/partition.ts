@@ -76,7 +76,12 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
   abstract timestampAt(offset: number): number;
   /** Lets go of the entries from `start` up to `offset`, other than gaps. */
   protected abstract discard(offset: number): void;
-  protected abstract createCursor(subscriber: Subscriber, position: number): LocalCursor;
+  /** If the subscriber has `moved`, `position` replaces the place that is stored for it. */
+  protected abstract createCursor(
+    subscriber: Subscriber,
+    position: number,
+    moved: boolean,
+  ): LocalCursor;
   fallsChanged(): void {}
 
   get start(): number {
@@ -95,7 +100,7 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
 
   /** How many entries it keeps, gaps included. */
   get held(): number {
-    const gaps = new Set(this.#cursors().flatMap((cursor) => [...cursor.gaps]));
+    const gaps = new Set(this.cursors().flatMap((cursor) => [...cursor.gaps]));
     return this.#end - this.#start + [...gaps].filter((offset) => offset < this.#start).length;
   }
 
@@ -183,8 +188,8 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
 
   // Cursors.
 
-  attach(subscriber: Subscriber, position: number): LocalCursor {
-    const cursor = this.createCursor(subscriber, position);
+  attach(subscriber: Subscriber, position: number, moved = false): LocalCursor {
+    const cursor = this.createCursor(subscriber, position, moved);
     this.#attached ??= new Set();
     this.#attached.add(cursor);
     this.#listed = undefined;
@@ -206,7 +211,7 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
     this.#left(cursor.hold, cursor.progress);
   }
 
-  #cursors(): readonly LocalCursor[] {
+  protected cursors(): readonly LocalCursor[] {
     return this.#listed ??= [...this.#attached ?? []];
   }
 
@@ -217,7 +222,7 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
   /** Wakes the cursors that wait. Every cursor reads every entry, so visiting all costs little. */
   wake(): void {
     this.#awaited = false;
-    const cursors = this.#cursors();
+    const cursors = this.cursors();
     for (let i = 0; i < cursors.length; i++) cursors[i]!.wake();
   }
 
@@ -234,7 +239,7 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
     if (this.#leastProgress.remove(progress) || holdRose) {
       this.#lowestHold.clear();
       this.#leastProgress.clear();
-      const cursors = this.#cursors();
+      const cursors = this.cursors();
       for (let i = 0; i < cursors.length; i++) this.#count(cursors[i]!);
       this.#trim();
       if (this.#roomWait !== undefined && this.#halfEmpty()) this.#endRoomWait();
@@ -256,7 +261,7 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
   }
 
   #cursorsBefore(progress: number): LocalCursor[] {
-    return this.#cursors().filter((cursor) => cursor.progress < progress);
+    return this.cursors().filter((cursor) => cursor.progress < progress);
   }
 
   // Retention.
@@ -270,7 +275,7 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
 
   /** Lets go of all that can go. */
   compact(): void {
-    for (const cursor of this.#cursors()) cursor.release();
+    for (const cursor of this.cursors()) cursor.release();
     this.#trim();
   }
 

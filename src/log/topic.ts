@@ -1,3 +1,4 @@
+import { isDate } from "../base/rules.ts";
 import { changesOf, conflictWith, type StatedConfig, type TopicConfig } from "../storage/config.ts";
 import type { Host, StartPosition, Subscriber, Topic, TopicState } from "../storage/engine.ts";
 import type { Entry } from "../storage/entry.ts";
@@ -5,11 +6,13 @@ import type { AppendOptions, PendingPublish } from "../storage/publish_queue.ts"
 import { isExact, locate, startOn } from "../storage/start.ts";
 import { BaseTopic } from "../storage/topic.ts";
 import type { LocalPartition } from "./partition.ts";
+import type { LocalSchedule } from "./schedule.ts";
 
 /** A topic that this process owns. A partition comes into being with its first message. */
 export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> extends BaseTopic
   implements Topic {
   #config: TopicConfig;
+  #schedule: LocalSchedule | undefined;
   /** By index, with holes. */
   protected readonly logs: Log[] = [];
 
@@ -20,7 +23,9 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
 
   /** Sets this life of the topic apart from any other of its name. */
   abstract readonly epoch: string;
+  abstract readonly irreplaceable: boolean;
   protected abstract createPartition(index: number): Log;
+  protected abstract createSchedule(): LocalSchedule;
   abstract delete(): void;
 
   // For an engine that stores topics.
@@ -35,6 +40,15 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
 
   get provisional(): boolean {
     return false;
+  }
+
+  get schedule(): LocalSchedule {
+    return this.#schedule ??= this.createSchedule();
+  }
+
+  /** How many messages are scheduled. */
+  protected get scheduled(): number {
+    return this.#schedule?.size ?? 0;
   }
 
   configure(stated: () => StatedConfig): void {
@@ -54,7 +68,8 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
       log?.compact();
       return { start: log?.start ?? 0, end: log?.end ?? 0 };
     });
-    return { partitions, held: this.logs.reduce((sum, log) => sum + log.held, 0) };
+    const held = this.logs.reduce((sum, log) => sum + log.held, 0);
+    return { partitions, held, scheduled: this.scheduled };
   }
 
   expire(): void {
@@ -80,27 +95,41 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
     return this.waiting > 0 ? this.logs.find((log) => log?.grace)?.grace : undefined;
   }
 
-  rejectPending(error: () => Error): void {
+  override rejectPending(error: () => Error): void {
+    this.#schedule?.stop();
+    super.rejectPending(error);
     this.logs.forEach((log) => log.queue.rejectAll(error));
   }
 
   protected connect(subscriber: Subscriber, from: StartPosition, named: boolean): void {
     const start = startOn(this, from, named);
-    if (isExact(start)) return this.#connectAt(subscriber, start);
-    this.logs.forEach((log) => {
-      if (start === "latest") return log.attach(subscriber, log.end);
-      log.compact();
-      log.attach(subscriber, start === "earliest" ? log.start : log.timeline.seek(+start));
+    const { offsets, missed } = this.#locate(start, subscriber.skips);
+    this.logs.forEach((log, index) => {
+      const cursor = log.attach(subscriber, offsets[index]!);
+      if (missed > 0) cursor.skipTo(offsets[index]!, missed);
     });
   }
 
-  #connectAt(subscriber: Subscriber, start: number | { after: string }): void {
-    // A partition that is not in use yet is made only to check `start` against.
-    const log = this.logs[0] ?? this.createPartition(0);
-    log.compact();
-    const { offset, missed } = locate(this.name, start, log, subscriber.skips);
-    if (log !== this.logs[0]) return;
-    const cursor = log.attach(subscriber, offset);
-    if (missed > 0) cursor.skipTo(offset, missed);
+  planSeek(from: StartPosition): (subscriber: Subscriber) => void {
+    const { offsets } = this.#locate(from, false);
+    return (subscriber) => {
+      this.addSubscriber(subscriber);
+      // Moving the group on another topic may have let time pass, and history with it.
+      this.logs.forEach((log, i) => log.attach(subscriber, Math.max(offsets[i]!, log.start), true));
+    };
+  }
+
+  /** Where `from` is in each partition, and how many messages one that `skips` misses there. */
+  #locate(from: StartPosition, skips: boolean): { offsets: number[]; missed: number } {
+    if (from === "latest") return { offsets: this.logs.map(({ end }) => end), missed: 0 };
+    this.logs.forEach((log) => log.compact());
+    if (isExact(from)) {
+      // A partition that is not in use yet is made only to check `from` against.
+      const log = this.logs[0] ?? this.createPartition(0);
+      const { offset, missed } = locate(this.name, from, log, skips);
+      return { offsets: [offset], missed };
+    }
+    const offsets = this.logs.map((log) => isDate(from) ? log.timeline.seek(+from) : log.start);
+    return { offsets, missed: 0 };
   }
 }

@@ -8,6 +8,9 @@ export interface TopicConfig {
   readonly retainMessages: number;
   readonly retainAge: number;
   readonly maxWaiting: number;
+  /** For how long idempotency keys are remembered, and how many. */
+  readonly idempotencyAge: number;
+  readonly idempotencyKeys: number;
   /** Whether `createTopic` has configured it. */
   readonly created: boolean;
   /** Never stored, since it is about one process's objects. */
@@ -20,6 +23,8 @@ export const DEFAULT_CONFIG: TopicConfig = {
   retainMessages: 0,
   retainAge: Infinity,
   maxWaiting: 1_000_000,
+  idempotencyAge: 86_400_000,
+  idempotencyKeys: 1_000_000,
   created: false,
   clone: false,
 };

@@ -4,13 +4,13 @@
 // and gives each subscriber a cursor for each partition. It knows nothing of handlers, retries or
 // what makes a message a dead letter.
 //
-//   The engine implements   Store, Topic, Cursor, LetterStore, and perhaps SharedStorage.
+//   The engine implements   Store, Topic, Cursor, Schedule, LetterStore, and perhaps SharedStorage.
 //   The broker implements   Host, Subscriber and CursorListener.
 
 import { sharedSymbol } from "../base/copies.ts";
 import type { Cancel } from "../base/queue.ts";
 import type { StatedConfig, TopicConfig } from "./config.ts";
-import type { Entry, Letter, LetterRef, Stub } from "./entry.ts";
+import type { Entry, Letter, LetterRef, Scheduled, Stub, Unsettled } from "./entry.ts";
 import type { AppendOptions, PendingPublish } from "./publish_queue.ts";
 
 /** The key under which an {@linkcode Engine} keeps the way to open it. */
@@ -43,9 +43,9 @@ export interface Store {
   /** Returns `entry` with the payload that was stored, since a reader may have changed its copy. */
   renew(entry: Entry): Entry;
   /** The stored groups that this broker has to hold messages for, before anyone joins them. */
-  groups(): Iterable<GroupSpec>;
-  /** Stores a new or changed group, which has subscribed to all its topics by now. */
-  saveGroup(spec: GroupSpec): void;
+  groups(): Iterable<StoredGroup>;
+  /** Stores a new, changed or moved group, which has subscribed to all its topics by now. */
+  saveGroup(group: StoredGroup): void;
   deleteGroup(name: string): MaybePromise<void>;
   /** Never rejects. Once `deadline` aborts, it waits no more than a moment. */
   close(deadline?: AbortSignal): MaybePromise<void>;
@@ -62,21 +62,26 @@ export interface Topic {
   /** How many publishes wait for room. */
   readonly waiting: number;
   readonly subscribers: ReadonlySet<Subscriber>;
+  readonly schedule: Schedule;
+  /** Whether `forget` would lose scheduled messages or idempotency keys. */
+  readonly irreplaceable: boolean;
   /** Throws if the topic cannot be used as it is configured. */
   verify(): void;
   /** Applies the options that are stated by its turn. Another partition count fails it. */
   configure(stated: () => StatedConfig): MaybePromise<void>;
   describe(): MaybePromise<TopicState>;
-  /** Lets go of the history that has grown too old. The topic need not be open. */
+  /** Lets go of the history and the keys that have grown too old. The topic need not be open. */
   expire(): void;
 
   /** Accepts `entry` and stamps it with its place at once, or returns a publish that will. */
   append(entry: Entry, options: AppendOptions): PendingPublish | undefined;
+  /** The same for an entry with an `idempotencyKey`. Of a repeat it sets `duplicate` instead. */
+  appendOnce(entry: Entry, options: AppendOptions): PendingPublish | undefined;
   /** If a partition is nearly full, a short wait that may leave room for a run of publishes. */
   awaitRoom(partition: number): Promise<unknown> | undefined;
   /** If publishes are under way that wait for no subscriber, resolves when they have moved on. */
   flushing(): Promise<unknown> | undefined;
-  /** Rejects the publishes that are not accepted yet. */
+  /** Rejects the publishes that are not accepted yet, and publishes nothing more that is due. */
   rejectPending(error: () => Error): void;
 
   /**
@@ -86,11 +91,28 @@ export interface Topic {
   subscribe(subscriber: Subscriber, from: StartPosition, named: boolean): MaybePromise<void>;
   /** Attaches no more cursors. The subscriber closes those that it has. */
   unsubscribe(subscriber: Subscriber): void;
+  /**
+   * Throws if `from` is not in the log, or else returns the way to move a group there. Shared storage
+   * has `seek` instead.
+   */
+  planSeek?(from: StartPosition): (subscriber: Subscriber) => void;
 
   /** The broker lets go of the topic. Stored history stays. */
   forget(): void;
   /** Discards all that is stored. */
   delete(): MaybePromise<void>;
+}
+
+/** A topic's messages that are not due yet. It keeps `Host.nextDue` up to date. */
+export interface Schedule {
+  /** Replaces any of the same id that is not due yet. Fails if `Host.maxScheduled` is reached. */
+  add(message: Scheduled): MaybePromise<void>;
+  /** Returns whether any of that id was waiting, and now will never be published. */
+  cancel(id: string): MaybePromise<boolean>;
+  /** Finds out when the first of the messages that were stored earlier is due. */
+  takeUp(): void;
+  /** Starts to publish some of what is due by `now`, in order, and each exactly once. */
+  publishDue(now: number): void;
 }
 
 /**
@@ -112,6 +134,10 @@ export interface Cursor {
   readonly unread: number;
   /** Whether to wait for a fuller batch would be in vain, or would hold publishers up. */
   readonly urgent: boolean;
+  /** The timestamp of the oldest unsettled entry, if there is one and it can be told at once. */
+  readonly oldestAt: number | undefined;
+  /** The unsettled entries that have failed, as far as this broker keeps them. */
+  readonly failures: Iterable<Entry | Stub>;
   /** Called once, by `Subscriber.attach`. */
   listen(listener: CursorListener): void;
   /** Whether `next` is worth calling. If not, the listener is woken once it is. */
@@ -155,8 +181,11 @@ export interface LetterStore {
    * `false` if there would then be more than `capacity`.
    */
   put(letter: Letter, capacity: number): MaybePromise<boolean>;
-  /** Oldest first. It reads no payloads, which may not all fit in memory. */
-  find(filter: DeadLetterFilter, limit: number): MaybePromise<LetterRef[]>;
+  /**
+   * Yields pages of up to `size` letters, oldest first, and none that is added meanwhile. It reads no
+   * payloads, which may not all fit in memory.
+   */
+  scan(filter: DeadLetterFilter, size: number): Iterable<LetterRef[]> | AsyncIterable<LetterRef[]>;
   get(letter: LetterRef): MaybePromise<Letter | undefined>;
   /** Returns how many of them were there. */
   delete(letters: readonly LetterRef[]): MaybePromise<number>;
@@ -174,6 +203,12 @@ export interface SharedStorage {
     topics: readonly Topic[],
     from: StartPosition,
   ): Promise<GroupSpec["order"]>;
+  /** Resolves once every live broker, this one too, has told its subscribers. */
+  setPaused(group: string, paused: boolean): Promise<void>;
+  /** Moves a group on one topic or all, and tells its subscribers in every broker. */
+  seek(group: string, from: StartPosition, topic: string | undefined): Promise<void>;
+  /** What groups have stored of their messages. It includes the oldest `limit`, in any order. */
+  pending(filter: PendingFilter, limit: number): Promise<Unsettled[]>;
   /** Learns of topics that other brokers have made. */
   refresh(): Promise<void>;
   /** Asks where each partition ends. If `due`, after this broker's waiting publishes. */
@@ -191,6 +226,9 @@ export interface SharedStorage {
 
 /** What an engine may ask of its broker. */
 export interface Host {
+  readonly maxScheduled: number;
+  /** Has `publishDue` called once `at` has come, in place of any earlier such wish. */
+  nextDue(topic: Topic, at: number): void;
   /** Raises a stall if `wait` goes on without progress. */
   watch(wait: Wait): Cancel;
   /** Raises an `error` event. */
@@ -225,9 +263,17 @@ export interface Subscriber extends Blocker {
   readonly skips: boolean;
   /** Whether anyone is waiting for its messages to be settled. */
   readonly watched: boolean;
+  readonly hasMembers: boolean;
   attach(cursor: Cursor): void;
   /** Until cancelled, which has to be done once, its members get no message from any topic. */
   suspend(): Cancel;
+  /** Another broker, or this one, has paused or resumed the group. */
+  setPaused(paused: boolean): void;
+  /**
+   * The group has been moved. What is in hand is taken back and the cursors are closed, just after
+   * `connect` is called with the subscriber that takes over from this one.
+   */
+  moved(connect: (successor: Subscriber) => void): void;
   /** Fails its members. A group keeps its position, for members that join later. */
   fail(error: unknown): void;
   /** Another broker has deleted the topic or the group, or taken the topic out of the group. */
@@ -274,13 +320,17 @@ export interface GroupSpec {
   readonly order: "partition" | "key" | "none";
 }
 
+export interface StoredGroup extends GroupSpec {
+  readonly paused: boolean;
+}
+
 /** What `createGroup` asks for. Without an order, a group keeps the one that it has. */
 export interface WantedGroup extends Omit<GroupSpec, "order"> {
   readonly order: GroupSpec["order"] | undefined;
 }
 
-/** A stored topic that has a `retention.age`. */
-export interface AgingTopic extends Pick<TopicConfig, "retainAge" | "created"> {
+/** A stored topic whose history or idempotency keys may be too old. */
+export interface AgingTopic extends Pick<TopicConfig, "retainAge" | "idempotencyAge" | "created"> {
   readonly name: string;
 }
 
@@ -288,8 +338,26 @@ export interface AgingTopic extends Pick<TopicConfig, "retainAge" | "created"> {
 export interface TopicState {
   readonly held: number;
   readonly partitions: { start: number; end: number }[];
-  /** Groups that only other brokers have members of. */
-  readonly elsewhere?: { name: string; lag: number }[];
+  readonly scheduled: number;
+  /** Its groups as shared storage has them, whether or not this broker reads them. */
+  readonly groups?: GroupState[];
+}
+
+export interface GroupState {
+  readonly name: string;
+  readonly lag: number;
+  readonly paused: boolean;
+  readonly oldestAt: number | null;
+  /** How many other brokers have members. */
+  readonly brokers: number;
+}
+
+/** Which messages `pending` lists. */
+export interface PendingFilter {
+  /** The topic of the message. */
+  topic?: string | undefined;
+  /** The name of the subscription or group. */
+  subscription?: string | undefined;
 }
 
 /** Which dead letters are meant. Every field that is given has to match exactly. */

@@ -12,11 +12,13 @@ export interface Receipt<Topic extends string = string> {
   readonly offset: number;
   /** When it was accepted, in milliseconds since the epoch. */
   readonly timestamp: number;
+  /** Set if its `idempotencyKey` was a repeat. Nothing was stored, and the rest is the first's. */
+  readonly duplicate?: true;
 }
 
 /** A message's data, without the means to settle it. */
 export interface MessageData<Payload = unknown, Topic extends string = string>
-  extends Receipt<Topic> {
+  extends Omit<Receipt<Topic>, "duplicate"> {
   /** The key that it was published with. */
   readonly key: string | undefined;
   /** The headers that it was published with, frozen. */
@@ -39,6 +41,9 @@ export interface Entry extends MessageData {
   readonly clone: boolean;
   /** The payload as a durable engine keeps it. */
   encoded?: string | Uint8Array;
+  idempotencyKey?: string;
+  /** If it was not stored because that key was a repeat, the receipt for its publisher. */
+  duplicate?: Receipt;
   /** Attempts used so far. `UNDECODABLE` if it cannot be delivered at all. */
   readonly spent?: number;
   /** Why the last attempt failed. */
@@ -58,6 +63,22 @@ export interface Stub extends Pick<Entry, "offset" | "key" | "backoff"> {
   prepare?(): Promise<unknown> | undefined;
   /** Reads the entry. If it cannot, the subscriber has failed or the engine has taken it back. */
   load(): Entry | undefined;
+}
+
+/** A message that waits outside the log until it is due. */
+export interface Scheduled {
+  /** Names the wait. Several may share it, if all but one are due. */
+  readonly id: string;
+  readonly at: number;
+  readonly entry: Entry;
+}
+
+/** An entry that a subscription has in hand, or is to try again. */
+export interface Unsettled {
+  readonly entry: Entry;
+  readonly subscription: string;
+  /** `null` while it is in hand. */
+  readonly retryAt: number | null;
 }
 
 /** Which dead letter is meant. */
@@ -100,8 +121,15 @@ export function payloadOf(entry: Entry): unknown {
   return entry.clone === true ? structuredClone(entry.payload) : entry.payload;
 }
 
-export function receiptOf({ id, topic, partition, offset, timestamp }: Entry): Receipt {
+export function receiptOf(
+  { id, topic, partition, offset, timestamp }: Omit<Receipt, "duplicate">,
+): Receipt {
   return { id, topic, partition, offset, timestamp };
+}
+
+/** The receipt for a repeat of `first`. */
+export function duplicateOf(first: Omit<Receipt, "duplicate">): Receipt {
+  return { ...receiptOf(first), duplicate: true };
 }
 
 export function dataOf(entry: Entry): MessageData {

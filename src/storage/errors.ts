@@ -129,3 +129,18 @@ export function topicFull(
     { topic, partition, subscriptions },
   );
 }
+
+export function tooManyScheduled(topic: string, max: number): RangeError {
+  return new RangeError(`${cannot("schedule for", topic)}: maxScheduled (${max}) is reached`);
+}
+
+export function noSuchGroup(action: string, group: string): Error {
+  return new Error(`${cannot(action, group)}: there is no such group`);
+}
+
+export function notInGroup(group: string, topic: string): Error {
+  return new Error(`${cannot("seek group", group)}: it does not read ${show(topic)}`);
+}
+
+/** What a stall says of a group that is paused. */
+export const PAUSED = "it is paused: call resume";

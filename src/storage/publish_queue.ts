@@ -11,6 +11,16 @@ export interface AppendOptions {
   readonly signal?: AbortSignal | undefined;
   /** Hears of a rejection synchronously, in time to withdraw the publishes behind it. */
   readonly onRejected?: ((error: unknown) => void) | undefined;
+  /** Whether it waits even past `maxWaiting`, because something else bounds it. */
+  readonly exempt?: boolean;
+  /** A publish that is being withdrawn, and whose place in the queue this one takes. */
+  readonly replaces?: PendingPublish;
+}
+
+/** Where a publish waits for room. */
+interface Position {
+  readonly queue: PublishQueue;
+  readonly place: Place<PendingPublish>;
 }
 
 /** A publish that is not yet accepted. */
@@ -21,6 +31,8 @@ export class PendingPublish {
   #resolve!: (receipt: Receipt) => void;
   #reject!: (error: unknown) => void;
   #leaveQueue: (() => void) | undefined;
+  #position: Position | undefined;
+  #onEnd: ((receipt: Receipt | undefined) => void) | undefined;
 
   constructor(entry: Entry, options: AppendOptions) {
     this.entry = entry;
@@ -36,24 +48,47 @@ export class PendingPublish {
     return this.#leaveQueue !== undefined;
   }
 
+  /** Set while it waits for room. */
+  get position(): Position | undefined {
+    return this.#position;
+  }
+
   /** It has been put in a queue, which `leave` takes it out of. */
-  enqueued(leave: () => void): void {
+  enqueued(leave: () => void, position?: Position): void {
     this.#leaveQueue = leave;
+    this.#position = position;
   }
 
   /** Takes it out of the queue that it is in, if any. */
   dequeue(): void {
     const leave = this.#leaveQueue;
-    this.#leaveQueue = undefined;
+    this.#leaveQueue = this.#position = undefined;
     leave?.();
   }
 
-  /** The entry must have been stamped. */
-  resolve(): void {
-    this.#resolve(receiptOf(this.entry));
+  /** Calls `callback` the moment it is accepted, or without a receipt just before it is rejected. */
+  onEnd(callback: (receipt: Receipt | undefined) => void): void {
+    const earlier = this.#onEnd;
+    this.#onEnd = (receipt) => {
+      earlier?.(receipt);
+      callback(receipt);
+    };
+  }
+
+  #end(receipt: Receipt | undefined): void {
+    const callback = this.#onEnd;
+    this.#onEnd = undefined;
+    callback?.(receipt);
+  }
+
+  /** Without a `receipt`, the entry must have been stamped. */
+  resolve(receipt: Receipt = receiptOf(this.entry)): void {
+    this.#resolve(receipt);
+    if (this.#onEnd !== undefined) this.#end(receipt);
   }
 
   reject(error: unknown): void {
+    this.#end(undefined);
     this.dequeue();
     this.#reject(error);
     if (this.options.onRejected === undefined) return;
@@ -93,8 +128,9 @@ export class PublishQueue implements Wait {
     return this.#publishes.last?.value;
   }
 
-  mayWait(options: AppendOptions): boolean {
-    return options.wait !== false && this.#topic.waiting < this.#topic.config.maxWaiting;
+  mayWait({ wait, exempt }: AppendOptions): boolean {
+    const { waiting, config } = this.#topic;
+    return wait !== false && (exempt || waiting < config.maxWaiting);
   }
 
   /** The error for a publish that may not wait. */
@@ -109,9 +145,10 @@ export class PublishQueue implements Wait {
 
   /** Adds a publish at the back, or at the `front`. Its signal takes it out again. */
   add(publish: PendingPublish, front = false): void {
-    const { signal } = publish.options;
+    const { signal, replaces } = publish.options;
     const place = new Place(publish);
-    if (front) this.#publishes.prepend(place);
+    if (replaces?.position?.queue === this) this.#publishes.prepend(place, replaces.position.place);
+    else if (front) this.#publishes.prepend(place);
     else this.#publishes.append(place);
     const abortWatch = signal && onAbort(signal, () => {
       publish.reject(signal.reason);
@@ -126,7 +163,7 @@ export class PublishQueue implements Wait {
       if (this.size > 0) return;
       this.#stall!.cancel();
       this.#stall = undefined;
-    });
+    }, { queue: this, place });
   }
 
   /** Takes out the oldest publish. */

@@ -17,6 +17,14 @@ export function startOn(topic: Topic, from: StartPosition, named: boolean): Star
   );
 }
 
+/** Throws unless a group can be moved to `from` on `topics`, as far as their options tell. */
+export function checkSeek(group: string, topics: readonly Topic[], from: StartPosition): void {
+  // An exact place needs no history: it may lie in the group's own backlog.
+  if (!isExact(from)) return topics.forEach((topic) => startOn(topic, from, true));
+  const partitions = topics.reduce((sum, { config }) => sum + config.partitions, 0);
+  if (partitions !== 1) throw notSingle(group, "seek group");
+}
+
 export function notSingle(topics: string, action = "subscribe to"): TypeError {
   return new TypeError(
     `${cannot(action, topics)}: from can be an offset or { after } only on a single ` +

@@ -1,6 +1,9 @@
 import type { TopicConfig } from "./config.ts";
 import type { Host, MaybePromise, StartPosition, Subscriber } from "./engine.ts";
+import { duplicateOf, type Entry, type Receipt } from "./entry.ts";
 import { partitionOf } from "./partitioner.ts";
+import type { AppendOptions, PendingPublish } from "./publish_queue.ts";
+import { Repeats } from "./repeats.ts";
 
 const NOBODY: ReadonlySet<Subscriber> = new Set();
 
@@ -13,6 +16,7 @@ export abstract class BaseTopic {
   #waiting = 0;
   #subscribers: Set<Subscriber> | undefined;
   #keyless = 0;
+  #repeats: Repeats | undefined;
 
   constructor(name: string, host: Host) {
     this.name = name;
@@ -39,6 +43,32 @@ export abstract class BaseTopic {
     this.#waiting += change;
   }
 
+  abstract append(entry: Entry, options: AppendOptions): PendingPublish | undefined;
+
+  appendOnce(entry: Entry, options: AppendOptions): PendingPublish | undefined {
+    const key = entry.idempotencyKey!;
+    const repeat = this.#repeats?.join(entry, options);
+    if (repeat !== undefined) return repeat;
+    const first = this.recall(key);
+    if (first !== undefined) return void (entry.duplicate = duplicateOf(first));
+    const publish = this.append(entry, options);
+    if (publish === undefined) this.remember(key, entry);
+    else (this.#repeats ??= new Repeats(this)).add(publish);
+    return publish;
+  }
+
+  /** The receipt that a key was first used with, if that can be told at once. */
+  protected recall(_key: string): Receipt | undefined {
+    return undefined;
+  }
+
+  /** A key has been used. An engine that stores it with the message has nothing to do. */
+  remember(_key: string, _receipt: Omit<Receipt, "duplicate">): void {}
+
+  rejectPending(error: () => Error): void {
+    this.#repeats?.rejectAll(error);
+  }
+
   /** Attaches a cursor for each partition in use. */
   protected abstract connect(
     subscriber: Subscriber,
@@ -47,9 +77,13 @@ export abstract class BaseTopic {
   ): MaybePromise<void>;
 
   subscribe(subscriber: Subscriber, from: StartPosition, named: boolean): MaybePromise<void> {
+    this.addSubscriber(subscriber);
+    return this.connect(subscriber, from, named);
+  }
+
+  addSubscriber(subscriber: Subscriber): void {
     this.#subscribers ??= new Set();
     this.#subscribers.add(subscriber);
-    return this.connect(subscriber, from, named);
   }
 
   unsubscribe(subscriber: Subscriber): void {

@@ -8,6 +8,11 @@ import { startLink } from "./link.ts";
 import { join, natsTest, startServer } from "./server.ts";
 import { foundGroup, test } from "./support.ts";
 
+function attemptIsRecorded({ api }) {
+  const query = { last_by_subj: "sluice.records.attempts.t.g.0" };
+  return until(async () => (await api("STREAM.MSG.GET.sluice_records", query)).message);
+}
+
 test("brokers that create or change one group at once agree", {}, async (one, two) => {
   for (const topics of [["a", "b"], ["b", "c"]]) {
     await Promise.all([one, two, one, two].map((broker) => broker.createGroup("g", topics)));
@@ -89,7 +94,7 @@ natsTest("a member that was cut off in a backoff lets go of the message", async 
   const options = { group: "g", retry: { maxAttempts: 2, minTimeout: 2500, jitter: 0 } };
   const first = record(cutOff.broker, "t", options, ({ payload }) => payload === 0 && fail());
   await main.broker.publishAll("t", range(3));
-  await until(async () => (await main.api("STREAM.INFO.sluice_records")).state.messages === 2);
+  await attemptIsRecorded(main);
   link.up = link.down = "hold";
   const second = record(main.broker, "t", options);
   await main.broker.drain();
@@ -212,7 +217,7 @@ natsTest("a backoff and its attempts outlive a member that is lost", async () =>
   {
     await using doomed = await join(server);
     (await doomed.broker.subscribe("t", { group: "g" }).receive()).nack("no", { delay: 2500 });
-    await until(async () => (await main.api("STREAM.INFO.sluice_records")).state.messages === 2);
+    await attemptIsRecorded(main);
     await doomed.connection.close();
   }
   assertEquals((await main.broker.subscribe("t", { group: "g" }).receive()).attempt, 2);

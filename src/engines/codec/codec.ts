@@ -67,7 +67,7 @@ export function encode(
 }
 
 /** A message as it comes out of storage. */
-export interface Stored extends Receipt {
+export interface Stored extends Omit<Receipt, "duplicate"> {
   readonly key: string | undefined;
   readonly headers: Entry["headers"];
   readonly encoded: Encoded;

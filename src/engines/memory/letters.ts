@@ -3,7 +3,8 @@ import { type Letter, letterKey, type LetterRef, refOf } from "../../storage/ent
 
 export class MemoryLetters implements LetterStore {
   /** Oldest first. */
-  readonly #letters = new Map<string, Letter>();
+  readonly #letters = new Map<string, { letter: Letter; number: number }>();
+  #added = 0;
 
   count(): number {
     return this.#letters.size;
@@ -12,25 +13,29 @@ export class MemoryLetters implements LetterStore {
   put(letter: Letter, capacity: number): boolean {
     const key = letterKey(refOf(letter));
     if (!this.#letters.delete(key) && this.#letters.size >= capacity) return false;
-    this.#letters.set(key, letter);
+    this.#letters.set(key, { letter, number: this.#added++ });
     return true;
   }
 
-  find({ id, topic, subscription }: DeadLetterFilter, limit: number): LetterRef[] {
-    const found: LetterRef[] = [];
-    for (const letter of this.#letters.values()) {
-      if (found.length >= limit) break;
+  *scan({ id, topic, subscription }: DeadLetterFilter, size: number): Iterable<LetterRef[]> {
+    const end = this.#added;
+    let page: LetterRef[] = [];
+    for (const { letter, number } of this.#letters.values()) {
+      if (number >= end) break;
       if (
         (id === undefined || id === letter.entry.id) &&
         (topic === undefined || topic === letter.entry.topic) &&
         (subscription === undefined || subscription === letter.subscription)
-      ) found.push(refOf(letter));
+      ) page.push(refOf(letter));
+      if (page.length < size) continue;
+      yield page;
+      page = [];
     }
-    return found;
+    yield page;
   }
 
   get(letter: LetterRef): Letter | undefined {
-    return this.#letters.get(letterKey(letter));
+    return this.#letters.get(letterKey(letter))?.letter;
   }
 
   delete(letters: readonly LetterRef[]): number {

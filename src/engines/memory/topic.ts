@@ -3,10 +3,13 @@ import { Ring } from "../../base/ring.ts";
 import { LocalCursor } from "../../log/cursor.ts";
 import { LocalPartition } from "../../log/partition.ts";
 import { LocalTopic } from "../../log/topic.ts";
-import type { Subscriber } from "../../storage/engine.ts";
-import type { Entry } from "../../storage/entry.ts";
+import type { TopicConfig } from "../../storage/config.ts";
+import type { Host, Subscriber } from "../../storage/engine.ts";
+import type { Entry, Receipt } from "../../storage/entry.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
+import { MemoryKeys } from "./keys.ts";
+import { MemorySchedule, type Total } from "./schedule.ts";
 
 // Random bits are slow to draw, so topics share one token and differ by a count.
 let processToken: string | undefined;
@@ -14,6 +17,36 @@ let topicCount = 0;
 
 export class MemoryTopic extends LocalTopic {
   readonly epoch: string = (processToken ??= randomToken()) + (topicCount++).toString(32);
+  readonly #total: Total;
+  #keys: MemoryKeys | undefined;
+
+  constructor(name: string, config: TopicConfig, host: Host, total: Total) {
+    super(name, config, host);
+    this.#total = total;
+  }
+
+  get irreplaceable(): boolean {
+    this.#keys?.trim(this.config, Date.now());
+    return this.scheduled > 0 || (this.#keys?.size ?? 0) > 0;
+  }
+
+  protected createSchedule(): MemorySchedule {
+    return new MemorySchedule(this, this.#total);
+  }
+
+  protected override recall(key: string): Receipt | undefined {
+    return this.#keys?.get(key, this.config);
+  }
+
+  override remember(key: string, receipt: Omit<Receipt, "duplicate">): void {
+    this.#keys ??= new MemoryKeys();
+    this.#keys.add(key, receipt, this.config);
+  }
+
+  override expire(): void {
+    super.expire();
+    this.#keys?.trim(this.config, Date.now());
+  }
 
   protected createPartition(index: number): LocalPartition {
     return new MemoryPartition(this, index);
@@ -21,6 +54,7 @@ export class MemoryTopic extends LocalTopic {
 
   delete(): void {
     this.logs.length = 0;
+    this.#total.scheduled -= this.scheduled;
   }
 }
 

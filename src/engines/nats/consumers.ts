@@ -12,8 +12,7 @@ import {
   putConsumer,
 } from "./jetstream.ts";
 import type { Partition } from "./partition.ts";
-import type { TopicStream } from "./stream.ts";
-import type { NatsTopic } from "./topic.ts";
+import type { StreamState, TopicStream } from "./stream.ts";
 
 /** How long after a member falls silent its message goes to another. */
 export const ACK_WAIT_MS = 10_000;
@@ -33,6 +32,9 @@ export interface OwnConsumer {
   readonly lag: number;
   readonly waiting: number;
 }
+
+/** What names a partition on the server. */
+export type Place = Pick<Partition, "epoch" | "index">;
 
 /** The order of the group that a consumer belongs to. */
 export function orderOf({ config }: ConsumerInfo): GroupSpec["order"] {
@@ -68,15 +70,20 @@ export async function toOwnConsumers(
 }
 
 /** It includes the epoch, so that a cursor never pulls from a later topic of the same name. */
-export function groupConsumerName(group: string, { epoch, index }: Partition): string {
-  return consumerName("g", `${tokenOf(group)}_${epoch.slice(0, 8)}`, index);
+export function groupConsumerName(
+  group: string,
+  { epoch, index }: Place,
+  kind: ConsumerKind = "g",
+): string {
+  return consumerName(kind, `${tokenOf(group)}_${epoch.slice(0, 8)}`, index);
 }
 
 /** Gives a group's consumer its order. If none was `found`, makes one that begins at `start`. */
 export async function setUpGroupConsumer(
-  { context: { api, replicas }, stream, state }: NatsTopic,
+  api: Api,
+  { stream, state }: { stream: TopicStream; state: StreamState | undefined },
   { name: group, order }: Pick<GroupSpec, "name" | "order">,
-  partition: Partition,
+  partition: Place,
   found: ConsumerInfo | undefined,
   start: number,
 ): Promise<ConsumerInfo> {
@@ -91,12 +98,12 @@ export async function setUpGroupConsumer(
   const { waiting } = stream;
   if (order === "none") {
     const filter_subject = `${waiting.rootOf(group, partition)}*`;
-    const copies = state?.info.config.num_replicas ?? replicas;
+    const copies = state?.info.config.num_replicas ?? 1;
     await waiting.addConsumer(name, { ...config, filter_subject }, copies);
   }
   const info = found ?? await createConsumer(api, stream.name, name, {
     ...config,
-    filter_subject: partition.subject,
+    filter_subject: stream.subject(partition.index),
     deliver_policy: "by_start_sequence",
     opt_start_seq: start + 1,
   });
@@ -108,6 +115,7 @@ export async function setUpGroupConsumer(
 export async function mapFew<T, U>(
   items: readonly T[],
   map: (item: T, index: number) => Promise<U>,
+  parallel: number = PARALLEL,
 ): Promise<U[]> {
   const results: U[] = [];
   const failures: unknown[] = [];
@@ -117,7 +125,7 @@ export async function mapFew<T, U>(
       if (failures.length === 0) results[index] = await map(item, index);
     }
   };
-  await Promise.all(items.slice(0, PARALLEL).map(() => work().catch((e) => failures.push(e))));
+  await Promise.all(items.slice(0, parallel).map(() => work().catch((e) => failures.push(e))));
   if (failures.length > 0) throw failures[0];
   return results;
 }

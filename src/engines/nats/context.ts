@@ -4,7 +4,9 @@ import type { Codec } from "../codec/codec.ts";
 import { type Api, isBefore } from "./api.ts";
 import { KeyValue } from "./key_value.ts";
 import type { Link } from "./link.ts";
+import type { Membership } from "./membership.ts";
 import { Scheduler } from "./scheduler.ts";
+import { Schedules } from "./schedules.ts";
 import type { NatsTopic } from "./topic.ts";
 
 const OLDEST_SAFE_CLUSTER = "2.10.27";
@@ -20,6 +22,9 @@ export class NatsContext {
   readonly scheduler: Scheduler;
   /** The topics of each group, spent attempts, and the payloads of dead letters. */
   readonly records: KeyValue;
+  readonly schedules: Schedules;
+  /** The groups that this broker has cursors of, by name. */
+  readonly memberships: Map<string, Membership> = new Map();
   readonly #topics = new Set<NatsTopic>();
   /** How many drains have the ends frozen. */
   #freezes = 0;
@@ -34,6 +39,7 @@ export class NatsContext {
     this.codec = codec;
     this.scheduler = new Scheduler(api.link, host);
     this.records = new KeyValue(api, prefix, "records", replicas);
+    this.schedules = new Schedules(this);
   }
 
   /** A replicated stream has been opened, on a server of this version. */

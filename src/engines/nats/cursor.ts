@@ -55,6 +55,15 @@ export abstract class NatsCursor implements Cursor {
     return Promise.resolve(0);
   }
 
+  /** Of a group, only the server knows. */
+  get oldestAt(): number | undefined {
+    return undefined;
+  }
+
+  get failures(): Iterable<Entry> {
+    return [];
+  }
+
   /** The server counts deliveries itself. */
   delivered(): void {}
 

@@ -6,7 +6,7 @@ import { cannot, isObject } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
 import { type Entry, NO_HEADERS } from "../../storage/entry.ts";
 import { bytesOf, type Codec, encode } from "../codec/codec.ts";
-import type { NatsMessage } from "./client.ts";
+import type { NatsHeaders } from "./client.ts";
 import type { HeaderFields } from "./link.ts";
 
 /** The server allows 64 KiB of headers, and counts them as payload. */
@@ -17,8 +17,16 @@ const OWN_FIELD_BYTES = 256;
 /** Turns any name into one token of a subject, which is also valid in a stream or consumer name. */
 export function tokenOf(name: string): string {
   if (/^[\w.-]{1,80}$/.test(name)) return name.replaceAll(".", "~");
-  const hash = createHash("sha256").update(name, "utf16le").digest("hex").slice(0, 32);
-  return `${name.slice(0, 32).replace(/\W/g, "_")}=${hash}`;
+  return `${name.slice(0, 32).replace(/\W/g, "_")}=${hashOf(name)}`;
+}
+
+export function hashOf(text: string): string {
+  return createHash("sha256").update(text, "utf16le").digest("hex").slice(0, 32);
+}
+
+/** The number in a subject's last token: a partition, or in the waiting stream an offset. */
+export function lastNumberOf(subject: string): number {
+  return Number(subject.slice(subject.lastIndexOf(".") + 1));
 }
 
 /** Returns a stream's description, which marks it as ours. `Infinity` is stored as `null`. */
@@ -46,7 +54,7 @@ export function attemptsKey(token: string, group: string, partition: number | "*
   return `attempts.${token}.${tokenOf(group)}.${partition}`;
 }
 
-/** How a consumer's name begins: g for a group, s a subscription, k one that skips, x a seek. */
+/** How a consumer's name begins: g for a group, s a subscription, k one that skips, x a search. */
 export type ConsumerKind = "g" | "s" | "k" | "x";
 
 export function consumerName(kind: ConsumerKind, token: string, partition: number): string {
@@ -98,13 +106,15 @@ function asText(value: unknown): string {
 
 /** Anyone may have published the message, so nothing in it is trusted to be well formed. */
 export function metadataOf(
-  { headers: fields }: NatsMessage,
-  { time }: DeliveryInfo,
+  { headers: fields }: { headers?: Pick<NatsHeaders, "get" | "keys"> | undefined },
+  { time }: { time: number },
 ): Pick<Entry, "key" | "headers" | "timestamp"> {
   const metadata = { key: undefined as string | undefined, headers: NO_HEADERS, timestamp: time };
   let headers: [string, unknown][] | undefined;
   for (const name of fields?.keys() ?? []) {
-    if (name.startsWith("Nats-") || name === "Sluice-Attempts") continue;
+    if (name.startsWith("Nats-") || name === "Sluice-Attempts" || name === "Sluice-Scheduled") {
+      continue;
+    }
     const value = fields!.get(name);
     if (name === "Sluice-Time") {
       metadata.timestamp = /^\d{1,15}$/.test(value) ? Number(value) : time;

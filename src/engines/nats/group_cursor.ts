@@ -9,6 +9,7 @@ import { NatsCursor } from "./cursor.ts";
 import { attemptsKey } from "./format.ts";
 import { disagreement, topicsOfGroup } from "./groups.ts";
 import { type ConsumerInfo, NANOS_PER_MS } from "./jetstream.ts";
+import type { Membership } from "./membership.ts";
 import type { Partition } from "./partition.ts";
 import { Pull } from "./pull.ts";
 import type { NatsTopic } from "./topic.ts";
@@ -26,12 +27,15 @@ export abstract class GroupCursor extends NatsCursor {
   protected readonly pull: Pull;
   /** What is under way for the messages that it is giving up. */
   protected readonly leaving: Set<Promise<unknown>> = new Set();
+  readonly #membership: Membership;
   #ackWait = ACK_WAIT_MS;
   #orderHolds = true;
+  #moved = false;
   #closed = false;
 
-  constructor(topic: NatsTopic, log: Partition, subscriber: Subscriber) {
+  constructor(topic: NatsTopic, log: Partition, subscriber: Subscriber, membership: Membership) {
     super(topic, log, subscriber);
+    this.#membership = membership;
     this.group = subscriber.group!.name;
     this.consumer = groupConsumerName(this.group, log);
     this.recordKey = attemptsKey(topic.stream.token, this.group, log.index);
@@ -61,6 +65,20 @@ export abstract class GroupCursor extends NatsCursor {
 
   protected get closed(): boolean {
     return this.#closed;
+  }
+
+  /** Not while this broker may have missed that the group was paused or moved. */
+  protected get mayRead(): boolean {
+    return !this.#closed && this.#membership.isCurrent();
+  }
+
+  /** Whether the group has been moved, so that the server must hear no more of its messages. */
+  get moved(): boolean {
+    return this.#moved;
+  }
+
+  markMoved(): void {
+    this.#moved = true;
   }
 
   start(info: ConsumerInfo): void {
@@ -97,6 +115,7 @@ export abstract class GroupCursor extends NatsCursor {
       await context.link.sleep(CONFIRM_MS);
       info = await this.pull.fetchInfo();
     }
+    if (info === undefined) await this.#membership.sync(); // A seek replaces the consumer.
     if (this.#closed) return undefined;
     // If the whole stream is gone, `refresh` tells the subscriber that instead.
     if (info !== undefined || !await this.topic.refresh()) return info;
@@ -124,7 +143,7 @@ export abstract class GroupCursor extends NatsCursor {
       this.letGo();
       // A withdrawn pull may still bring a message, which then has to be handed back too.
       while (this.leaving.size > 0) await Promise.all(this.leaving);
-      await this.flushAcks();
+      if (!this.#moved) await this.flushAcks();
     };
     scheduler.run(scheduler.inOrder(`consumers ${stream.name}`, work));
     scheduler.stopTicking(this);

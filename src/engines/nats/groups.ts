@@ -1,9 +1,9 @@
 // A group on the server: a record of its topics, on which its members in all brokers have to agree,
 // and a consumer for each of their partitions.
 //
-// While the record lists a topic as `leaving`, its consumers are being deleted, and no other change
-// begins until that is over. A broker that has made consumers looks at the record again, since a
-// change may have missed them.
+// While the record lists a topic as `leaving` or `moving`, its consumers are being deleted or replaced,
+// and no other change begins until that is over. A broker that has made consumers looks at the record
+// again, since a change may have missed them.
 
 import { cannot } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
@@ -15,11 +15,12 @@ import { listOwnConsumers, mapFew, type OwnConsumer } from "./consumers.ts";
 import type { NatsContext } from "./context.ts";
 import { attemptsKey, tokenOf } from "./format.ts";
 import { deleteConsumer } from "./jetstream.ts";
+import { type Move, moveConsumers } from "./move.ts";
 import { findSubscription } from "./redrives.ts";
 import { TopicStream } from "./stream.ts";
 
-/** How long a broker may take over the topics that are leaving, before another finishes the job. */
-const LEAVING_MS = 10_000;
+/** How long a broker may take over a change, before another finishes the job. */
+const CHANGE_MS = 10_000;
 const POLL_MS = 50;
 
 /** What members agree on. A group with no topics does not exist. */
@@ -28,60 +29,100 @@ export interface Agreement {
   readonly order: GroupSpec["order"];
 }
 
-interface GroupRecord {
-  name: string;
-  topics: readonly string[];
-  /** Left out for `"partition"`. */
-  order?: GroupSpec["order"];
+interface GroupState extends Agreement {
+  readonly paused: boolean;
+  /** For each topic that the group has been moved on, a token that is new with every seek. */
+  readonly seeks: readonly (readonly [topic: string, token: string])[];
+  readonly moving: readonly Move[];
+}
+
+/** What has its default is left out. */
+export interface GroupRecord extends Partial<GroupState> {
+  readonly name: string;
+  readonly topics: readonly string[];
   /** Topics that are being taken out. A group that is being deleted has no others. */
-  leaving?: readonly string[];
+  readonly leaving?: readonly string[];
+}
+
+const DEFAULTS: GroupState = {
+  topics: [],
+  order: "partition",
+  paused: false,
+  seeks: [],
+  moving: [],
+};
+
+function recordOf(name: string, state: GroupState): GroupRecord {
+  const { topics, order, paused, moving } = state;
+  const seeks = state.seeks.filter(([topic]) => topics.includes(topic));
+  return {
+    name,
+    topics,
+    ...order !== "partition" && { order },
+    ...paused && { paused },
+    ...seeks.length > 0 && { seeks },
+    ...moving.length > 0 && { moving },
+  };
 }
 
 const keyOf = (name: string): string => `group.${tokenOf(name)}`;
 
-export async function topicsOfGroup(
+export async function readGroup(
   { records }: NatsContext,
   name: string,
-): Promise<readonly string[] | undefined> {
+): Promise<GroupRecord | undefined> {
   const record = await records.getJson<GroupRecord>(keyOf(name));
-  return record?.topics.length ? record.topics : undefined;
+  return record?.topics.length ? record : undefined;
 }
 
-/** Records what `change` returns, and takes the group off other topics. Returns what it replaced. */
-async function changeGroup(
+export async function topicsOfGroup(
   context: NatsContext,
   name: string,
-  change: (before: Agreement) => MaybePromise<Agreement>,
+): Promise<readonly string[] | undefined> {
+  return (await readGroup(context, name))?.topics;
+}
+
+/** Records what `change` returns, and does to the consumers what follows. Returns what it replaced. */
+export async function changeGroup(
+  context: NatsContext,
+  name: string,
+  change: (before: GroupState) => MaybePromise<Partial<GroupState>>,
 ): Promise<Agreement> {
   let awaited = { version: 0, until: 0 };
   while (true) {
     const [record, version] = await context.records.getVersion<GroupRecord>(keyOf(name));
-    if (record?.leaving?.length) {
-      if (version !== awaited.version) awaited = { version, until: realNow() + LEAVING_MS };
+    if (record?.leaving?.length || record?.moving) {
+      if (version !== awaited.version) awaited = { version, until: realNow() + CHANGE_MS };
       if (realNow() < awaited.until) await context.link.sleep(POLL_MS);
-      else await finishLeaving(context, record);
+      else await finishChange(context, record);
       continue;
     }
-    const before = { topics: record?.topics ?? [], order: record?.order ?? "partition" };
-    const { topics, order } = await change(before);
-    if (isSame(topics, before.topics) && order === before.order) return before;
-    const leaving = before.topics.filter((topic) => !topics.includes(topic));
-    const changed = { name, topics, ...order !== "partition" && { order }, leaving };
+    const before = { ...DEFAULTS, ...record };
+    const after = recordOf(name, { ...before, ...await change(before) });
+    if (JSON.stringify(after) === JSON.stringify(recordOf(name, before))) return before;
+    const leaving = before.topics.filter((topic) => !after.topics.includes(topic));
+    const changed = { ...after, leaving };
     if (!await context.records.replace(keyOf(name), changed, version)) continue;
-    if (leaving.length > 0) await finishLeaving(context, changed);
+    if (leaving.length > 0 || changed.moving) await finishChange(context, changed);
     return before;
   }
 }
 
-async function finishLeaving(context: NatsContext, record: GroupRecord): Promise<void> {
+async function finishChange(context: NatsContext, record: GroupRecord): Promise<void> {
   const { records } = context;
-  const { leaving, ...settled } = record;
-  const { name, topics } = settled;
-  for (const topic of leaving!) await leaveTopic(context, name, topic);
-  const [current, version] = await records.getVersion<GroupRecord>(keyOf(name));
-  if (JSON.stringify(current) !== JSON.stringify(record)) return; // Another broker has finished it.
-  if (topics.length === 0) await records.remove(keyOf(name), version);
-  else await records.replace(keyOf(name), settled, version);
+  const { leaving = [], moving, ...settled } = record;
+  const { name, topics, order = "partition" } = settled;
+  /** Returns 0 if another broker has finished it. */
+  const versionNow = async () => {
+    const [current, version] = await records.getVersion<GroupRecord>(keyOf(name));
+    return JSON.stringify(current) === JSON.stringify(record) ? version : 0;
+  };
+  for (const topic of leaving) await leaveTopic(context, name, topic);
+  const refusal = moving && await moveConsumers(context, { name, order }, moving, versionNow);
+  const version = await versionNow();
+  if (version && topics.length === 0) await records.remove(keyOf(name), version);
+  else if (version) await records.replace(keyOf(name), settled, version);
+  if (refusal) throw refusal;
 }
 
 export function disagreement(name: string, what: string): TypeError {
@@ -203,7 +244,7 @@ async function leaveTopic(context: NatsContext, group: string, topic: string): P
 }
 
 export async function deleteGroup(context: NatsContext, name: string): Promise<void> {
-  await changeGroup(context, name, ({ order }) => ({ topics: [], order }));
+  await changeGroup(context, name, () => ({ topics: [] }));
 }
 
 /** Forgets the groups that read nothing but `stream`, which is about to be deleted. */

@@ -1,6 +1,9 @@
 // The JetStream API's streams and consumers, as far as they are used.
 
+import { Buffer } from "node:buffer";
+import { fromBase64 } from "../codec/json.ts";
 import { type Api, isBefore, RETRY_DELAY_MS } from "./api.ts";
+import type { NatsHeaders } from "./client.ts";
 import { CODES, isRefusal, Refused, RETRY_FOR_MS, Unanswered } from "./errors.ts";
 
 export const NANOS_PER_MS = 1e6;
@@ -12,6 +15,8 @@ export interface StreamConfig {
   description?: string;
   num_replicas: number;
   max_msgs_per_subject?: number;
+  max_msgs?: number;
+  max_age?: number;
   max_consumers?: number;
   duplicate_window?: number;
   allow_atomic?: boolean;
@@ -102,14 +107,30 @@ async function createStream(
   }
 }
 
+/** A message as it is read from a stream, rather than delivered. */
+export interface StoredMessage {
+  readonly subject: string;
+  readonly seq: number;
+  readonly data: Uint8Array;
+  readonly headers: Pick<NatsHeaders, "get" | "keys">;
+  /** When the server stored it, in milliseconds since the epoch. */
+  readonly time: number;
+}
+
 export async function readMessage(
   api: Api,
   stream: string,
   query: object,
-): Promise<{ seq: number; data?: string } | undefined> {
-  type Found = { message: { seq: number; data?: string } };
-  const tolerated = [CODES.noMessage, CODES.noStream];
-  return (await api.call<Found>(`STREAM.MSG.GET.${stream}`, query, ...tolerated))?.message;
+  tolerated: number[] = [CODES.noMessage, CODES.noStream],
+): Promise<StoredMessage | undefined> {
+  type Raw = { subject: string; seq: number; time: string; data?: string; hdrs?: string };
+  const found = await api.call<{ message: Raw }>(`STREAM.MSG.GET.${stream}`, query, ...tolerated);
+  if (found === undefined) return undefined;
+  const { subject, seq, time, data = "", hdrs = "" } = found.message;
+  const lines = Buffer.from(hdrs, "base64").toString().matchAll(/\n([^:\r]+):([^\r]*)/g);
+  const fields = new Map(Array.from(lines, ([, name, value]) => [name!, value!.trim()]));
+  const headers = { get: (name: string) => fields.get(name) ?? "", keys: () => [...fields.keys()] };
+  return { subject, seq, headers, data: fromBase64(data), time: Date.parse(time) };
 }
 
 /** Returns the number of messages that it removed. */

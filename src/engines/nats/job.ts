@@ -16,6 +16,7 @@ import {
   metadataOf,
   sizeOf,
 } from "./format.ts";
+import type { StoredMessage } from "./jetstream.ts";
 import { type AttemptsRecord, Lease, waitOf, withLosses } from "./lease.ts";
 import type { UnorderedCursor } from "./unordered_cursor.ts";
 
@@ -24,7 +25,7 @@ const MAX_PINNED_MS = 500;
 /** What a copy's headers take besides the key, the user's headers and the error. */
 const OWN_BYTES = 240;
 
-export function recordOf({ headers }: NatsMessage): AttemptsRecord {
+export function recordOf({ headers }: NatsMessage | StoredMessage): AttemptsRecord {
   return JSON.parse(headers!.get("Sluice-Attempts"));
 }
 

@@ -126,7 +126,7 @@ export class Lease {
 
   /** Whether another member may have the message by now. Nothing that is heard later undoes it. */
   get lost(): boolean {
-    return realNow() - this.#heldAt > this.cursor.ackWait;
+    return this.cursor.moved || realNow() - this.#heldAt > this.cursor.ackWait;
   }
 
   /** Whether it is too late to begin it, as after a freeze of this process or of its link. */

@@ -20,7 +20,7 @@ import { KeyValue } from "./key_value.ts";
 /** With more room than this, it is safe for brokers to add letters at the same time. */
 const MAX_RIVALS = 100;
 
-interface StoredLetter extends Receipt {
+interface StoredLetter extends Omit<Receipt, "duplicate"> {
   key?: string | undefined;
   headers: Entry["headers"];
   subscription: string;
@@ -42,7 +42,7 @@ export function keyOfLetter({ topic, subscription, id }: LetterRef): string {
 export class NatsLetters implements LetterStore {
   readonly #context: NatsContext;
   readonly #store: KeyValue;
-  /** The version that each letter had when `find` came upon it. */
+  /** The version that each letter had when `scan` came upon it. */
   readonly #versions = new WeakMap<LetterRef, number>();
   /** The keys of the letters that are being deleted. */
   readonly #deleting = new Set<string>();
@@ -95,19 +95,24 @@ export class NatsLetters implements LetterStore {
     });
   }
 
-  find({ topic, subscription, id }: DeadLetterFilter, limit: number): Promise<LetterRef[]> {
-    return this.#serialize(async () => {
-      const letters: LetterRef[] = [];
-      const found = this.#store.scan<StoredLetter>(keyOf(topic, subscription, id));
-      for await (const [stored, version] of found) {
-        if (letters.length >= limit) break;
-        letters.push(this.#refOf(stored, version));
-      }
-      return letters;
-    });
+  async *scan(
+    { topic, subscription, id }: DeadLetterFilter,
+    size: number,
+  ): AsyncIterable<LetterRef[]> {
+    const newest = (await this.#serialize(() => this.#store.info()))?.state.last_seq;
+    if (newest === undefined) return;
+    let page: LetterRef[] = [];
+    const found = this.#store.scan<StoredLetter>(keyOf(topic, subscription, id));
+    for await (const [stored, version] of found) {
+      if (version > newest) break;
+      if (page.push(this.#refOf(stored, version)) < size) continue;
+      yield page;
+      page = [];
+    }
+    yield page;
   }
 
-  /** Like `find`, for one key. */
+  /** Like `scan`, for one key. */
   async lookUp(key: string): Promise<LetterRef | undefined> {
     const [stored, version] = await this.#store.getVersion<StoredLetter>(key);
     return stored && this.#refOf(stored, version);

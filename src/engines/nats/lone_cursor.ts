@@ -14,7 +14,7 @@ import type { Subscriber } from "../../storage/engine.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { NatsHeaders, NatsMessage, NatsSubscription } from "./client.ts";
 import { ACK, NatsCursor } from "./cursor.ts";
-import { consumerName, type DeliveryInfo, deliveryInfoOf } from "./format.ts";
+import { consumerName, type DeliveryInfo, deliveryInfoOf, metadataOf } from "./format.ts";
 import {
   type ConsumerInfo,
   consumerInfo,
@@ -68,6 +68,7 @@ export class LoneCursor extends NatsCursor {
   #verified = Infinity;
   /** Where the partition ended once the consumer had been replaced. */
   #endAtRisk: number | undefined;
+  readonly #failures = new Map<number, Entry>();
   #window = WINDOW;
   #closed = false;
 
@@ -145,6 +146,16 @@ export class LoneCursor extends NatsCursor {
     return this.log.queue.size > 0 || this.#unacked.size >= this.#window;
   }
 
+  override get oldestAt(): number | undefined {
+    if (this.#held.size === 0) return undefined;
+    const { message, delivery } = this.#held.at(0);
+    return metadataOf(message, delivery).timestamp;
+  }
+
+  override get failures(): Iterable<Entry> {
+    return this.#failures.values();
+  }
+
   pending(): boolean {
     return this.#read < this.#held.size && this.position < this.#verified;
   }
@@ -170,10 +181,13 @@ export class LoneCursor extends NatsCursor {
 
   // Attempts are not stored and nothing is handed back, since no other broker could take over.
   failed(entry: Entry): Entry {
+    if (entry.spent !== undefined) this.#failures.set(entry.offset, entry);
     return entry;
   }
 
-  settled(): void {}
+  settled({ offset }: Pick<Entry, "offset">): void {
+    if (this.#failures.size > 0) this.#failures.delete(offset);
+  }
 
   handBack(): boolean {
     return false;

@@ -23,6 +23,8 @@ export class OrderedCursor extends GroupCursor {
   /** Whether the last message was settled as soon as it came. */
   #quick = false;
   #lease: Lease | undefined;
+  /** The lease's entry as it last failed. */
+  #failure: Entry | undefined;
   /** A delivery that becomes the lease only if the server stands by it. */
   #unverified: Lease | undefined;
   /** The last message that was settled here, and whether the server is known to have the ack. */
@@ -37,6 +39,10 @@ export class OrderedCursor extends GroupCursor {
 
   get unread(): number {
     return this.#unread;
+  }
+
+  override get failures(): Entry[] {
+    return this.#failure ? [this.#failure] : [];
   }
 
   /** How many messages a member has in hand here: one or none. */
@@ -70,7 +76,7 @@ export class OrderedCursor extends GroupCursor {
   }
 
   next(): Entry | Stub | undefined {
-    if (this.closed || !this.pending() || this.isPastFrozenEnd(this.#position)) return undefined;
+    if (!this.mayRead || !this.pending() || this.isPastFrozenEnd(this.#position)) return undefined;
     const now = realNow();
     if (this.#lease?.isStale(now)) this.handBack(0);
     const lease = this.#lease;
@@ -171,6 +177,7 @@ export class OrderedCursor extends GroupCursor {
   failed(entry: Entry): Entry | Stub {
     const lease = this.#lease;
     if (lease === undefined || entry.spent === UNDECODABLE) return entry;
+    this.#failure = entry.spent === undefined ? undefined : entry;
     lease.failed(entry);
     lease.saveFailure();
     return this.#stubOf(entry, lease);
@@ -180,7 +187,7 @@ export class OrderedCursor extends GroupCursor {
     if (this.#lease === undefined) return;
     const { delivery, readyAt } = this.#lease;
     this.#lease.settled();
-    this.#lease = undefined;
+    this.#lease = this.#failure = undefined;
     this.#lastSettled = delivery;
     this.#ackConfirmed = false;
     this.#position = Math.max(this.#position, delivery.offset + 1);
@@ -202,7 +209,7 @@ export class OrderedCursor extends GroupCursor {
     const lease = this.#lease ?? this.#unverified;
     const closing = this.pull.withdraw(lease === undefined ? 1 : 0);
     this.#unread += this.#taken;
-    this.#lease = this.#unverified = undefined;
+    this.#lease = this.#unverified = this.#failure = undefined;
     this.#handBackAfter(closing, lease, delay);
     return true;
   }

@@ -4,6 +4,7 @@ import { onAbort } from "../../base/abort.ts";
 import { cannot } from "../../base/check.ts";
 import { RESOLVED } from "../../base/pace.ts";
 import { type Cancel, Place, Queue } from "../../base/queue.ts";
+import type { Receipt } from "../../storage/entry.ts";
 import type { PendingPublish } from "../../storage/publish_queue.ts";
 import { RETRY_DELAY_MS } from "./api.ts";
 import { realNow } from "./clock.ts";
@@ -11,7 +12,14 @@ import { CODES, isRefusal, Refused, RETRY_FOR_MS, Unanswered } from "./errors.ts
 import { fieldsOf, sizeOf } from "./format.ts";
 import type { Partition } from "./partition.ts";
 import type { Producer } from "./producer.ts";
-import { type Outcome, type Outgoing, Parcel, type Protocol, protocolOf } from "./round.ts";
+import {
+  isNamed,
+  type Outcome,
+  type Outgoing,
+  Parcel,
+  type Protocol,
+  protocolOf,
+} from "./round.ts";
 import type { NatsTopic } from "./topic.ts";
 
 /** The most that the server takes in a batch, unless it is told otherwise. */
@@ -95,8 +103,9 @@ export class Outbox {
     return new Error(`${message}. It may still have been stored`, { cause });
   }
 
-  #failParcel(parcel: Parcel, cause: unknown, unsure = parcel.inDoubt): void {
+  #failParcel(parcel: Pick<Parcel, "messages" | "named">, cause: unknown, unsure: boolean): void {
     const error = unsure ? this.#unsure(cause) : cause;
+    if (unsure && parcel.named) this.#topic.keys.doubt();
     for (const outgoing of parcel.messages) this.#fail(outgoing, error);
   }
 
@@ -111,7 +120,9 @@ export class Outbox {
     while (this.#queue.size + this.#round.length > 0) {
       const start = realNow();
       try {
-        if (this.#round.length === 0) this.#beginRound();
+        const lookingUp = this.#round.length === 0 && this.#beginRound();
+        if (lookingUp) await lookingUp;
+        if (this.#round.length === 0) continue; // All were repeats.
         const answered = await this.#sendRound(start > deadline);
         deadline = answered ? Infinity : Math.min(deadline, start + RETRY_FOR_MS);
         if (this.#rejection) this.#rejectAll(this.#rejection);
@@ -129,11 +140,12 @@ export class Outbox {
   }
 
   #rejectAll(error: () => unknown): void {
-    for (const parcel of this.#round.splice(0)) this.#failParcel(parcel, error());
+    for (const parcel of this.#round.splice(0)) this.#failParcel(parcel, error(), parcel.inDoubt);
     this.rejectPending(error);
   }
 
-  #beginRound(): void {
+  /** Returns a promise if it has to look up idempotency keys. */
+  #beginRound(): Promise<void> | void {
     this.#protocol = protocolOf(this.#topic.state!);
     this.#rejection = undefined;
     const messages: Outgoing[] = [];
@@ -141,16 +153,79 @@ export class Outbox {
     const worthIt = this.#queue.size * this.#singleMs >= this.#batchMs;
     const protocol = this.#protocol === "batch" && !worthIt ? "single" : this.#protocol;
     const partitions = protocol === "single" ? new Set<Partition>() : undefined;
+    const named = isNamed(this.#queue.first!.value.publish.entry);
     let bytes = 0;
     while (this.#queue.size > 0 && messages.length < this.#roundSize && bytes < ROUND_BYTES) {
       const { partition, publish: { entry } } = this.#queue.first!.value;
-      if (partitions?.has(partition)) break;
+      if (partitions?.has(partition) || isNamed(entry) !== named) break;
       partitions?.add(partition);
       messages.push(this.#dequeue());
       bytes += entry.encoded!.length + sizeOf(fieldsOf(entry));
     }
-    const parcels = protocol === "batch" ? [messages] : messages.map((one) => [one]);
-    this.#round = parcels.map((messages) => new Parcel(this.#topic, messages));
+    const pack = (messages: Outgoing[]) => {
+      const whole = protocol === "batch" && messages.length > 0;
+      const parcels = whole ? [messages] : messages.map((one) => [one]);
+      this.#round = parcels.map((messages) => new Parcel(this.#topic, messages));
+    };
+    return named ? this.#dropRepeats(messages).then(pack) : pack(messages);
+  }
+
+  /** Resolves the publishes whose keys are used up, and returns the rest. */
+  async #dropRepeats(messages: Outgoing[]): Promise<Outgoing[]> {
+    const receipts = await this.#topic.keys.lookUp(messages).catch((error) => {
+      for (const outgoing of messages) this.#fail(outgoing, error);
+      throw error;
+    });
+    return messages.filter((outgoing, index) => {
+      const { signal } = outgoing.publish.options;
+      if (receipts[index]) this.#repeated(outgoing, receipts[index]);
+      else if (this.#rejection) this.#fail(outgoing, this.#rejection());
+      else if (signal?.aborted) this.#fail(outgoing, signal.reason);
+      else return true;
+    });
+  }
+
+  #repeated({ publish, partition }: Outgoing, receipt: Receipt): void {
+    partition.countFinished(1);
+    publish.resolve(receipt);
+  }
+
+  /**
+   * Settles those of a named parcel's messages whose ids the server has, at `offsets`. Returns the
+   * rest, or nothing if it has none. If this rejects, none is settled.
+   */
+  async #sortOut(
+    { messages }: Parcel,
+    offsets: (number | undefined)[],
+    mayBeOwn: boolean,
+  ): Promise<Outgoing[] | undefined> {
+    if (offsets.every((offset) => offset === undefined)) return undefined;
+    const { keys } = this.#topic;
+    const verdicts = await Promise.all(
+      offsets.map((offset, index) =>
+        offset === undefined ? undefined : keys.resolveDuplicate(messages[index]!, offset, mayBeOwn)
+      ),
+    );
+    return messages.filter((outgoing, index) => {
+      const verdict = verdicts[index];
+      if (verdict === "own") this.#producer.stored(outgoing, offsets[index]!);
+      else if (verdict) this.#repeated(outgoing, verdict);
+      else return true;
+    });
+  }
+
+  /** The same after a try, if its `outcome` may be due to an id that the server has. */
+  async #sortOutAfter(parcel: Parcel, outcome: Outcome): Promise<Outgoing[] | undefined> {
+    const { inDoubt } = parcel;
+    if (outcome.kind === "stored") {
+      return outcome.duplicate
+        ? await this.#sortOut(parcel, [outcome.end - 1], inDoubt)
+        : undefined;
+    }
+    const refused = outcome.kind === "refused" && outcome.error instanceof Refused;
+    if (this.#protocol !== "batch" || !(refused || (outcome.kind === "full" && inDoubt))) return;
+    const mayBeTorn = refused && !isRefusal(outcome.error, CODES.duplicateBatch);
+    return await this.#sortOut(parcel, await parcel.probeEach(), inDoubt || mayBeTorn);
   }
 
   /** Returns whether the server had an answer for every parcel. */
@@ -169,13 +244,20 @@ export class Outbox {
     let answered = true;
     for (const [index, parcel] of round.entries()) {
       let outcome = outcomes[index]!;
+      const rest = parcel.named && await this.#sortOutAfter(parcel, outcome).catch((error) => {
+        outcome = { kind: "torn", error };
+      });
+      if (rest) {
+        if (rest.length > 0) left.push(new Parcel(this.#topic, rest));
+        continue;
+      }
       if (outcome.kind !== "stored") outcome = await this.#resolveRefusal(parcel, outcome, lastTry);
       if (outcome.kind === "stored") {
         this.#stored(parcel, outcome.end);
       } else if (outcome.kind === "torn") {
         this.#failParcel(parcel, outcome.error, true);
       } else if (outcome.kind === "refused" && (parcel.messages.length === 1 || parcel.inDoubt)) {
-        this.#failParcel(parcel, outcome.error);
+        this.#failParcel(parcel, outcome.error, parcel.inDoubt);
       } else if (outcome.kind === "unknown" || outcome.kind === "unavailable") {
         answered = false;
         this.#said = outcome.said ?? this.#said;
@@ -205,10 +287,10 @@ export class Outbox {
     const refused = outcome.kind === "refused" && outcome.error instanceof Refused;
     if (this.#protocol !== "batch" || !(refused || outcome.kind === "full")) return outcome;
     // A repeat of a batch is refused without a sequence number, and may be refused for room first.
-    const found = parcel.inDoubt &&
+    const found = parcel.inDoubt && !parcel.named &&
       await parcel.probe().catch((): Outcome => ({ kind: "unknown" }));
     if (found) return found;
-    if (refused && await parcel.isTorn()) {
+    if (refused && !parcel.named && await parcel.isTorn()) {
       return { kind: "torn", error: tornBatchError(outcome.error) };
     }
     if (!parcel.inDoubt || lastTry) return outcome;
@@ -233,22 +315,21 @@ export class Outbox {
         if (signal?.aborted) publish.reject(this.#unsure(signal.reason));
       }
       if (state === undefined || await parcel.isSafeToRepeat(state)) continue;
-      const found = await parcel.probe();
+      const found = parcel.named ? undefined : await parcel.probe();
+      const rest = parcel.named && await this.#sortOut(parcel, await parcel.probeEach(), true);
+      const error = new Error("NATS can no longer tell whether it came");
       this.#round = this.#round.filter((other) => other !== parcel);
       if (found?.kind === "stored") this.#stored(parcel, found.end);
-      else this.#failParcel(parcel, new Error("NATS can no longer tell whether it came"));
+      else this.#failParcel({ ...parcel, messages: rest || parcel.messages }, error, true);
     }
     if (this.#rejection) this.#rejectAll(this.#rejection);
   }
 
   /** A parcel's messages have consecutive offsets, up to `end`. */
-  #stored({ messages, partition, id }: Parcel, end: number): void {
+  #stored({ messages, partition, id, named }: Parcel, end: number): void {
     let offset = end - messages.length;
-    partition.storedWithId(id);
-    for (const { publish, partition } of messages) {
-      partition.countFinished(1);
-      this.#producer.stored(publish, partition, offset++);
-    }
+    if (!named) partition.storedWithId(id);
+    for (const outgoing of messages) this.#producer.stored(outgoing, offset++);
   }
 
   /** Sends the publishes for a full partition back to wait in its queue. */

@@ -29,6 +29,8 @@ export class Partition implements QueuedPartition {
   #end = 0;
   #purgedUpTo = 0;
   #room: number;
+  /** Places that are kept for scheduled messages, and are not in `#room`. */
+  #reserved = 0;
   #lastId: string | undefined;
   /** How many publishes have ever been admitted to the outbox, and how many have left it. */
   #admitted = 0;
@@ -92,9 +94,20 @@ export class Partition implements QueuedPartition {
     return this.#room;
   }
 
+  /** How many scheduled messages fit. */
+  get reservedRoom(): number {
+    return Math.min(this.#reserved, this.#room + this.#reserved);
+  }
+
+  /** Keeps `count` places from other publishes, which would otherwise take each as it comes free. */
+  reserve(count: number): void {
+    this.#room += this.#reserved - count;
+    this.#reserved = count;
+  }
+
   /** The server has refused a publish for lack of room. */
   clearRoom(): void {
-    this.#room = 0;
+    this.#room = -this.#reserved;
   }
 
   countAdmitted(): void {
@@ -171,7 +184,7 @@ export class Partition implements QueuedPartition {
 
   /** A sweep found `free` places. Publishes unfinished `before` it may still take some of them. */
   swept(before: Snapshot, free: number, hasConsumers: boolean): void {
-    this.#room = free - (this.#admitted - before.finished);
+    this.#room = free - this.#reserved - (this.#admitted - before.finished);
     this.#full = false;
     this.#hasConsumers = hasConsumers;
     this.#sweeps++;

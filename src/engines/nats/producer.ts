@@ -1,6 +1,7 @@
 import type { PendingPublish } from "../../storage/publish_queue.ts";
 import { Outbox } from "./outbox.ts";
 import type { Partition } from "./partition.ts";
+import type { NamedEntry, Outgoing } from "./round.ts";
 import type { NatsTopic } from "./topic.ts";
 
 /** Decides whether a publish goes to the outbox, to be sent, or waits in its partition's queue. */
@@ -25,8 +26,9 @@ export class Producer {
   }
 
   #enqueue(publish: PendingPublish, partition: Partition, front: boolean): void {
-    const { context, purger } = this.#topic;
+    const { context, purger, keys } = this.#topic;
     const mayWait = partition.enqueue(publish, front);
+    if ((publish.entry as NamedEntry).keyHash !== undefined) keys.lookAhead({ publish, partition });
     if (partition.queue.size === 1) {
       // Now that a publisher waits, batches stop lingering and cursors may pass frozen ends.
       if (context.endsFrozen) context.wakeCursors();
@@ -47,8 +49,10 @@ export class Producer {
   }
 
   /** The server has stored a publish at `offset`. */
-  stored(publish: PendingPublish, partition: Partition, offset: number): void {
-    const { entry } = publish;
+  stored(outgoing: Outgoing, offset: number): void {
+    const { publish, partition } = outgoing;
+    const entry: NamedEntry = publish.entry;
+    partition.countFinished(1);
     entry.id = partition.ids.at(offset);
     entry.partition = partition.index;
     entry.offset = offset;
@@ -57,7 +61,8 @@ export class Producer {
     if (this.#topic.context.endsFrozen) partition.wake();
     this.#topic.countPublished(1);
     this.#topic.purger.sweepLater();
-    publish.resolve();
+    if (entry.keyHash === undefined) publish.resolve();
+    else this.#topic.keys.stored(outgoing);
   }
 
   /** The partition is full after all. Puts `publishes`, oldest first, at the front of its queue. */

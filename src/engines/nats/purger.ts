@@ -11,10 +11,12 @@
 
 import type { Cancel } from "../../base/queue.ts";
 import type { Blocker } from "../../storage/engine.ts";
+import { PAUSED } from "../../storage/errors.ts";
 import { realNow, startBackgroundTimer, startRealTimer } from "./clock.ts";
 import { type OwnConsumer, toOwnConsumers } from "./consumers.ts";
 import { RETRY_FOR_MS, Unanswered } from "./errors.ts";
 import { attemptsKey } from "./format.ts";
+import { readGroup } from "./groups.ts";
 import type { PartitionRecord } from "./lease.ts";
 import { floorOf, lagOf, listConsumers } from "./jetstream.ts";
 import type { Partition } from "./partition.ts";
@@ -54,6 +56,8 @@ export class Purger {
   #shortSince: number | undefined;
   /** For each consumer and floor that seems stuck, when to mend it. */
   #mendAt = new Map<string, number>();
+  /** The groups that were paused when they last held publishers back. */
+  readonly #paused = new Set<string>();
 
   constructor(topic: NatsTopic) {
     this.#topic = topic;
@@ -149,6 +153,8 @@ export class Purger {
     await Promise.all([
       context.scheduler.latest(`consumers ${stream.name}`),
       ...partitions.flatMap(({ cursors }) => [...cursors].map((cursor) => cursor.flushAcks())),
+      // A publish that may not wait is not refused if it is a repeat.
+      snapshots.some(({ impatient }) => impatient > 0) && this.#topic.keys.flushing(),
     ]);
     const state = await this.#topic.refresh();
     if (state === undefined || partitions !== this.#topic.partitions) return [];
@@ -262,7 +268,16 @@ export class Purger {
   }
 
   #remoteBlocker(name: string): Blocker {
-    const diagnose = () => "it is in another broker, or is a group without members";
+    const { context } = this.#topic;
+    // The answer comes long before a stall does.
+    if (this.#wantsRoom) {
+      readGroup(context, name).then((group) => {
+        if (group?.paused) this.#paused.add(name);
+        else this.#paused.delete(name);
+      }, () => {});
+    }
+    const diagnose = () =>
+      this.#paused.has(name) ? PAUSED : "it is in another broker, or is a group without members";
     return { name, topic: this.#topic, diagnose };
   }
 }

@@ -9,7 +9,7 @@ import type { NatsContext } from "./context.ts";
 import { keyOfLetter, type NatsLetters } from "./letters.ts";
 
 /** How long brokers have to say that they have a subscription. The others say nothing. */
-const ANSWER_MS = 500;
+export const ANSWER_MS = 500;
 const YES = "1";
 
 /** Resolves with where to send letters, if some broker has that subscription on `topic`. */

@@ -8,7 +8,12 @@
 //
 // What may have been stored is sent again as it was, with the id by which the server tells a repeat.
 // What was refused gets a new id, since a server may remember even the id of a refused message.
+//
+// A message with an idempotency key, or one that was scheduled, is _named_: it brings its own id,
+// which other brokers may send too. So there, one id says nothing of the rest of its batch, and a
+// batch has either only named messages or none.
 
+import type { Entry } from "../../storage/entry.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { PendingPublish } from "../../storage/publish_queue.ts";
 import { type ApiResponse, isBefore, responseOf } from "./api.ts";
@@ -29,6 +34,21 @@ export function protocolOf({ info: { config }, version }: StreamState): Protocol
   return config.num_replicas === 1 && isBefore(version, "2.12") ? "chain" : "single";
 }
 
+export interface NamedEntry extends Entry {
+  /** The hash of its idempotency key. */
+  keyHash?: string;
+  /** Its `Nats-Msg-Id`. One with a key gets it when that is looked up. */
+  msgId?: string;
+}
+
+export function isNamed({ keyHash, msgId }: NamedEntry): boolean {
+  return keyHash !== undefined || msgId !== undefined;
+}
+
+function msgIdOf({ publish }: Outgoing): string | undefined {
+  return (publish.entry as NamedEntry).msgId;
+}
+
 export interface Outgoing {
   readonly publish: PendingPublish;
   readonly partition: Partition;
@@ -36,7 +56,7 @@ export interface Outgoing {
 
 /** What became of one try. Only `"unknown"` and `"torn"` leave open what it has stored. */
 export type Outcome =
-  | { readonly kind: "stored"; readonly end: number }
+  | { readonly kind: "stored"; readonly end: number; readonly duplicate?: boolean | undefined }
   | { readonly kind: "full" | "out of order" }
   | { readonly kind: "refused" | "torn"; readonly error: unknown }
   | { readonly kind: "unavailable" | "unknown"; readonly said?: string };
@@ -57,13 +77,17 @@ const PROCESS = randomToken();
 export class Parcel {
   readonly messages: readonly Outgoing[];
   /** The `Nats-Msg-Id` of its last message. */
-  readonly id: string = PROCESS + (parcels++).toString(36);
+  readonly id: string;
+  readonly named: boolean;
   readonly #topic: NatsTopic;
   #doubt: Doubt | undefined;
 
   constructor(topic: NatsTopic, messages: readonly Outgoing[]) {
     this.#topic = topic;
     this.messages = messages;
+    const id = msgIdOf(messages.at(-1)!);
+    this.id = id ?? PROCESS + (parcels++).toString(36);
+    this.named = id !== undefined;
     const now = Date.now();
     for (const { publish } of messages) publish.entry.timestamp = now;
   }
@@ -110,7 +134,8 @@ export class Parcel {
       const { publish: { entry }, partition: { subject } } = this.messages[index]!;
       const last = index === count - 1;
       const fields: HeaderFields = {};
-      if (last || index === 0) fields["Nats-Msg-Id"] = last ? this.id : this.#firstId;
+      if (this.named) fields["Nats-Msg-Id"] = (entry as NamedEntry).msgId!;
+      else if (last || index === 0) fields["Nats-Msg-Id"] = last ? this.id : this.#firstId;
       if (previous) fields["Nats-Expected-Last-Msg-Id"] = previous.id;
       if (batch) {
         fields["Nats-Batch-Id"] = batch;
@@ -123,10 +148,12 @@ export class Parcel {
     }
   }
 
-  #read(response: ApiResponse<{ seq: number }> | undefined): Outcome {
-    const { seq, error } = response ?? {};
+  #read(response: ApiResponse<{ seq: number; duplicate?: boolean }> | undefined): Outcome {
+    const { seq, duplicate, error } = response ?? {};
     // A 2.10 cluster calls it a duplicate of sequence 0 while the first is not stored.
-    if (error === undefined) return seq ? { kind: "stored", end: seq } : { kind: "unknown" };
+    if (error === undefined) {
+      return seq ? { kind: "stored", end: seq, duplicate } : { kind: "unknown" };
+    }
     const { err_code: code, description } = error;
     const said = describeError(error);
     if (code === CODES.wrongLastId) return { kind: "out of order" };
@@ -149,6 +176,14 @@ export class Parcel {
     const fields = { "Nats-Msg-Id": id, "Nats-Rollup": "probe" };
     const outcome = this.#read(await api.request(this.partition.subject, "", fields));
     return outcome.kind === "refused" ? undefined : outcome;
+  }
+
+  /** For each of its named messages, the offset that the server has one with that id at. */
+  probeEach(): Promise<(number | undefined)[]> {
+    return Promise.all(this.messages.map(async (outgoing) => {
+      const outcome = await this.probe(msgIdOf(outgoing));
+      return outcome?.kind === "stored" ? outcome.end - 1 : undefined;
+    }));
   }
 
   /**

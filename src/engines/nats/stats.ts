@@ -1,27 +1,66 @@
-import type { Subscriber, TopicState } from "../../storage/engine.ts";
-import type { OwnConsumer } from "./consumers.ts";
-import type { StreamState, TopicStream } from "./stream.ts";
+import type { GroupState, TopicState } from "../../storage/engine.ts";
+import { countBrokers } from "./brokers.ts";
+import { mapFew, type OwnConsumer } from "./consumers.ts";
+import { metadataOf } from "./format.ts";
+import { readGroup } from "./groups.ts";
+import { floorOf, lagOf } from "./jetstream.ts";
+import type { StreamState } from "./stream.ts";
+import type { NatsTopic } from "./topic.ts";
 
 /** Returns a topic's figures for `stats`. */
 export async function statsOf(
-  stream: TopicStream,
+  topic: NatsTopic,
   state: StreamState,
   consumers: readonly OwnConsumer[],
-  subscribers: Iterable<Subscriber>,
 ): Promise<TopicState> {
-  const partitions = Array.from({ length: state.limits.partitions }, async (_, index) => {
+  const { stream } = topic;
+  const spans = Array.from({ length: state.limits.partitions }, async (_, index) => {
     // Partitions share the stream's offsets, so an empty one goes on from its end or later.
     const end = await stream.endOf(state, index) ?? state.end;
     return { start: await stream.startOf(state, index) ?? end, end };
   });
-  const localGroups = new Set([...subscribers].map(({ group }) => group?.name));
-  const lags = new Map<string, number>();
-  for (const { kind, name, lag } of consumers) {
-    if (kind === "g" && !localGroups.has(name)) lags.set(name, (lags.get(name) ?? 0) + lag);
-  }
+  const byGroup = Map.groupBy(consumers.filter(({ kind }) => kind === "g"), ({ name }) => name);
+  const [partitions, scheduled, groups] = await Promise.all([
+    Promise.all(spans),
+    topic.schedule.count(),
+    mapFew([...byGroup], ([name, consumers]) => groupStateOf(topic, name, consumers)),
+  ]);
+  return { held: state.info.state.messages, scheduled, partitions, groups };
+}
+
+async function groupStateOf(
+  topic: NatsTopic,
+  name: string,
+  consumers: OwnConsumer[],
+): Promise<GroupState> {
+  const { context } = topic;
+  const [record, answered, times] = await Promise.all([
+    readGroup(context, name),
+    countBrokers(context, name).catch(() => 0), // This user may not be allowed to ask.
+    mapFew(consumers, (consumer) => oldestAtOf(topic, consumer)),
+  ]);
+  // An older release does not make itself known, but its pulls show.
+  const pulled = !context.memberships.has(name) &&
+    consumers.some(({ info }) => info.num_waiting > 0);
+  const oldest = Math.min(...times);
   return {
-    held: state.info.state.messages,
-    partitions: await Promise.all(partitions),
-    elsewhere: [...lags].map(([name, lag]) => ({ name, lag })),
+    name,
+    lag: consumers.reduce((sum, { lag }) => sum + lag, 0),
+    paused: record?.paused ?? false,
+    oldestAt: oldest === Infinity ? null : oldest,
+    brokers: answered || Number(pulled),
   };
+}
+
+async function oldestAtOf(
+  { stream, partitions }: NatsTopic,
+  { name, partition, info, waiting }: OwnConsumer,
+): Promise<number> {
+  const messages = lagOf(info) > 0 ? [await stream.read(floorOf(info), partition)] : [];
+  if (waiting > 0) {
+    const root = stream.waiting.rootOf(name, partitions[partition]!);
+    const { offsets: [oldest] } = await stream.waiting.offsets(root);
+    if (oldest !== undefined) messages.push(await stream.waiting.read(root, oldest));
+  }
+  return Math.min(...messages.map((m) => m ? metadataOf(m, m).timestamp : Infinity));
 }

@@ -1,22 +1,28 @@
 import { cannot } from "../../base/check.ts";
+import { RESOLVED } from "../../base/pace.ts";
 import type { Cancel } from "../../base/queue.ts";
 import { select } from "../../channel/select.ts";
 import type { StatedConfig } from "../../storage/config.ts";
 import type {
   GroupSpec,
+  PendingFilter,
   SharedStorage,
   StartPosition,
   Store,
+  StoredGroup,
   WantedGroup,
 } from "../../storage/engine.ts";
-import type { Entry, LetterRef } from "../../storage/entry.ts";
+import type { Entry, LetterRef, Unsettled } from "../../storage/entry.ts";
 import { renew } from "../codec/codec.ts";
 import { realNow } from "./clock.ts";
+import { seek, setPaused, storedTopics } from "./commands.ts";
+import { mapFew } from "./consumers.ts";
 import type { NatsContext } from "./context.ts";
 import { settingsOf } from "./format.ts";
 import { deleteGroup } from "./groups.ts";
 import { listStreams, type StreamInfo } from "./jetstream.ts";
 import { NatsLetters } from "./letters.ts";
+import { pendingOn } from "./pending.ts";
 import { Redrives } from "./redrives.ts";
 import type { Limits } from "./stream.ts";
 import { defineGroup } from "./subscribe.ts";
@@ -76,8 +82,9 @@ export class NatsStore implements Store, SharedStorage {
 
   async #expire(): Promise<void> {
     for (const { config, state } of await this.#streams()) {
-      const { topic: name, retainAge, created } = settingsOf<Limits & { topic: string }>(config);
-      if (this.#context.host.ageOf({ name, retainAge, created }) > retainAge) continue;
+      const { topic: name, ...limits } = settingsOf<Limits & { topic: string }>(config);
+      const { retainAge } = limits;
+      if (this.#context.host.ageOf({ name, ...limits }) > retainAge) continue;
       if (state.messages === 0 || Date.parse(state.first_ts) >= Date.now() - retainAge) continue;
       const topic = this.topic(name, { defaults: {}, own: {} });
       await topic.refresh();
@@ -104,7 +111,7 @@ export class NatsStore implements Store, SharedStorage {
   }
 
   // Neither has anything to do: the server holds a group's messages, and subscribing records it.
-  groups(): GroupSpec[] {
+  groups(): StoredGroup[] {
     return [];
   }
 
@@ -142,6 +149,26 @@ export class NatsStore implements Store, SharedStorage {
 
   deleteGroup(name: string): Promise<void> {
     return this.#changeGroup(name, () => deleteGroup(this.#context, name));
+  }
+
+  setPaused(group: string, paused: boolean): Promise<void> {
+    return this.#changeGroup(group, () => setPaused(this.#context, group, paused));
+  }
+
+  seek(group: string, from: StartPosition, topic: string | undefined): Promise<void> {
+    // The publishes so far come before it. Which topics are the group's is not known yet.
+    const busy = [...this.#context.topics].filter((topic) => topic.flushing());
+    const published = Promise.allSettled(busy.map((topic) => topic.hold(RESOLVED, false)));
+    return this.#changeGroup(group, async () => {
+      await published;
+      await seek(this.#context, group, from, topic);
+    });
+  }
+
+  async pending({ topic, subscription }: PendingFilter, limit: number): Promise<Unsettled[]> {
+    if (topic === undefined) await this.refresh();
+    const topics = await storedTopics(this.#context, topic === undefined ? this.#names : [topic]);
+    return (await mapFew(topics, (topic) => pendingOn(topic, subscription, limit))).flat();
   }
 
   /** Runs `change` after earlier calls on the group. It may make room in any topic. */

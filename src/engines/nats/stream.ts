@@ -1,28 +1,29 @@
 import { DEFAULT_CONFIG, type TopicConfig } from "../../storage/config.ts";
 import { randomToken } from "../../storage/ids.ts";
 import { type Api, isBefore } from "./api.ts";
+import type { NatsMessage } from "./client.ts";
 import type { NatsContext } from "./context.ts";
-import { CODES } from "./errors.ts";
-import { consumerName, deliveryInfoOf, describe, settingsOf, tokenOf } from "./format.ts";
+import { CODES, Unanswered } from "./errors.ts";
+import { deliveryInfoOf, describe, settingsOf, tokenOf } from "./format.ts";
 import {
-  createConsumer,
-  deleteConsumer,
   NANOS_PER_MS,
   openStream,
   purgeBefore,
   purgeStream,
   readMessage,
   refusesSafely,
+  type StoredMessage,
   type StreamConfig,
   type StreamInfo,
   versionOf,
 } from "./jetstream.ts";
+import { readHeaders, withSearch } from "./search.ts";
 import { WaitingStream } from "./waiting.ts";
 
 /** Longer than any publish is retried for. */
-const DUPLICATE_WINDOW_MS = 40_000;
-/** The most messages that one `seek` reads past. */
-const MAX_READ_PAST = 20_000;
+export const DUPLICATE_WINDOW_MS = 40_000;
+/** The most messages that one search reads. */
+const MAX_READ = 20_000;
 /** The first server whose atomic batches can have an id. */
 export const FIRST_WITH_BATCHES = "2.12.1";
 const UNBOUNDED = { max_msgs_per_subject: -1, discard_new_per_subject: false };
@@ -50,7 +51,12 @@ export function deliversUnreplicated({ info, version }: StreamState): boolean {
 
 function limitsOf(config: Limits): Limits {
   const { partitions, capacity, retainMessages, retainAge, maxWaiting, created } = config;
-  return { partitions, capacity, retainMessages, retainAge, maxWaiting, created };
+  // Older releases do not write these.
+  const { idempotencyAge, idempotencyKeys } = { ...DEFAULT_CONFIG, ...config };
+  return {
+    ...{ partitions, capacity, retainMessages, retainAge, maxWaiting, created },
+    ...{ idempotencyAge, idempotencyKeys },
+  };
 }
 
 /** The stream of one topic. */
@@ -169,9 +175,14 @@ export class TopicStream {
   async startOf(state: StreamState, partition: number): Promise<number | undefined> {
     if (state.limits.partitions === 1) return state.start;
     if (state.held(partition) === 0) return undefined;
-    const query = { seq: state.start + 1, next_by_subj: this.subject(partition) };
-    const found = await readMessage(this.#api, this.name, query);
+    const found = await this.read(state.start, partition);
     return found && found.seq - 1;
+  }
+
+  /** The message at `offset`, or with a `partition`, its first from there on. */
+  read(offset: number, partition?: number): Promise<StoredMessage | undefined> {
+    const next_by_subj = partition === undefined ? undefined : this.subject(partition);
+    return readMessage(this.#api, this.name, { seq: offset + 1, next_by_subj });
   }
 
   /** The offset after a partition's newest message, if it holds any. */
@@ -214,49 +225,36 @@ export class TopicStream {
 
   /**
    * Returns the first offset of a partition that was stored at or after `time`, and is among its
-   * `newest` messages. Only a consumer can tell, so a temporary one is made.
+   * `newest` messages.
    */
-  async seek(partition: number, time: number, newest = Infinity): Promise<number> {
-    const name = consumerName("x", randomToken(), partition);
+  seek(partition: number, time: number, newest = Infinity): Promise<number> {
     // The server counts nanoseconds in 64 bits.
     const since = new Date(Math.min(time, Date.UTC(2200, 0)));
-    const probe = await createConsumer(this.#api, this.name, name, {
+    const config = {
       filter_subject: this.subject(partition),
       ...time > 0 && { deliver_policy: "by_start_time", opt_start_time: since.toISOString() },
-      ack_policy: "none",
-      headers_only: true,
-      mem_storage: true,
-      inactive_threshold: 10_000 * NANOS_PER_MS,
-    });
-    try {
-      let offset = probe.delivered.stream_seq;
-      const batch = probe.config.max_batch ?? MAX_READ_PAST;
-      const excess = Math.min(probe.num_pending - newest, MAX_READ_PAST);
-      for (let left = excess; left > 0; left -= batch) {
-        offset = Math.max(offset, await this.#readPast(name, Math.min(left, batch)));
-      }
+    };
+    return withSearch(this.#api, this.name, config, async (search) => {
+      let offset = search.delivered.stream_seq;
+      const excess = Math.min(search.num_pending - newest, MAX_READ);
+      await readHeaders(this.#api, this.name, search, excess, ({ reply }) => {
+        offset = Math.max(offset, deliveryInfoOf(reply!).offset + 1);
+      });
       return offset;
-    } finally {
-      await deleteConsumer(this.#api, this.name, name);
-    }
+    });
   }
 
-  /** The offset after a consumer's next `count` messages, or after those that came in time. */
-  async #readPast(consumer: string, count: number): Promise<number> {
-    const { link } = this.#api;
-    const inbox = link.newInbox();
-    const done = Promise.withResolvers<void>();
-    let offset = 0;
-    const subscription = link.subscribe(inbox, ({ reply }) => {
-      if (!reply) return done.resolve(); // A status, which says that there are no more.
-      offset = deliveryInfoOf(reply).offset + 1;
-      count--;
-      if (count === 0) done.resolve();
+  /** Returns the first messages from `offset` on by their `Nats-Msg-Id`, without their payloads. */
+  idsFrom(offset: number): Promise<Map<string, NatsMessage>> {
+    const config = { deliver_policy: "by_start_sequence", opt_start_seq: Math.max(0, offset) + 1 };
+    return withSearch(this.#api, this.name, config, async (search) => {
+      const found = new Map<string, NatsMessage>();
+      const count = Math.min(search.num_pending, MAX_READ);
+      const complete = await readHeaders(this.#api, this.name, search, count, (message) => {
+        found.set(message.headers?.get("Nats-Msg-Id") ?? "", message);
+      });
+      if (!complete) throw new Unanswered();
+      return found;
     });
-    const request = JSON.stringify({ batch: count, no_wait: true });
-    link.publish(this.#api.subject(`CONSUMER.MSG.NEXT.${this.name}.${consumer}`), request, inbox);
-    await link.sleep(2000, done.promise);
-    subscription.unsubscribe();
-    return offset;
   }
 }

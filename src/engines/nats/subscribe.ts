@@ -18,9 +18,8 @@ import {
 } from "./groups.ts";
 import { type ConsumerInfo, consumerInfo } from "./jetstream.ts";
 import { LoneCursor } from "./lone_cursor.ts";
-import { OrderedCursor } from "./ordered_cursor.ts";
+import { Membership } from "./membership.ts";
 import type { NatsTopic } from "./topic.ts";
-import { UnorderedCursor } from "./unordered_cursor.ts";
 
 /** The groups that a subscribe is making, and how many of their topics it has yet to set up. */
 const unfinished = new WeakMap<GroupSpec, number>();
@@ -31,13 +30,13 @@ function isWanted(topic: NatsTopic, subscriber: Subscriber): boolean {
 }
 
 /** Where each partition starts, and how many messages are missed by starting there. */
-async function startsOf(
+export async function startsOf(
   topic: NatsTopic,
   from: StartPosition,
   skips: boolean,
 ): Promise<{ offsets: number[]; missed: number }> {
   const { partitions, stream } = topic;
-  if (startOn(topic, from, true) !== "latest") await topic.purger.sweep();
+  if (from !== "latest") await topic.purger.sweep();
   const state = await topic.refresh();
   if (state === undefined) {
     throw new Error(`${cannot("subscribe to", topic.name)}: the topic was deleted`);
@@ -67,7 +66,7 @@ export async function subscribeAlone(
   subscriber: Subscriber,
   from: StartPosition,
 ): Promise<void> {
-  const { offsets, missed } = await startsOf(topic, from, subscriber.skips);
+  const { offsets, missed } = await startsOf(topic, startOn(topic, from, true), subscriber.skips);
   const tally = { since: Math.max(...offsets), count: 0 };
   const cursors = topic.partitions.map((log) => new LoneCursor(topic, log, subscriber, tally));
   const close = () => cursors.forEach((cursor) => cursor.close());
@@ -94,10 +93,19 @@ async function planConsumers(
     partitions,
     (partition) => consumerInfo(context.api, stream.name, groupConsumerName(name, partition)),
   );
-  const { offsets = [] } = found.includes(undefined) ? await startsOf(topic, from, false) : {};
+  const { offsets = [] } = found.includes(undefined)
+    ? await startsOf(topic, startOn(topic, from, true), false)
+    : {};
   return async (order) => {
     const consumers = await mapFew(partitions, (partition, index) => {
-      return setUpGroupConsumer(topic, { name, order }, partition, found[index], offsets[index]!);
+      return setUpGroupConsumer(
+        context.api,
+        topic,
+        { name, order },
+        partition,
+        found[index],
+        offsets[index]!,
+      );
     });
     if (found.includes(undefined)) await checkStillReads(context, name, topic.name);
     return consumers;
@@ -109,7 +117,7 @@ export async function subscribeAsGroup(
   subscriber: Subscriber,
   from: StartPosition,
 ): Promise<void> {
-  const { context, partitions } = topic;
+  const { context } = topic;
   const group = subscriber.group!;
   let create = await planConsumers(topic, group.name, from);
   if (await registerGroup(context, group)) {
@@ -124,11 +132,7 @@ export async function subscribeAsGroup(
     if (left > 0 && error instanceof Refused) await deleteGroup(context, group.name);
     throw error;
   });
-  if (!isWanted(topic, subscriber)) return;
-  const Cursor = group.order === "none" ? UnorderedCursor : OrderedCursor;
-  for (const partition of partitions) {
-    new Cursor(topic, partition, subscriber).start(consumers[partition.index]!);
-  }
+  if (isWanted(topic, subscriber)) await Membership.join(topic, subscriber, consumers);
 }
 
 /** `topics` must be open. Returns the order. If this is cut short, the next call finishes it. */

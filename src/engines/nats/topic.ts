@@ -1,4 +1,5 @@
 import { cannot } from "../../base/check.ts";
+import { RESOLVED } from "../../base/pace.ts";
 import type { Cancel } from "../../base/queue.ts";
 import {
   changesOf,
@@ -8,7 +9,6 @@ import {
   type TopicConfig,
 } from "../../storage/config.ts";
 import type { StartPosition, Subscriber, Topic, TopicState } from "../../storage/engine.ts";
-import type { Entry } from "../../storage/entry.ts";
 import { topicFull } from "../../storage/errors.ts";
 import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { BaseTopic } from "../../storage/topic.ts";
@@ -17,11 +17,14 @@ import { CallQueue } from "./call_queue.ts";
 import { startBackgroundTimer } from "./clock.ts";
 import type { NatsContext } from "./context.ts";
 import { Unanswered } from "./errors.ts";
-import { bodyOf } from "./format.ts";
+import { bodyOf, hashOf } from "./format.ts";
 import { dropGroupsOf } from "./groups.ts";
+import { Keys } from "./keys.ts";
 import { Partition } from "./partition.ts";
 import { Producer } from "./producer.ts";
 import { Purger } from "./purger.ts";
+import type { NamedEntry } from "./round.ts";
+import { NatsSchedule } from "./schedule.ts";
 import { statsOf } from "./stats.ts";
 import { type StreamState, TopicStream } from "./stream.ts";
 import { subscribeAlone, subscribeAsGroup } from "./subscribe.ts";
@@ -36,6 +39,9 @@ export class NatsTopic extends BaseTopic implements Topic {
   readonly purger: Purger;
   readonly producer: Producer;
   readonly calls: CallQueue = new CallQueue();
+  readonly keys: Keys = new Keys(this);
+  readonly schedule: NatsSchedule;
+  readonly irreplaceable = false;
   #config: TopicConfig;
   #partitions: readonly Partition[] = [];
   #stated: StatedConfig;
@@ -46,6 +52,8 @@ export class NatsTopic extends BaseTopic implements Topic {
   #change: PromiseWithResolvers<void> | undefined;
   /** Set while subscribes that run side by side open the stream. */
   #opening: Promise<void> | undefined;
+  /** Set while the schedule waits for the stream to be opened. */
+  #toBeOpened: Promise<void> | undefined;
   #verdictTimer: Cancel | undefined;
   #answers = 0;
 
@@ -56,6 +64,7 @@ export class NatsTopic extends BaseTopic implements Topic {
     this.stream = new TopicStream(context, name);
     this.purger = new Purger(this);
     this.producer = new Producer(this);
+    this.schedule = new NatsSchedule(this);
     this.#stated = stated;
   }
 
@@ -121,7 +130,15 @@ export class NatsTopic extends BaseTopic implements Topic {
 
   flushing(): Promise<unknown> | undefined {
     return this.context.scheduler.latest(`topic ${this.name}`) ??
-      (this.#sending ? this.#nextChange() : undefined);
+      (this.#sending ? this.#nextChange() : this.keys.flushing() ?? this.schedule.flushing());
+  }
+
+  /** Resolves once the stream is open, after the calls so far if it is not yet. */
+  opened(): Promise<void> {
+    if (this.#opened) return RESOLVED;
+    return this.#toBeOpened ??= this.hold(RESOLVED, true).finally(() =>
+      this.#toBeOpened = undefined
+    );
   }
 
   /** Opens the stream, creating it or giving it the stated options if need be. */
@@ -178,7 +195,7 @@ export class NatsTopic extends BaseTopic implements Topic {
 
   /** Another broker has deleted the stream. */
   #onDeleted(): void {
-    this.rejectPending(() =>
+    this.#rejectPublishes(() =>
       new Error(`${cannot("publish to", this.name)}: the topic was deleted`)
     );
     this.#partitions = [];
@@ -187,7 +204,8 @@ export class NatsTopic extends BaseTopic implements Topic {
     for (const subscriber of [...this.subscribers]) subscriber.deleted("topic");
   }
 
-  append(entry: Entry, options: AppendOptions): PendingPublish {
+  append(entry: NamedEntry, options: AppendOptions): PendingPublish {
+    if (entry.idempotencyKey !== undefined) entry.keyHash = hashOf(entry.idempotencyKey);
     entry.encoded = bodyOf(entry, this.context.codec, this.context.link.maxPayload);
     const publish = new PendingPublish(entry, options);
     if (this.#opened && !this.calls.busy) this.#produce(publish);
@@ -203,7 +221,7 @@ export class NatsTopic extends BaseTopic implements Topic {
   #produceWhenOpen(publish: PendingPublish): void {
     const fail = (error: Error) => {
       this.calls.giveUp(error);
-      this.rejectPending(() => error);
+      this.#rejectPublishes(() => error);
     };
     const proceed = () => {
       if (!publish.queued) return; // It has been rejected meanwhile.
@@ -246,9 +264,16 @@ export class NatsTopic extends BaseTopic implements Topic {
     partition.released();
     if (partition.queue.size > 0) this.purger.sweepNow();
     else this.purger.sweepLater();
+    this.schedule.released();
   }
 
-  rejectPending(error: () => Error): void {
+  override rejectPending(error: () => Error): void {
+    this.schedule.stop();
+    this.#rejectPublishes(error);
+  }
+
+  #rejectPublishes(error: () => Error): void {
+    super.rejectPending(error);
     this.calls.rejectPending(error);
     for (const { queue } of this.#partitions) queue.rejectAll(error);
     this.producer.outbox.rejectPending(error);
@@ -267,6 +292,11 @@ export class NatsTopic extends BaseTopic implements Topic {
     return subscriber.group
       ? this.context.scheduler.inOrder(`group ${subscriber.group.name}`, subscribe)
       : subscribe();
+  }
+
+  override unsubscribe(subscriber: Subscriber): void {
+    super.unsubscribe(subscriber);
+    if (subscriber.group) this.context.memberships.get(subscriber.group.name)?.leave(subscriber);
   }
 
   /**
@@ -317,9 +347,7 @@ export class NatsTopic extends BaseTopic implements Topic {
       if (this.provisional) await this.refresh();
       const consumers = await this.purger.sweep();
       const state = await this.refresh();
-      return state
-        ? statsOf(this.stream, state, consumers, this.subscribers)
-        : { held: 0, partitions: [] };
+      return state ? statsOf(this, state, consumers) : { held: 0, scheduled: 0, partitions: [] };
     });
   }
 
@@ -329,10 +357,14 @@ export class NatsTopic extends BaseTopic implements Topic {
   delete(): Promise<void> {
     this.purger.stop();
     this.forget();
+    const scheduling = this.context.schedules.calls(this.stream.token);
     return this.#serialize(async () => {
+      await scheduling;
       await this.context.scheduler.latest(`consumers ${this.stream.name}`);
       if (await this.stream.fetchState() === undefined) return;
       await dropGroupsOf(this.context, this.stream);
+      await this.schedule.delete();
+      await this.keys.delete();
       await this.stream.delete();
     });
   }
@@ -342,6 +374,10 @@ export class NatsTopic extends BaseTopic implements Topic {
     this.#forgotten = true;
     this.#verdictTimer?.cancel();
     this.context.removeTopic(this);
+    this.schedule.stop();
+    for (const subscriber of this.subscribers) {
+      if (subscriber.group) this.context.memberships.get(subscriber.group.name)?.leave(subscriber);
+    }
     for (const { cursors } of this.#partitions) {
       for (const cursor of [...cursors]) cursor.close();
     }

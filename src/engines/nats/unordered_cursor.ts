@@ -10,15 +10,16 @@ import { type Entry, UNDECODABLE } from "../../storage/entry.ts";
 import { Acks } from "./acks.ts";
 import type { NatsMessage } from "./client.ts";
 import { realNow } from "./clock.ts";
-import { deliveryInfoOf } from "./format.ts";
+import { deliveryInfoOf, lastNumberOf } from "./format.ts";
 import { GroupCursor, MAX_READY_MS } from "./group_cursor.ts";
 import { type ConsumerInfo, floorOf, lagOf } from "./jetstream.ts";
 import { Job, recordOf } from "./job.ts";
 import { type AttemptsRecord, nak, waitOf } from "./lease.ts";
+import type { Membership } from "./membership.ts";
 import type { Partition } from "./partition.ts";
 import { Pull } from "./pull.ts";
 import type { NatsTopic } from "./topic.ts";
-import { offsetOfJob, type WaitingStream } from "./waiting.ts";
+import type { WaitingStream } from "./waiting.ts";
 
 const MAX_BATCH = 1000;
 /** A pull stops at about this many bytes of jobs like the last. */
@@ -58,8 +59,8 @@ export class UnorderedCursor extends GroupCursor {
   readonly #acks = new Acks(this);
   readonly #retryAcks = new Acks(this);
 
-  constructor(topic: NatsTopic, log: Partition, subscriber: Subscriber) {
-    super(topic, log, subscriber);
+  constructor(topic: NatsTopic, log: Partition, subscriber: Subscriber, membership: Membership) {
+    super(topic, log, subscriber, membership);
     this.waiting = topic.stream.waiting;
     this.root = this.waiting.rootOf(this.group, log);
     this.#retries = new Pull(topic.context, this.waiting.name, this.consumer, {
@@ -111,7 +112,7 @@ export class UnorderedCursor extends GroupCursor {
   }
 
   next(limit = Infinity): Entry | undefined {
-    if (this.closed || this.isPastFrozenEnd(this.#position)) return undefined;
+    if (!this.mayRead || this.isPastFrozenEnd(this.#position)) return undefined;
     const job = this.#ready.first;
     if (job === undefined) return void this.#ask();
     const { offset } = job.delivery;
@@ -158,7 +159,7 @@ export class UnorderedCursor extends GroupCursor {
   }
 
   #onRetry(message: NatsMessage, sentBy: number, closing: Promise<unknown> | undefined): void {
-    const delivery = { ...deliveryInfoOf(message.reply!), offset: offsetOfJob(message.subject) };
+    const delivery = { ...deliveryInfoOf(message.reply!), offset: lastNumberOf(message.subject) };
     let record: AttemptsRecord;
     try {
       record = recordOf(message);

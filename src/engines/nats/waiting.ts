@@ -8,7 +8,7 @@
 import type { Api } from "./api.ts";
 import type { NatsContext } from "./context.ts";
 import { CODES, Refused } from "./errors.ts";
-import { describe, settingsOf, tokenOf } from "./format.ts";
+import { describe, lastNumberOf, settingsOf, tokenOf } from "./format.ts";
 import {
   consumerInfo,
   createConsumer,
@@ -17,16 +17,14 @@ import {
   listConsumers,
   openStream,
   purgeBefore,
+  readMessage,
+  type StoredMessage,
   type StreamInfo,
 } from "./jetstream.ts";
 import type { HeaderFields } from "./link.ts";
 import type { Partition } from "./partition.ts";
 
 const FORMAT = 2;
-
-export function offsetOfJob(subject: string): number {
-  return Number(subject.slice(subject.lastIndexOf(".") + 1));
-}
 
 export class WaitingStream {
   readonly name: string;
@@ -40,7 +38,7 @@ export class WaitingStream {
   }
 
   /** What the subjects of one consumer's jobs begin with. */
-  rootOf(group: string, { epoch, index }: Partition): string {
+  rootOf(group: string, { epoch, index }: Pick<Partition, "epoch" | "index">): string {
     return `${this.#root}${tokenOf(group)}.${epoch}.${index}.`;
   }
 
@@ -87,16 +85,22 @@ export class WaitingStream {
     await deleteMessage(this.#api, this.name, sequence);
   }
 
-  /** The offsets that a consumer's jobs lie between. `start` is 0 if they are too many to list. */
-  async span(root: string): Promise<{ start: number; end: number }> {
+  read(root: string, offset: number): Promise<StoredMessage | undefined> {
+    return readMessage(this.#api, this.name, { last_by_subj: root + offset });
+  }
+
+  /** The offsets of a consumer's jobs in rising order, or of 100,000 of them if it has more. */
+  async offsets(root: string): Promise<{ offsets: number[]; complete: boolean }> {
     const query = { subjects_filter: `${root}*` };
     const info = await openStream(this.#api, this.name, undefined, query);
-    const offsets = Object.keys(info?.state.subjects ?? {}).map(offsetOfJob);
-    const complete = offsets.length >= (info?.total ?? 0);
-    return {
-      start: offsets.reduce((start, offset) => Math.min(start, offset), complete ? Infinity : 0),
-      end: offsets.reduce((end, offset) => Math.max(end, offset + 1), 0),
-    };
+    const offsets = Object.keys(info?.state.subjects ?? {}).map(lastNumberOf).sort((a, b) => a - b);
+    return { offsets, complete: offsets.length >= (info?.total ?? 0) };
+  }
+
+  /** The offsets that a consumer's jobs lie between. `start` is 0 if they are too many to list. */
+  async span(root: string): Promise<{ start: number; end: number }> {
+    const { offsets, complete } = await this.offsets(root);
+    return { start: complete ? offsets[0] ?? Infinity : 0, end: (offsets.at(-1) ?? -1) + 1 };
   }
 
   async delete(): Promise<void> {

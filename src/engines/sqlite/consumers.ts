@@ -1,8 +1,16 @@
-import type { GroupSpec, Subscriber } from "../../storage/engine.ts";
+import type { GroupSpec, StoredGroup, Subscriber } from "../../storage/engine.ts";
 import { selects } from "../../storage/selector.ts";
 import type { Database } from "./database.ts";
 import { type Exact, FORGET_CONSUMER, FORGET_PLACE, fromExact, toExact } from "./schema.ts";
 import type { Writer } from "./writer.ts";
+
+interface Row {
+  id: number;
+  name: Exact;
+  topics: string;
+  ordering: GroupSpec["order"];
+  paused: number;
+}
 
 /** Whose place a cursor's rows are about: a group, or one cursor of a lone subscription. */
 export class StoredConsumer {
@@ -37,13 +45,13 @@ export class StoredConsumers {
     this.#writer = writer;
   }
 
-  load(): GroupSpec[] {
-    type Row = { id: number; name: Exact; topics: string; ordering: GroupSpec["order"] };
+  load(): StoredGroup[] {
     return this.#db.all<Row>("SELECT * FROM groups ORDER BY id").map((row) => {
       const spec = {
         name: fromExact(row.name),
         topics: JSON.parse(row.topics),
         order: row.ordering,
+        paused: row.paused === 1,
       };
       const group = new StoredConsumer(this.#lastGroupId = row.id);
       group.topics = spec.topics;
@@ -62,7 +70,7 @@ export class StoredConsumers {
   }
 
   /** Stores a group with its places on new topics, and without those on topics that have gone. */
-  save({ name, topics, order }: GroupSpec): void {
+  save({ name, topics, order, paused }: StoredGroup): void {
     const db = this.#db;
     const group = this.#group(name);
     const before = group.topics;
@@ -70,9 +78,9 @@ export class StoredConsumers {
     try {
       this.#writer.commit(() => {
         db.run(
-          `INSERT INTO groups (id, name, topics, ordering) VALUES (?, ?, ?, ?)
-          ON CONFLICT (id) DO UPDATE SET topics = excluded.topics, ordering = excluded.ordering`,
-          ...[group.id, toExact(name), JSON.stringify(topics), order],
+          `INSERT INTO groups (id, name, topics, ordering, paused) VALUES (?1, ?2, ?3, ?4, ?5)
+          ON CONFLICT (id) DO UPDATE SET topics = ?3, ordering = ?4, paused = ?5`,
+          ...[group.id, toExact(name), JSON.stringify(topics), order, Number(paused)],
         );
         if (before !== undefined) this.#forgetOtherTopics(group);
       });

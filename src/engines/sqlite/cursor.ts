@@ -8,7 +8,7 @@ import type { StoredConsumer } from "./consumers.ts";
 import type { Suspicion } from "./crashes.ts";
 import type { SqlitePartition } from "./partition.ts";
 import { type FailedRow, loadPlace, PlaceWriter } from "./place.ts";
-import { contentOf, type ContentRow, fromExact, MAX_OFFSET, RANGE } from "./schema.ts";
+import { contentOf, type ContentRow, fromNullable, MAX_OFFSET, RANGE } from "./schema.ts";
 
 /** A page ends at whichever of these it reaches first. No more of a backlog is in memory. */
 const PAGE_ROWS = 256;
@@ -75,12 +75,19 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
     return cursor;
   }
 
+  /** Returns a cursor that takes over at `position`. From now on the file hears only of that one. */
+  moveTo(successor: Subscriber, position: number): SqliteCursor {
+    const cursor = new SqliteCursor(this.log, successor, this.#place.consumer, position);
+    cursor.#place.replace(this.#place);
+    return cursor;
+  }
+
   #stubOf([offset, key, spent, crashes, solo, left]: FailedRow): Stub {
     if (crashes > 0) this.#suspects.set(offset, { crashes, solo: solo === 1 });
     const backoff = left !== null && left > 0 ? new Countdown(left) : undefined;
     return new SqliteStub(this, {
       offset,
-      key: key === null ? undefined : fromExact(key),
+      key: fromNullable(key),
       spent,
       backoff,
     });
@@ -177,7 +184,7 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
   override failed(entry: Entry): Entry | Stub {
     this.#ended(entry.offset);
     // The file does not keep what a subscriber that skips has taken.
-    if (entry.spent === undefined || this.subscriber.skips) return entry;
+    if (entry.spent === undefined || this.subscriber.skips) return super.failed(entry);
     const stub = new SqliteStub(this, entry as Omit<Stub, "load">);
     this.#place.failed(entry);
     this.remember(stub);
@@ -186,7 +193,7 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
 
   override settled(entry: Pick<Entry, "offset">): void {
     this.#ended(entry.offset);
-    if (this.hasFailed(entry.offset)) this.#place.forget(entry.offset);
+    if (this.hasFailed(entry.offset) && !this.subscriber.skips) this.#place.forget(entry.offset);
     super.settled(entry);
     this.#place.moveTo(this.frontier);
   }
@@ -215,7 +222,7 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
     // A group's rows go, if at all, with the group or its topic.
     if (!this.#place.consumer.grouped) {
       for (const offset of this.gaps) this.#place.gapClosed(offset);
-      for (const offset of this.failedOffsets) this.#place.forget(offset);
+      for (const { offset } of this.failures) this.#place.forget(offset);
     }
     this.#place.close();
     super.close();

@@ -2,7 +2,14 @@ import type { DeadLetterFilter, LetterStore } from "../../storage/engine.ts";
 import { type Letter, type LetterRef, refOf } from "../../storage/entry.ts";
 import { decode, encodeHeaders } from "../codec/codec.ts";
 import { packThrown, unpackThrown } from "../codec/thrown.ts";
-import { contentOf, type ContentRow, type Exact, fromExact, toExact } from "./schema.ts";
+import {
+  contentOf,
+  type ContentRow,
+  type Exact,
+  fromExact,
+  toExact,
+  toNullable,
+} from "./schema.ts";
 import type { SqliteStore } from "./store.ts";
 
 const BY_KEY = "FROM letters WHERE message_id = ? AND subscription = ?";
@@ -10,6 +17,7 @@ const BY_KEY = "FROM letters WHERE message_id = ? AND subscription = ?";
 const COLUMNS = "number, attempts, failed_at, error, offset, timestamp, key, headers, payload";
 
 type Row = [number, number, number, string, ...ContentRow];
+type RefRow = [messageId: string, topic: Exact, subscription: Exact, id: number];
 
 function keyOf({ id, subscription }: LetterRef): [string, Exact] {
   return [id, toExact(subscription)];
@@ -47,7 +55,7 @@ export class SqliteLetters implements LetterStore {
         letter.attempts,
         letter.failedAt,
         JSON.stringify(packThrown(letter.error)),
-        entry.key === undefined ? null : toExact(entry.key),
+        toNullable(entry.key),
         encodeHeaders(entry.headers),
         entry.encoded!,
       )
@@ -56,17 +64,24 @@ export class SqliteLetters implements LetterStore {
     return true;
   }
 
-  find({ id, topic, subscription }: DeadLetterFilter, limit: number): LetterRef[] {
+  *scan({ id, topic, subscription }: DeadLetterFilter, size: number): Iterable<LetterRef[]> {
     const { db } = this.#store;
     const conditions = Object.entries({ message_id: id, topic, subscription })
       .filter((pair): pair is [string, string] => pair[1] !== undefined);
     const where = conditions.map(([column]) => `AND ${column} = ?`).join(" ");
-    const values = [...conditions.map(([, text]) => toExact(text)), Math.min(limit, 2 ** 31)];
-    const sql = `SELECT message_id, topic, subscription FROM letters WHERE true ${where}
-      ORDER BY id LIMIT ?`;
-    return db.read(() => db.tuples<[string, Exact, Exact]>(sql, ...values)).map((row) => (
-      { id: row[0], topic: fromExact(row[1]), subscription: fromExact(row[2]) }
-    ));
+    const values = conditions.map(([, text]) => toExact(text));
+    const sql = `SELECT message_id, topic, subscription, id FROM letters
+      WHERE id > ? AND id <= ? ${where} ORDER BY id LIMIT ?`;
+    const newest = db.read(() => db.tuples<[number]>("SELECT max(id) FROM letters"))[0]![0];
+    let after = 0;
+    while (true) {
+      const rows = db.read(() => db.tuples<RefRow>(sql, after, newest, ...values, size));
+      yield rows.map((row) => (
+        { id: row[0], topic: fromExact(row[1]), subscription: fromExact(row[2]) }
+      ));
+      if (rows.length < size) return;
+      after = rows.at(-1)![3];
+    }
   }
 
   get(letter: LetterRef): Letter | undefined {

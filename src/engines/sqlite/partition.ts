@@ -9,17 +9,14 @@ import type { Entry } from "../../storage/entry.ts";
 import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { encodeHeaders } from "../codec/codec.ts";
 import { SqliteCursor } from "./cursor.ts";
-import { FORGET_PARTITION, MAX_OFFSET, RANGE, ROWID, toExact } from "./schema.ts";
+import { insertKeys } from "./keys.ts";
+import { DELETE_STEP, insertOf, insertRows } from "./rows.ts";
+import type { DueEntry } from "./schedule.ts";
+import { FORGET_PARTITION, MAX_OFFSET, RANGE, ROWID, toNullable } from "./schema.ts";
 import type { SqliteTopic } from "./topic.ts";
 import type { Change } from "./writer.ts";
 
-/** The most rows that one commit deletes, so that dropping a backlog does not stop timers. */
-const DELETE_STEP = 10_000;
-
-/** Inserting many rows with one statement costs a third as much for each. */
-const ROWS_AT_ONCE = 32;
-const INSERT_ONE = `INSERT INTO messages VALUES (${ROWID}, ?, ?, ?, ?)`;
-const INSERT_MANY = INSERT_ONE + `, (${ROWID}, ?, ?, ?, ?)`.repeat(ROWS_AT_ONCE - 1);
+const INSERT = insertOf("INSERT INTO messages", `(${ROWID}, ?, ?, ?, ?)`);
 
 const TRIM = `DELETE ${RANGE} AND id NOT IN (
   SELECT message FROM unsettled WHERE message BETWEEN ${ROWID} AND ${ROWID})`;
@@ -76,26 +73,24 @@ export class SqlitePartition extends LocalPartition implements Change {
     const total = this.#publishes.length;
     this.#inserted = total;
     if (this.end + total > MAX_OFFSET) throw new RangeError("a partition is out of offsets");
-    let done = 0;
-    while (done < total) {
-      const rows = total - done >= ROWS_AT_ONCE ? ROWS_AT_ONCE : 1;
-      const values = [];
-      for (let i = done; i < done + rows; i++) {
-        const { entry } = this.#publishes[i]!;
-        this.stamp(entry, this.end + i, now);
-        const key = entry.key === undefined ? null : toExact(entry.key);
-        values.push(
-          this.id,
-          entry.offset,
-          entry.timestamp,
-          key,
-          encodeHeaders(entry.headers),
-          entry.encoded!,
-        );
-      }
-      this.topic.store.db.run(rows === 1 ? INSERT_ONE : INSERT_MANY, ...values);
-      done += rows;
-    }
+    const { db, scheduled } = this.topic.store;
+    const withKeys: Entry[] = [];
+    insertRows(db, INSERT, total, (index, values) => {
+      const entry: DueEntry = this.#publishes[index]!.entry;
+      this.stamp(entry, this.end + index, now);
+      const { offset, timestamp, key, headers, encoded } = entry;
+      values.push(this.id, offset, timestamp, toNullable(key), encodeHeaders(headers), encoded!);
+      if (entry.idempotencyKey !== undefined) withKeys.push(entry);
+      if (entry.sequence !== undefined) scheduled.deleteRow(entry.sequence);
+    });
+    if (withKeys.length > 0) insertKeys(this.topic, withKeys);
+  }
+
+  /** Whether `insert` would run just one statement, which needs no transaction around it. */
+  get takesOneStatement(): boolean {
+    if (this.staged !== 1) return false;
+    const { idempotencyKey, sequence }: DueEntry = this.#publishes[0]!.entry;
+    return idempotencyKey === undefined && sequence === undefined;
   }
 
   /** The commit is over, and has failed if there is an `error`. */
@@ -179,9 +174,14 @@ export class SqlitePartition extends LocalPartition implements Change {
     for (const sql of FORGET_PARTITION) this.topic.store.db.run(sql, this.id);
   }
 
-  protected createCursor(subscriber: Subscriber, position: number): SqliteCursor {
+  protected createCursor(subscriber: Subscriber, position: number, moved: boolean): SqliteCursor {
     const { store, name } = this.topic;
     const consumer = store.consumers.of(subscriber);
+    if (moved) {
+      const cursors = this.cursors() as readonly SqliteCursor[];
+      const old = cursors.find((cursor) => cursor.subscriber.group === subscriber.group)!;
+      return old.moveTo(subscriber, position);
+    }
     if (!consumer.reads(name) || this.end === 0) {
       return new SqliteCursor(this, subscriber, consumer, position);
     }

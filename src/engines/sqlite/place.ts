@@ -8,7 +8,7 @@ import { packThrown, unpackThrown } from "../codec/thrown.ts";
 import type { StoredConsumer } from "./consumers.ts";
 import type { SqlitePartition } from "./partition.ts";
 import { Reach } from "./reach.ts";
-import { type Exact, inPartition, MAX_OFFSET, OFFSET_BITS, ROWID } from "./schema.ts";
+import { type Exact, FORGET_PLACE, inPartition, MAX_OFFSET, OFFSET_BITS, ROWID } from "./schema.ts";
 import type { Change } from "./writer.ts";
 
 /** These take a partition, a consumer, and offsets as JSON. */
@@ -70,6 +70,9 @@ export class PlaceWriter implements Change {
   #forgotten: number[] = [];
   #unsaved = false;
   #closed = false;
+  /** Whether the rows in the file are of an earlier place, and whether a later one has replaced it. */
+  #replaces = false;
+  #replaced = false;
 
   constructor(log: SqlitePartition, consumer: StoredConsumer, frontier: number, reach: number) {
     this.log = log;
@@ -82,6 +85,11 @@ export class PlaceWriter implements Change {
   get #belongs(): boolean {
     const { deleted, name } = this.log.topic;
     return !deleted && (!this.consumer.grouped || this.consumer.reads(name));
+  }
+
+  /** The group has been moved here from `old`, whose rows the next commit deletes. */
+  replace(old: PlaceWriter): void {
+    this.#replaces = old.#replaced = true;
   }
 
   moveTo(frontier: number): void {
@@ -164,10 +172,11 @@ export class PlaceWriter implements Change {
   }
 
   save(): void {
-    if (!this.#belongs) return;
+    if (!this.#belongs || this.#replaced) return;
     const { db } = this.log.topic.store;
     const { id, grouped } = this.consumer;
     const key = [this.log.id, id];
+    if (this.#replaces) FORGET_PLACE.forEach((sql) => db.run(sql, ...key));
     if (grouped) {
       const sql =
         "REPLACE INTO positions (partition, consumer, frontier, reach) VALUES (?, ?, ?, ?)";
@@ -192,6 +201,7 @@ export class PlaceWriter implements Change {
       if (!this.log.topic.deleted) this.markUnsaved();
       return;
     }
+    this.#replaces = false;
     this.#reach.committed();
     this.#closedGaps = [];
     this.#forgotten = [];

@@ -75,11 +75,10 @@ export const SCHEMA = `
   CREATE INDEX scheduled_by_time ON scheduled (topic, at);
   CREATE INDEX scheduled_by_id ON scheduled (topic, id);
   CREATE TABLE idempotency_keys (
-    sequence INTEGER PRIMARY KEY, topic NOT NULL, key NOT NULL,
+    topic, sequence INTEGER, key NOT NULL,
     number INTEGER NOT NULL, offset INTEGER NOT NULL, timestamp INTEGER NOT NULL,
-    UNIQUE (topic, key)
-  );
-  CREATE INDEX idempotency_keys_by_age ON idempotency_keys (topic);
+    PRIMARY KEY (topic, sequence), UNIQUE (topic, key)
+  ) WITHOUT ROWID;
   CREATE TABLE brokers (id INTEGER PRIMARY KEY AUTOINCREMENT, token TEXT NOT NULL);
   CREATE TABLE members (
     consumer INTEGER, broker INTEGER, name NOT NULL, topics TEXT NOT NULL, count INTEGER NOT NULL,
@@ -130,6 +129,14 @@ export function fromExact(exact: Exact): string {
   return typeof exact === "string" ? exact : Buffer.from(exact).toString("utf16le");
 }
 
+export function toNullable(text: string | undefined): Exact | null {
+  return text === undefined ? null : toExact(text);
+}
+
+export function fromNullable(exact: Exact | null): string | undefined {
+  return exact === null ? undefined : fromExact(exact);
+}
+
 /** The columns that a message and its dead letter have in common. */
 export type ContentRow = [
   offset: number,
@@ -141,7 +148,7 @@ export type ContentRow = [
 ];
 
 export function contentOf(row: ContentRow, id: string, topic: string, partition: number): Stored {
-  const key = row[2] === null ? undefined : fromExact(row[2]);
+  const key = fromNullable(row[2]);
   const headers = decodeHeaders(row[3]);
   const encoded = row[4] ?? new Uint8Array();
   return { id, topic, partition, offset: row[0], timestamp: row[1], key, headers, encoded };

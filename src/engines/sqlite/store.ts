@@ -1,5 +1,5 @@
 import type { StatedConfig } from "../../storage/config.ts";
-import type { AgingTopic, GroupSpec, Host, Store, Topic } from "../../storage/engine.ts";
+import type { AgingTopic, Host, Store, StoredGroup, Topic } from "../../storage/engine.ts";
 import type { Entry } from "../../storage/entry.ts";
 import { type Codec, renew } from "../codec/codec.ts";
 import { StoredConsumers } from "./consumers.ts";
@@ -7,6 +7,7 @@ import { Crashes } from "./crashes.ts";
 import type { Database } from "./database.ts";
 import { SqliteLetters } from "./letters.ts";
 import type { PlaceWriter } from "./place.ts";
+import type { ScheduledTable } from "./scheduled.ts";
 import { type Exact, fromExact, MAX_PARTITIONS, OFFSET_BITS } from "./schema.ts";
 import { SqliteTopic } from "./topic.ts";
 import { Writer } from "./writer.ts";
@@ -16,6 +17,7 @@ export class SqliteStore implements Store {
   readonly durable = true;
   readonly db: Database;
   readonly writer: Writer;
+  readonly scheduled: ScheduledTable;
   readonly codec: Codec | undefined;
   readonly host: Host;
   readonly letters: SqliteLetters;
@@ -29,6 +31,7 @@ export class SqliteStore implements Store {
   constructor(db: Database, codec: Codec | undefined, host: Host) {
     this.db = db;
     this.writer = new Writer(db, host);
+    this.scheduled = this.writer.scheduled;
     this.codec = codec;
     this.letters = new SqliteLetters(this);
     this.host = host;
@@ -75,26 +78,33 @@ export class SqliteStore implements Store {
   agingTopics(): AgingTopic[] {
     const { db } = this;
     // An oldest message that is stamped in the future may be too old all the same.
-    const sql = `SELECT DISTINCT name, retain_age, created
+    const sql = `SELECT name, retain_age, idempotency_age, created
       FROM topics JOIN partitions p ON topic = name
       JOIN messages m ON m.id = p.id << ${OFFSET_BITS} | start
       WHERE retain_age IS NOT NULL
-        AND (timestamp NOT BETWEEN ?1 - retain_age AND ?1 OR clock_falls IS NOT NULL)`;
-    return db.read(() => db.tuples<[Exact, number, number]>(sql, Date.now())).map((row) => (
-      { name: fromExact(row[0]), retainAge: row[1], created: row[2] === 1 }
-    ));
+        AND (timestamp NOT BETWEEN ?1 - retain_age AND ?1 OR clock_falls IS NOT NULL)
+      UNION SELECT name, retain_age, idempotency_age, created FROM topics
+      WHERE EXISTS (SELECT 1 FROM idempotency_keys) AND ?1 - idempotency_age >= (
+        SELECT timestamp FROM idempotency_keys WHERE topic = name ORDER BY sequence LIMIT 1)`;
+    type Row = [Exact, number | null, number | null, number];
+    return db.read(() => db.tuples<Row>(sql, Date.now())).map((row) => ({
+      name: fromExact(row[0]),
+      retainAge: row[1] ?? Infinity,
+      idempotencyAge: row[2] ?? Infinity,
+      created: row[3] === 1,
+    }));
   }
 
   renew(entry: Entry): Entry {
     return renew(entry, this.codec);
   }
 
-  groups(): GroupSpec[] {
+  groups(): StoredGroup[] {
     return this.db.read(() => this.consumers.load());
   }
 
-  saveGroup(spec: GroupSpec): void {
-    this.consumers.save(spec);
+  saveGroup(group: StoredGroup): void {
+    this.consumers.save(group);
   }
 
   deleteGroup(name: string): void {

@@ -9,24 +9,36 @@ import {
   type TopicConfig,
 } from "../../storage/config.ts";
 import type { StartPosition, Subscriber } from "../../storage/engine.ts";
-import { type Entry, NO_HEADERS } from "../../storage/entry.ts";
+import { type Entry, NO_HEADERS, type Receipt } from "../../storage/entry.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { encode, encodeHeaders } from "../codec/codec.ts";
+import { hasForgottenKeys, recallKey, trimKeys } from "./keys.ts";
 import { type PartitionRow, SqlitePartition } from "./partition.ts";
+import { DELETE_STEP } from "./rows.ts";
+import { SqliteSchedule } from "./schedule.ts";
 import { type Exact, toExact } from "./schema.ts";
 import type { SqliteStore } from "./store.ts";
 import type { Change } from "./writer.ts";
 
-/** The most that a payload, a key, and a message's headers may each take. */
+/** The most that a payload, a key or id, and a message's headers may each take. */
 const MAX_BYTES = 16 * 2 ** 20;
 
 /** In the order of their columns. `NULL` is `Infinity`. */
-const STORED = ["partitions", "capacity", "retainMessages", "retainAge", "maxWaiting"] as const;
+const STORED = [
+  "partitions",
+  "capacity",
+  "retainMessages",
+  "retainAge",
+  "maxWaiting",
+  "idempotencyAge",
+  "idempotencyKeys",
+] as const;
 
 type Row = { epoch: string; created: number } & Record<typeof STORED[number], number | null>;
 
 export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
+  readonly irreplaceable = false;
   readonly store: SqliteStore;
   readonly epoch: string;
   /** Its name as the file has it. */
@@ -41,7 +53,8 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
     const exact = toExact(name);
     const row = store.db.get<Row>(
       `SELECT epoch, created, partitions, capacity, retain_messages AS retainMessages,
-        retain_age AS retainAge, max_waiting AS maxWaiting FROM topics WHERE name = ?`,
+        retain_age AS retainAge, max_waiting AS maxWaiting, idempotency_age AS idempotencyAge,
+        idempotency_keys AS idempotencyKeys FROM topics WHERE name = ?`,
       exact,
     );
     const stored = row && Object.fromEntries(STORED.map((key) => [key, row[key] ?? Infinity]));
@@ -72,20 +85,39 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
     return new SqlitePartition(this, index);
   }
 
+  protected createSchedule(): SqliteSchedule {
+    return new SqliteSchedule(this);
+  }
+
+  protected override get scheduled(): number {
+    return this.schedule.size;
+  }
+
+  protected override recall(key: string): Receipt | undefined {
+    return recallKey(this, key);
+  }
+
   override verify(): void {
     if (this.#conflict) throw this.#conflict;
   }
 
   override append(entry: Entry, options: AppendOptions): PendingPublish | undefined {
-    this.verify();
-    if (entry.key !== undefined) this.#checkSize("the key", toExact(entry.key));
-    if (entry.headers !== NO_HEADERS) this.#checkSize("the headers", encodeHeaders(entry.headers)!);
-    entry.encoded = encode(entry, this.store.codec, MAX_BYTES);
-    if (!this.#saved) this.store.writer.add(this);
+    this.prepare(entry);
     return super.append(entry, options);
   }
 
-  #checkSize(what: string, stored: Exact): void {
+  /** Encodes an entry that is about to be stored, or throws if it cannot be. */
+  prepare(entry: Entry): void {
+    const { key, headers, idempotencyKey } = entry;
+    this.verify();
+    if (key !== undefined) this.checkSize("the key", toExact(key));
+    if (headers !== NO_HEADERS) this.checkSize("the headers", encodeHeaders(headers)!);
+    if (idempotencyKey !== undefined) this.checkSize("the idempotencyKey", toExact(idempotencyKey));
+    entry.encoded ??= encode(entry, this.store.codec, MAX_BYTES);
+    if (!this.#saved) this.store.writer.add(this);
+  }
+
+  checkSize(what: string, stored: Exact): void {
     const bytes = Buffer.byteLength(stored);
     if (bytes <= MAX_BYTES) return;
     throw new RangeError(
@@ -108,6 +140,11 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
     this.logs.forEach((log) => log.attach(subscriber, 0));
   }
 
+  override planSeek(from: StartPosition): (subscriber: Subscriber) => void {
+    if (this.#staging) this.store.writer.commitPublishes();
+    return super.planSeek(from);
+  }
+
   protected override saveConfig(config: TopicConfig): void {
     this.store.writer.commit(() => this.#write(config));
     this.#conflict = undefined;
@@ -124,8 +161,9 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
   #write(config: TopicConfig): void {
     const values = STORED.map((key) => config[key] === Infinity ? null : config[key]);
     const sql = `REPLACE INTO topics (
-      name, epoch, created, partitions, capacity, retain_messages, retain_age, max_waiting
-    ) VALUES (?, ?, ?, ?, ?, ?, ?, ?)`;
+      name, epoch, created, partitions, capacity, retain_messages, retain_age, max_waiting,
+      idempotency_age, idempotency_keys
+    ) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)`;
     this.store.db.run(sql, this.exact, this.epoch, Number(config.created), ...values);
   }
 
@@ -134,7 +172,8 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
   }
 
   override flushing(): Promise<void> | undefined {
-    return this.#staging ? this.store.writer.planned : super.flushing();
+    const { writer, scheduled } = this.store;
+    return this.#staging || scheduled.staging ? writer.planned : super.flushing();
   }
 
   override rejectPending(error: () => Error): void {
@@ -144,12 +183,25 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
 
   override expire(): void {
     super.expire();
+    if (this.store.db.read(() => hasForgottenKeys(this))) this.#trimKeys();
     // It may not be open, and then it may be read from the file again in this very turn.
     if (this.subscribers.size === 0) this.store.writer.flush();
   }
 
+  #trimKeys(): void {
+    let more = false;
+    this.store.writer.add({
+      save: () => more = trimKeys(this, DELETE_STEP) === DELETE_STEP,
+      saved: () => more && this.#trimKeys(),
+    });
+  }
+
   override forget(): void {
-    if (this.config.retainMessages === 0 && !this.config.created) this.#erase();
+    const { db } = this.store;
+    const sql = `SELECT 1 FROM scheduled WHERE topic = ?1
+      UNION ALL SELECT 1 FROM idempotency_keys WHERE topic = ?1 LIMIT 1`;
+    const keepsMore = () => db.read(() => db.get(sql, this.exact)) !== undefined;
+    if (this.config.retainMessages === 0 && !this.config.created && !keepsMore()) this.#erase();
     // At once, since the topic may be read from the file again in this very turn.
     this.store.writer.flush();
   }
@@ -160,9 +212,11 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
   }
 
   #erase(): void {
-    const { db, writer } = this.store;
+    const { db, writer, scheduled } = this.store;
     const save = () => {
       this.logs.forEach((log) => log.erase());
+      scheduled.delete("FROM scheduled WHERE topic = ?", this.exact);
+      db.run("DELETE FROM idempotency_keys WHERE topic = ?", this.exact);
       db.run("DELETE FROM topics WHERE name = ?", this.exact);
     };
     this.#deleted = true;

@@ -3,11 +3,13 @@
 // Invariants:
 // - Every commit includes all the changes, so messages are never on disk without the topic and
 //   the positions that they need, and none is deleted before the positions have passed it.
-// - A change that fails stays, for the next commit. A publish that fails is rejected.
+// - A change that fails stays, for the next commit. A publish that fails is rejected, and so is a
+//   write to the schedule.
 
 import type { Host } from "../../storage/engine.ts";
 import type { Database } from "./database.ts";
 import type { SqlitePartition } from "./partition.ts";
+import { ScheduledTable } from "./scheduled.ts";
 
 /** Something in memory that the file has to catch up with. */
 export interface Change {
@@ -19,6 +21,7 @@ export interface Change {
 }
 
 export class Writer {
+  readonly scheduled: ScheduledTable;
   readonly #db: Database;
   readonly #host: Host;
   readonly #changes = new Set<Change>();
@@ -31,6 +34,7 @@ export class Writer {
   constructor(db: Database, host: Host) {
     this.#db = db;
     this.#host = host;
+    this.scheduled = new ScheduledTable(db, this);
   }
 
   /** Resolves after the next commit, if one is planned. */
@@ -46,7 +50,7 @@ export class Writer {
   /** Has the next commit save `change`. */
   add(change: Change): void {
     this.#changes.add(change);
-    this.#plan();
+    this.plan();
   }
 
   /** The same for a change that matters only if there is a commit anyway. */
@@ -57,18 +61,23 @@ export class Writer {
   /** Has the next commit insert what `partition` has staged. */
   append(partition: SqlitePartition): void {
     this.#appending.add(partition);
-    this.#plan();
+    this.plan();
   }
 
   /** Commits the changes and `work` at once, or throws. */
   commit(work?: () => void): void {
     const changes = [...this.#changes];
     this.#behind = changes.length > 0;
-    this.#db.write(() => {
-      for (const change of changes) change.save();
-      for (const change of changes) change.trim?.();
-      work?.();
-    });
+    try {
+      this.#db.write(() => {
+        for (const change of changes) change.save();
+        for (const change of changes) change.trim?.();
+        work?.();
+      });
+    } catch (error) {
+      this.scheduled.rolledBack();
+      throw error;
+    }
     this.#failing = false;
     this.#behind = false;
     this.#changes.clear();
@@ -98,19 +107,22 @@ export class Writer {
   }
 
   close(): void {
+    this.scheduled.flush();
     this.flush();
     this.#closed = true;
   }
 
-  #plan(): void {
+  /** Has a commit follow in the event loop's next turn. */
+  plan(): void {
     this.#planned ??= this.#host.nextTurn().then(() => {
       this.#planned = undefined;
-      if (this.#appending.size > 0 && !this.#closed) this.commitPublishes();
+      const staging = this.#appending.size > 0 || this.scheduled.staging;
+      if (staging && !this.#closed) this.commitPublishes();
       else this.flush();
     });
   }
 
-  /** Commits the changes and the staged publishes at once. */
+  /** Commits the changes and the staged publishes and writes to the schedule, at once. */
   commitPublishes(): void {
     const partitions = [...this.#appending];
     this.#appending.clear();
@@ -118,15 +130,19 @@ export class Writer {
     try {
       const now = Date.now();
       for (const { timeline } of partitions) timeline.notice(now);
-      const insert = () => partitions.forEach((partition) => partition.insert(now));
-      const single = this.#changes.size === 0 && partitions.length === 1 &&
-        partitions[0]!.staged === 1;
+      const insert = () => {
+        for (const partition of partitions) partition.insert(now);
+        this.scheduled.runWrites();
+      };
+      const single = this.#changes.size === 0 && !this.scheduled.staging &&
+        partitions.length === 1 && partitions[0]!.takesOneStatement;
       if (single) this.#db.write(insert, { single });
       else this.commit(insert);
     } catch (error) {
       failure = error as Error;
       this.flush(); // The changes alone may fit, and they are what frees space.
     }
+    if (this.scheduled.staging) this.scheduled.conclude(failure);
     for (const partition of partitions) partition.conclude(failure);
     this.#host.expire();
   }

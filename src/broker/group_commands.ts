@@ -1,0 +1,54 @@
+// `pause`, `resume` and `seek`. On an engine that answers at once, each has taken effect when it
+// returns.
+
+import { check, checkOptions, type Rules } from "../base/check.ts";
+import { NAME } from "../base/rules.ts";
+import type { Consumer } from "../delivery/consumer.ts";
+import { GROUP_OPTIONS } from "../delivery/policy.ts";
+import type { StartPosition } from "../storage/engine.ts";
+import { noSuchGroup, notInGroup } from "../storage/errors.ts";
+import { selects } from "../storage/selector.ts";
+import { checkSeek } from "../storage/start.ts";
+import type { Parts } from "./parts.ts";
+import type { SeekOptions } from "./types.ts";
+
+const SEEK_OPTIONS: Rules = { topic: NAME };
+
+function groupNamed({ context }: Parts, name: string, action: string): Consumer {
+  const group = context.find(name);
+  if (group?.grouped && group.name === name) return group;
+  throw noSuchGroup(action, name);
+}
+
+export async function setPaused(parts: Parts, name: string, paused: boolean): Promise<void> {
+  const { store } = parts;
+  const verb = paused ? "pause" : "resume";
+  check(name, NAME, "a group name", `${verb} a group`);
+  if (store.shared) return await store.shared.setPaused(name, paused);
+  const group = groupNamed(parts, name, `${verb} group`);
+  store.saveGroup({ name, topics: group.topics, order: group.order, paused });
+  group.setPaused(paused);
+}
+
+export async function seek(
+  parts: Parts,
+  name: string,
+  from: StartPosition,
+  options: SeekOptions | undefined,
+): Promise<void> {
+  const { store } = parts;
+  const action = "seek group";
+  check(name, NAME, "a group name", "seek a group");
+  check(from, GROUP_OPTIONS.from!, "from", action, name);
+  checkOptions(options, SEEK_OPTIONS, action, name);
+  const only = options?.topic;
+  if (store.shared) return await store.shared.seek(name, from, only);
+  const group = groupNamed(parts, name, action);
+  if (only !== undefined && !selects(group.topics, only)) throw notInGroup(name, only);
+  const assignments = group.assignments.filter(({ topic }) => topic.name === (only ?? topic.name));
+  const topics = assignments.map(({ topic }) => topic);
+  checkSeek(name, topics, from);
+  const moves = topics.map((topic) => topic.planSeek!(from));
+  assignments.forEach((assignment, index) => assignment.moved(moves[index]!));
+  store.saveGroup(group);
+}

@@ -1,0 +1,215 @@
+// Publishes a page of a topic's due messages. Every broker that uses the topic tries at the same time.
+//
+// - A message is claimed only once there is room for it, so until then it can be cancelled.
+// - The page's first message is claimed first and removed last. The other brokers find that claim and
+//   wait, which keeps the order.
+// - If a claim stays for long, its broker is taken for lost. Another searches the topic for the
+//   message, and publishes it if it is not there. Both would send the same `Nats-Msg-Id`.
+
+import { randomToken } from "../../storage/ids.ts";
+import { partitionOf } from "../../storage/partitioner.ts";
+import { PendingPublish } from "../../storage/publish_queue.ts";
+import { realNow, startRealTimer } from "./clock.ts";
+import { ACK_WAIT_MS } from "./consumers.ts";
+import type { Partition } from "./partition.ts";
+import type { NamedEntry } from "./round.ts";
+import type { Claim, ScheduledMessages, StoredScheduled } from "./scheduled.ts";
+import type { Timer } from "./timers.ts";
+import type { NatsTopic } from "./topic.ts";
+
+/** A page stops at about this many bytes of messages like its first. */
+const PAGE_BYTES = 4 * 2 ** 20;
+/** How long to wait for another broker that is at work, before looking again. */
+const BUSY_MS = 50;
+
+interface Due {
+  readonly timer: Timer;
+  /** Unset once it turns out to be gone. */
+  message: StoredScheduled | undefined;
+  /** The claim that stands, and whether this page has made it. */
+  claimed?: { readonly first: Claim; readonly own: boolean } | undefined;
+}
+
+/** How many of the page's first timers are dealt with, and whether the next has no room. */
+interface Result {
+  readonly done: number;
+  readonly full: boolean;
+}
+
+export class Dispatcher {
+  readonly #topic: NatsTopic;
+  readonly #token: string;
+  readonly #messages: ScheduledMessages;
+  /** What its claims are signed with. */
+  #name: string | undefined;
+  /** Another broker's claim that it is waiting for, and since when. */
+  #awaited = { seq: 0, since: 0 };
+  #reserving = false;
+  /** Withdraws the page's publishes that are not sent yet. */
+  #stop: AbortController | undefined;
+  #stopped = false;
+
+  constructor(topic: NatsTopic) {
+    this.#topic = topic;
+    this.#token = topic.stream.token;
+    this.#messages = topic.context.schedules.messages;
+  }
+
+  /** Whether it is keeping room from other publishes. */
+  get reserving(): boolean {
+    return this.#reserving;
+  }
+
+  /** Gives that room up. */
+  release(): void {
+    if (!this.#reserving) return;
+    this.#reserving = false;
+    for (const partition of this.#topic.partitions) {
+      partition.reserve(0);
+      this.#topic.producer.admit(partition);
+    }
+  }
+
+  stop(): void {
+    this.#stopped = true;
+    this.#stop?.abort();
+  }
+
+  async dispatch(timers: Timer[]): Promise<Result> {
+    const [head] = timers as [Timer];
+    const [message, standing] = await Promise.all([
+      this.#messages.read(head),
+      this.#messages.firstClaim(this.#token, head),
+    ]);
+    if (message && standing && !this.#mayFinish(standing)) return await this.#wait();
+    const length = Math.ceil(PAGE_BYTES / (message?.data.length || 1));
+    const page: Due[] = await Promise.all(
+      timers.slice(0, length).map(async (timer, index) => {
+        return { timer, message: index === 0 ? message : await this.#messages.read(timer) };
+      }),
+    );
+    const fitting = await this.#findRoom(page);
+    if (fitting.length === 0 || this.#stopped) return { done: 0, full: true };
+
+    const stop = this.#stop = new AbortController();
+    // What is not sent by then may be another broker's by the time that it would be.
+    const timer = startRealTimer(ACK_WAIT_MS / 2, () => stop.abort());
+    try {
+      const claimed = await this.#claim(fitting, standing);
+      if (claimed.length === 0) return await this.#wait();
+      return { done: await this.#publish(claimed, stop.signal), full: false };
+    } finally {
+      timer.cancel();
+      this.release();
+    }
+  }
+
+  async #wait(): Promise<Result> {
+    this.release();
+    await this.#topic.context.link.sleep(BUSY_MS);
+    return { done: 0, full: false };
+  }
+
+  /** Whether a claim is left from this broker's own last try, or has stood for too long. */
+  #mayFinish({ seq, by }: Claim): boolean {
+    if (by !== undefined && by === this.#name) return true;
+    if (this.#awaited.seq !== seq) this.#awaited = { seq, since: realNow() };
+    return realNow() - this.#awaited.since > ACK_WAIT_MS;
+  }
+
+  #partitionOf({ key, seq }: StoredScheduled): Partition {
+    const { partitions } = this.#topic;
+    const { length } = partitions;
+    return partitions[key === undefined ? seq % length : partitionOf(key, length)]!;
+  }
+
+  /** Returns the start of the page that there is room for. */
+  async #findRoom(page: Due[]): Promise<Due[]> {
+    const messages = page.flatMap(({ message }) => message ?? []);
+    if (messages.length === 0) return page;
+    await this.#topic.opened();
+    const wanted = Map.groupBy(messages, (message) => this.#partitionOf(message));
+    this.#reserving = true;
+    for (const partition of this.#topic.partitions) {
+      partition.reserve(wanted.get(partition)?.length ?? 0);
+    }
+    await this.#topic.purger.sweep(false);
+    if (this.#topic.provisional) return []; // Another broker has deleted it.
+    const end = page.findIndex(({ message }) => {
+      const partition = message && this.#partitionOf(message);
+      return partition && wanted.get(partition)!.indexOf(message) >= partition.reservedRoom;
+    });
+    return end < 0 ? page : page.slice(0, end);
+  }
+
+  /** Claims the messages. Returns the start of the page, up to one that another broker is at. */
+  async #claim(page: Due[], abandoned: Claim | undefined): Promise<Due[]> {
+    const claim = { by: this.#name ??= randomToken(), end: this.#topic.state!.end };
+    const claimOne = async (due: Due) => {
+      due.claimed = due.message && await this.#messages.claim(this.#token, due.timer, claim);
+      if (due.claimed === undefined) due.message = undefined;
+    };
+    const isOthers = ({ claimed }: Due) => {
+      if (claimed === undefined || claimed.first.by === claim.by) return false;
+      const { by, seq } = claimed.first;
+      return by === undefined ? seq !== abandoned?.seq : by !== abandoned?.by;
+    };
+    const head = page.find(({ message }) => message);
+    if (head) await claimOne(head);
+    if (head && isOthers(head)) return page.slice(0, page.indexOf(head));
+    await Promise.all(page.filter((due) => due !== head).map(claimOne));
+    const end = page.findIndex(isOthers);
+    return end < 0 ? page : page.slice(0, end);
+  }
+
+  /** Returns how many of the page's first messages are published or gone. */
+  async #publish(page: Due[], signal: AbortSignal): Promise<number> {
+    const toPublish = page.filter(({ claimed }) => claimed?.first.by !== undefined);
+    const published = await this.#search(toPublish.filter(({ claimed }) => !claimed!.own));
+    const publishes = new Map<Due, Promise<unknown>>();
+    for (const due of toPublish) {
+      if (!published.has(msgIdOf(due.message!))) {
+        publishes.set(due, this.#send(due.message!, signal));
+      }
+    }
+    this.release();
+    const outcomes = await Promise.allSettled(page.map((due) => publishes.get(due)));
+    const finished = page.filter((_, index) => outcomes[index]!.status === "fulfilled");
+    const head = finished.find(({ message }) => message);
+    await Promise.all(finished.filter((due) => due !== head).map((due) => this.#remove(due)));
+    if (head) await this.#remove(head);
+    const failed = outcomes.findIndex(({ status }) => status === "rejected");
+    if (failed < 0) return page.length;
+    if (!signal.aborted) throw (outcomes[failed] as PromiseRejectedResult).reason;
+    return failed;
+  }
+
+  /** Returns the ids that the topic has had since these messages were first claimed. */
+  async #search(claimedBefore: Due[]): Promise<ReadonlyMap<string, unknown>> {
+    if (claimedBefore.length === 0) return new Map();
+    this.#topic.keys.doubt();
+    const ends = claimedBefore.map(({ claimed }) => claimed!.first.end!);
+    return await this.#topic.stream.idsFrom(Math.min(...ends));
+  }
+
+  #send(message: StoredScheduled, signal: AbortSignal): Promise<unknown> {
+    const { key, headers, data, keyHash } = message;
+    const entry: NamedEntry = {
+      ...{ id: "", topic: this.#topic.name, partition: 0, offset: 0, timestamp: 0 },
+      ...{ key, headers, payload: undefined, clone: false, encoded: data },
+      ...keyHash ? { keyHash } : { msgId: msgIdOf(message) },
+    };
+    const publish = new PendingPublish(entry, { signal, exempt: true });
+    this.#topic.producer.outbox.add(publish, this.#partitionOf(message));
+    return publish.promise;
+  }
+
+  #remove({ timer, claimed }: Due): Promise<void> {
+    if (claimed === undefined) return this.#messages.removeStrayTimer(this.#token, timer);
+    return this.#messages.remove(this.#token, timer, claimed.first);
+  }
+}
+
+function msgIdOf({ token }: StoredScheduled): string {
+  return `s${token}`;
+}

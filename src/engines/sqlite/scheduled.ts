@@ -1,0 +1,89 @@
+import type { SQLInputValue } from "node:sqlite";
+import type { Database } from "./database.ts";
+import type { SqliteTopic } from "./topic.ts";
+import type { Writer } from "./writer.ts";
+
+interface Write extends PromiseWithResolvers<boolean> {
+  readonly topic: SqliteTopic;
+  readonly run: () => boolean;
+  result?: boolean;
+}
+
+/** The table of scheduled messages: its size, and the writes that wait for the next commit. */
+export class ScheduledTable {
+  readonly #db: Database;
+  readonly #writer: Writer;
+  #writes: Write[] = [];
+  /** Unset until it is needed, and after a commit has failed. */
+  #count: number | undefined;
+
+  constructor(db: Database, writer: Writer) {
+    this.#db = db;
+    this.#writer = writer;
+  }
+
+  get count(): number {
+    return this.#count ??= this.#db.tuples<[number]>("SELECT count(*) FROM scheduled")[0]![0];
+  }
+
+  countOf({ exact }: SqliteTopic): number {
+    const sql = "SELECT count(*) FROM scheduled WHERE topic = ?";
+    return this.#db.read(() => this.#db.tuples<[number]>(sql, exact))[0]![0];
+  }
+
+  /** Whether writes wait for the next commit. */
+  get staging(): boolean {
+    return this.#writes.length > 0;
+  }
+
+  /** Runs `run` in the next commit, after its publishes, and resolves with what it returns. */
+  write(topic: SqliteTopic, run: () => boolean): Promise<boolean> {
+    const write = { topic, run, ...Promise.withResolvers<boolean>() };
+    this.#writes.push(write);
+    this.#writer.plan();
+    return write.promise;
+  }
+
+  flush(): void {
+    if (this.staging) this.#writer.commitPublishes();
+  }
+
+  // Inside a commit.
+
+  /** `rows` is SQL from `FROM` on. Returns how many that were. */
+  delete(rows: string, ...values: SQLInputValue[]): number {
+    const count = this.#db.run(`DELETE ${rows}`, ...values);
+    this.inserted(-count);
+    return count;
+  }
+
+  deleteRow(sequence: number): number {
+    return this.delete("FROM scheduled WHERE sequence = ?", sequence);
+  }
+
+  inserted(count: number): void {
+    if (this.#count !== undefined) this.#count += count;
+  }
+
+  /** A write for a topic that has been deleted since is as good as done and discarded. */
+  runWrites(): void {
+    for (const write of this.#writes) write.result = write.topic.deleted || write.run();
+  }
+
+  // After a commit.
+
+  rolledBack(): void {
+    this.#count = undefined;
+  }
+
+  /** The commit of the writes is over, and has failed if there is an `error`. */
+  conclude(error: Error | undefined): void {
+    const writes = this.#writes;
+    this.#writes = [];
+    for (const { resolve, reject, result } of writes) {
+      if (error) reject(error);
+      else resolve(result!);
+    }
+    for (const { schedule } of new Set(writes.map(({ topic }) => topic))) schedule.takeUp();
+  }
+}
