@@ -2,9 +2,8 @@
 
 import { assert, assertEquals } from "@std/assert";
 import { range } from "../support/data.ts";
-import { HOUR, payloads, test } from "./harness.ts";
+import { DAY, HOUR, payloads, test } from "./harness.ts";
 
-const DAY = 24 * HOUR;
 const YEAR = 365 * DAY;
 
 async function history(broker, from = "earliest") {

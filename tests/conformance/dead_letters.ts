@@ -72,6 +72,51 @@ test("letters are filtered, limited and removed, oldest first", async (t) => {
   assertEquals(await broker.deadLetters.remove(), 3);
 });
 
+test("redrive and remove take a limit, oldest first", async (t) => {
+  const broker = t.open();
+  const { redrive, remove } = broker.deadLetters;
+  let broken = true;
+  const { seen } = record(broker, ["a", "b"], {}, ({ deadLetter }) => broken && deadLetter());
+  for (const [n, topic] of [..."aababab"].entries()) {
+    await broker.publish(topic, n);
+    await broker.drain();
+  }
+  broken = false;
+  for (const call of [redrive, remove]) {
+    await assertRejects(() => call({ limit: -1 }), RangeError, "limit must be");
+    assertEquals(await call({ limit: 0 }), 0);
+  }
+  assertEquals(await redrive({ limit: 2 }), 2);
+  await broker.drain();
+  assertEquals(await remove({ topic: "b", limit: 2 }), 2);
+  assertEquals([seen.slice(7), await listed(broker)], [[0, 1], [3, 5, 6]]);
+  assertEquals(await redrive({ topic: "b", limit: 5 }), 1);
+  await broker.drain();
+  assertEquals([seen.slice(9), await remove({ limit: 5 })], [[6], 2]);
+});
+
+test("redrive and remove go on from page to page, up to their limit", "owner", async (t) => {
+  const broker = t.open({ deadLetters: { capacity: Infinity }, onEvent() {} });
+  let broken = true;
+  const giveUp = ({ deadLetter }) => broken && deadLetter();
+  const gone = record(broker, "gone", { order: "none" }, giveUp);
+  const { seen } = record(broker, "t", { order: "none" }, giveUp);
+  for (const topic of ["gone", "t"]) {
+    await broker.publishAll(topic, range(1200));
+    await broker.drain();
+  }
+  gone.subscription.unsubscribe();
+  // Letters that fail again are not met a second time, and those that stay use none of the limit.
+  assertEquals(await broker.deadLetters.redrive(), 1200);
+  await broker.drain();
+  broken = false;
+  assertEquals(await broker.deadLetters.redrive({ limit: 1100 }), 1100);
+  await broker.drain();
+  assertEquals(seen.slice(2400), range(1100));
+  assertEquals(await broker.deadLetters.remove({ limit: 1250 }), 1250);
+  assertEquals(await listed(broker), range(50, 1150));
+});
+
 test("a letter stays until a subscription of its name has settled it", async (t) => {
   const broker = t.open();
   const first = record(broker, "t", { name: "s", retry: ONCE }, () => fail());

@@ -8,6 +8,7 @@
 //   memory    payloads travel by reference, and what is held can be read after close
 //   durable   what is stored outlives the broker
 //   owner     one process owns the log: offsets are dense, and its clock is ours
+//   shared    several brokers can be open at once; every rig without `owner` has it
 //
 // Every test runs under fake time, and must leave no timer and no unexpected error event.
 
@@ -24,6 +25,7 @@ export function test(name, ...rest) {
 }
 
 export function conform(rig) {
+  if (!rig.traits.includes("owner")) rig = { ...rig, traits: [...rig.traits, "shared"] };
   for (const { name, run, needs } of tests) {
     if (needs && ![needs].flat().every((trait) => rig.traits.includes(trait))) continue;
     Deno.test({ name: `${rig.name}: ${name}`, ignore: rig.ignore, fn: () => perform(rig, run) });
@@ -59,6 +61,12 @@ async function perform(rig, run) {
         globalThis.Date = new Proxy(Right, { get: (_, key) => key === "now" ? now : Right[key] });
         return { [Symbol.dispose]: () => globalThis.Date = Right };
       },
+      /** Moves the clock by `ms`, between two moments of quiet. */
+      async pass(ms) {
+        await quiet();
+        time.tick(ms);
+        await quiet();
+      },
       /** Jumps from timer to timer until `condition` holds. */
       fastForward: (condition) => until(async () => await condition() || void time.next()),
     };
@@ -76,6 +84,7 @@ async function perform(rig, run) {
 }
 
 export const HOUR = 3_600_000;
+export const DAY = 24 * HOUR;
 
 /** Retries without a wait. */
 export const AT_ONCE = { minTimeout: 0 };

@@ -29,6 +29,8 @@ test("asking for the next message acknowledges the one before", async (t) => {
   assertEquals(await topicStats(broker).then(({ subscriptions }) => subscriptions), [{
     name: "s",
     members: 1,
+    paused: false,
+    oldestAt: t.time.now,
     lag: 1,
     inFlight: 1,
     acknowledged: 1,

@@ -54,6 +54,51 @@ for await (const batch of broker.subscribe("logs").batches({ size: 2 })) {
 }
 for await (const { payload } of new Broker().subscribe("anything")) is<unknown>()(payload);
 
+const scheduled = await broker.schedule("logs", "text", { at: new Date(), id: "id", key: "k" });
+is<"logs">()(scheduled.topic);
+is<number>()(scheduled.at);
+is<boolean>()(await broker.unschedule(scheduled.topic, scheduled.id));
+broker.schedule("room.a", [], { delay: 1, headers: { a: "b" }, idempotencyKey: undefined });
+// @ts-expect-error: another topic's payload
+broker.schedule("logs", { id: 1 }, { delay: 1 });
+// @ts-expect-error: it needs a time
+broker.schedule("logs", "text");
+// @ts-expect-error: a time is not text
+broker.schedule("logs", "text", { at: "tomorrow" });
+// @ts-expect-error: it never waits for room
+broker.schedule("logs", "text", { delay: 1, wait: false });
+// @ts-expect-error: no such topic
+broker.unschedule("log", "id");
+
+new Broker<Topics>({ maxScheduled: 1, topics: { logs: { idempotency: { age: 1, keys: 1 } } } });
+is<true | undefined>()((await broker.publish("logs", "text", { idempotencyKey: "k" })).duplicate);
+broker.publishAll("orders.new", [{ id: 1 }], { idempotencyKey: (order) => `${order.id}` });
+// @ts-expect-error: one key for all would store only the first
+broker.publishAll("logs", ["a", "b"], { idempotencyKey: "k" });
+// @ts-expect-error: a key is text
+broker.publish("logs", "text", { idempotencyKey: 1 });
+
+is<Promise<void>[]>()([broker.pause("g"), broker.resume("g"), broker.seek("g", "latest")]);
+broker.seek("g", { after: "id" }, { topic: "room.a" });
+// @ts-expect-error: not a position
+broker.seek("g", "first");
+// @ts-expect-error: no such topic
+broker.seek("g", new Date(), { topic: "log" });
+for (const { message, error, retryAt } of await broker.pending({ subscription: "g", limit: 1 })) {
+  if (message.topic === "logs") is<string>()(message.payload);
+  is<unknown>()(error);
+  is<number | null>()(retryAt);
+  // @ts-expect-error: it is only for looking at
+  message.ack();
+}
+for (const topic of (await broker.stats()).topics) {
+  is<number>()(topic.scheduled);
+  is<boolean>()(topic.subscriptions[0]!.paused);
+  is<number | null>()(topic.subscriptions[0]!.oldestAt);
+}
+is<number>()(await broker.deadLetters.redrive({ topic: "logs", limit: 1 }));
+is<number>()(await broker.deadLetters.remove({ limit: 1 }));
+
 const numbers = new Channel<number>();
 const picked = await select({
   log: broker.subscribe("logs"),
