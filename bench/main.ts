@@ -25,6 +25,7 @@ const SUITES = [
   "size",
   "sqlite",
   "jobs",
+  "later",
   "queues",
   "nats",
 ];

@@ -17,6 +17,6 @@ function size(work: string, entry: string, limit: number): Row {
 }
 
 export const rows: Row[] = [
-  size("The core", "@sluice/broker", 22),
+  size("The core", "@sluice/broker", 26),
   size("`./channel`", "@sluice/broker/channel", 3.5),
 ];

@@ -80,12 +80,15 @@ export abstract class LocalSchedule<Item extends Scheduled = Scheduled> implemen
   #publish(item: Item, stop: AbortController): boolean {
     const { topic } = this;
     const { entry } = item;
+    const key = entry.idempotencyKey;
+    // If those before it failed, a repeat would take over, and pass them.
+    if (key !== undefined && this.#underWay > 0 && topic.isPublishing(key)) return false;
     const onRejected = (error: unknown) => {
       if (!stop.signal.aborted && !this.#stopped) this.#failed(error);
       this.#ended(item);
     };
     const options = { signal: stop.signal, exempt: true, onRejected };
-    const publish = entry.idempotencyKey === undefined
+    const publish = key === undefined
       ? topic.append(entry, options)
       : topic.appendOnce(entry, options);
     if (publish === undefined) {

@@ -1,7 +1,7 @@
 import { isDate } from "../base/rules.ts";
 import { changesOf, conflictWith, type StatedConfig, type TopicConfig } from "../storage/config.ts";
 import type { Host, StartPosition, Subscriber, Topic, TopicState } from "../storage/engine.ts";
-import type { Entry } from "../storage/entry.ts";
+import type { Entry, KeyUse, Receipt } from "../storage/entry.ts";
 import type { AppendOptions, PendingPublish } from "../storage/publish_queue.ts";
 import { isExact, locate, startOn } from "../storage/start.ts";
 import { BaseTopic } from "../storage/topic.ts";
@@ -44,6 +44,14 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
 
   get schedule(): LocalSchedule {
     return this.#schedule ??= this.createSchedule();
+  }
+
+  /** Where an idempotency key was used, if it is remembered. */
+  protected abstract useOf(key: string): KeyUse | undefined;
+
+  protected override recall(key: string): Receipt | undefined {
+    const use = this.useOf(key);
+    return use && { ...use, topic: this.name, id: this.logs[use.partition]!.ids.at(use.offset) };
   }
 
   /** How many messages are scheduled. */

@@ -65,6 +65,9 @@ export interface Stub extends Pick<Entry, "offset" | "key" | "backoff"> {
   load(): Entry | undefined;
 }
 
+/** Where the message went that first had an idempotency key. */
+export type KeyUse = Pick<Receipt, "partition" | "offset" | "timestamp">;
+
 /** A message that waits outside the log until it is due. */
 export interface Scheduled {
   /** Names the wait. Several may share it, if all but one are due. */

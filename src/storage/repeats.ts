@@ -21,6 +21,10 @@ export class Repeats {
     this.#topic = topic;
   }
 
+  has(key: string): boolean {
+    return this.#byKey.has(key);
+  }
+
   /** If a publish with the key of `entry` is under way, returns one that waits for it. */
   join(entry: Entry, options: AppendOptions): PendingPublish | undefined {
     const underWay = this.#byKey.get(entry.idempotencyKey!);

@@ -1,6 +1,6 @@
 import type { TopicConfig } from "./config.ts";
 import type { Host, MaybePromise, StartPosition, Subscriber } from "./engine.ts";
-import { duplicateOf, type Entry, type Receipt } from "./entry.ts";
+import { duplicateOf, type Entry, type KeyUse, type Receipt } from "./entry.ts";
 import { partitionOf } from "./partitioner.ts";
 import type { AppendOptions, PendingPublish } from "./publish_queue.ts";
 import { Repeats } from "./repeats.ts";
@@ -57,13 +57,18 @@ export abstract class BaseTopic {
     return publish;
   }
 
+  /** Whether a publish with that idempotency key is under way, so that another would wait. */
+  isPublishing(key: string): boolean {
+    return this.#repeats?.has(key) === true;
+  }
+
   /** The receipt that a key was first used with, if that can be told at once. */
   protected recall(_key: string): Receipt | undefined {
     return undefined;
   }
 
   /** A key has been used. An engine that stores it with the message has nothing to do. */
-  remember(_key: string, _receipt: Omit<Receipt, "duplicate">): void {}
+  remember(_key: string, _use: KeyUse): void {}
 
   rejectPending(error: () => Error): void {
     this.#repeats?.rejectAll(error);

@@ -5,7 +5,7 @@ import { LocalPartition } from "../../log/partition.ts";
 import { LocalTopic } from "../../log/topic.ts";
 import type { TopicConfig } from "../../storage/config.ts";
 import type { Host, Subscriber } from "../../storage/engine.ts";
-import type { Entry, Receipt } from "../../storage/entry.ts";
+import type { Entry, KeyUse } from "../../storage/entry.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { MemoryKeys } from "./keys.ts";
@@ -34,13 +34,13 @@ export class MemoryTopic extends LocalTopic {
     return new MemorySchedule(this, this.#total);
   }
 
-  protected override recall(key: string): Receipt | undefined {
+  protected useOf(key: string): KeyUse | undefined {
     return this.#keys?.get(key, this.config);
   }
 
-  override remember(key: string, receipt: Omit<Receipt, "duplicate">): void {
+  override remember(key: string, use: KeyUse): void {
     this.#keys ??= new MemoryKeys();
-    this.#keys.add(key, receipt, this.config);
+    this.#keys.add(key, use, this.config);
   }
 
   override expire(): void {

@@ -8,7 +8,7 @@
 //   that got no answer, the newest messages are searched for such ids.
 
 import { Queue } from "../../base/queue.ts";
-import { duplicateOf, type Receipt, receiptOf } from "../../storage/entry.ts";
+import { duplicateOf, type KeyUse, type Receipt, receiptOf } from "../../storage/entry.ts";
 import type { PendingPublish } from "../../storage/publish_queue.ts";
 import { textOf } from "../codec/codec.ts";
 import { CONFIRM_MS } from "./api.ts";
@@ -28,16 +28,13 @@ const PARALLEL = 256;
 /** About 30 years. The server counts nanoseconds in 64 bits. */
 const MAX_AGE_MS = 1e12;
 
-/** Where a key was used, as its record has it. */
-type Use = Pick<Receipt, "partition" | "offset" | "timestamp">;
-
 export class Keys {
   readonly #topic: NatsTopic;
   #stream: SideStream | undefined;
   /** The epoch and limits that the stream was last set up for, and that work. */
   #setUp: { readonly for: string; readonly done: Promise<void> } | undefined;
   /** The uses that may have no record, by hash. */
-  #recent = new Map<string, Use>();
+  #recent = new Map<string, KeyUse>();
   /** Publishes that wait for room, and need none if they are repeats. */
   readonly #waiting = new Queue<Outgoing>();
   readonly #underWay = new Set<Promise<unknown>>();
@@ -113,18 +110,18 @@ export class Keys {
     }
   }
 
-  #keep(key: string, use: Use): void {
+  #keep(key: string, use: KeyUse): void {
     this.#recent.delete(key);
     this.#recent.set(key, use);
     if (this.#recent.size > 4 * SEARCHED) this.#recent = new Map([...this.#recent].slice(SEARCHED));
   }
 
-  async #recorded(key: string): Promise<Use | undefined> {
+  async #recorded(key: string): Promise<KeyUse | undefined> {
     const found = await this.#stream?.last(key);
     return found && JSON.parse(textOf(found.data));
   }
 
-  async #record(key: string, { partition, offset, timestamp }: Use): Promise<void> {
+  async #record(key: string, { partition, offset, timestamp }: KeyUse): Promise<void> {
     await this.#stream!.append(key, JSON.stringify({ partition, offset, timestamp }));
   }
 
@@ -146,7 +143,7 @@ export class Keys {
   }
 
   /** Returns the receipt for a repeat of `use`. If that is forgotten, renews the message's id. */
-  async #judge(outgoing: Outgoing, use: Use, recorded = false): Promise<Receipt | undefined> {
+  async #judge(outgoing: Outgoing, use: KeyUse, recorded = false): Promise<Receipt | undefined> {
     const { name: topic, config, partitions } = this.#topic;
     const key = keyOf(outgoing);
     const expired = Date.now() - use.timestamp >= config.idempotencyAge;

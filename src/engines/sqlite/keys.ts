@@ -1,8 +1,7 @@
 // A topic's idempotency keys are numbered as they are used, so the newest `idempotency.keys` of them
 // are a range. A lookup applies the limits itself, which lets deleting lag behind.
 
-import type { Entry, Receipt } from "../../storage/entry.ts";
-import { Ids } from "../../storage/ids.ts";
+import type { Entry, KeyUse } from "../../storage/entry.ts";
 import { insertOf, insertRows } from "./rows.ts";
 import { toExact } from "./schema.ts";
 import type { SqliteTopic } from "./topic.ts";
@@ -11,7 +10,7 @@ const INSERT = insertOf("REPLACE INTO idempotency_keys", "(?, ?, ?, ?, ?, ?)");
 const NEWEST = "SELECT max(sequence) FROM idempotency_keys WHERE topic = ?1";
 /** Takes the topic, how many keys it keeps, and the time up to which they are too old. */
 const FORGOTTEN = `(timestamp <= ?3 OR sequence <= (${NEWEST}) - ?2)`;
-const RECALL = `SELECT number, offset, timestamp FROM idempotency_keys
+const RECALL = `SELECT number AS partition, offset, timestamp FROM idempotency_keys
   WHERE topic = ?1 AND key = ?4 AND NOT ${FORGOTTEN}`;
 const OLDEST =
   `SELECT ${FORGOTTEN} FROM idempotency_keys WHERE topic = ?1 ORDER BY sequence LIMIT 1`;
@@ -25,13 +24,9 @@ function limitsOf({ exact, config }: SqliteTopic): [SqliteTopic["exact"], number
   return [exact, finite(config.idempotencyKeys), Date.now() - finite(config.idempotencyAge)];
 }
 
-export function recallKey(topic: SqliteTopic, key: string): Receipt | undefined {
+export function recallKey(topic: SqliteTopic, key: string): KeyUse | undefined {
   const { db } = topic.store;
-  const [row] = db.read(() => db.tuples<number[]>(RECALL, ...limitsOf(topic), toExact(key)));
-  if (row === undefined) return undefined;
-  const [partition, offset, timestamp] = row as [number, number, number];
-  const id = new Ids(topic.epoch, partition).at(offset);
-  return { id, topic: topic.name, partition, offset, timestamp };
+  return db.read(() => db.get<KeyUse>(RECALL, ...limitsOf(topic), toExact(key)));
 }
 
 /** Stores the keys of entries that have just been stamped, inside a commit. */

@@ -9,7 +9,7 @@ import {
   type TopicConfig,
 } from "../../storage/config.ts";
 import type { StartPosition, Subscriber } from "../../storage/engine.ts";
-import { type Entry, NO_HEADERS, type Receipt } from "../../storage/entry.ts";
+import { type Entry, type KeyUse, NO_HEADERS } from "../../storage/entry.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { encode, encodeHeaders } from "../codec/codec.ts";
@@ -93,7 +93,7 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
     return this.schedule.size;
   }
 
-  protected override recall(key: string): Receipt | undefined {
+  protected useOf(key: string): KeyUse | undefined {
     return recallKey(this, key);
   }
 
