@@ -36,6 +36,7 @@ export function assemble(options: BrokerOptions): Parts {
   const host: Host = {
     maxScheduled: options.maxScheduled ?? 1_000_000,
     nextDue(topic, at): void {
+      // An `unschedule` gets here too, and must not have the schedule taken up.
       const handle = topics.find(topic.name);
       timetable.set(topic, handle?.topic === topic && handle.used ? at : Infinity);
     },
@@ -60,6 +61,7 @@ export function assemble(options: BrokerOptions): Parts {
     closeTimeout: options.closeTimeout ?? Infinity,
     onConsumerEnded: (consumer) => consumers.stopSeeking(consumer),
     onMembersChanged: (consumer) => timetable.membersChanged(consumer),
+    onReadersChanged: (topic) => timetable.readersChanged(topic),
     onTopicDeleted(name): void {
       const handle = topics.find(name);
       if (handle === undefined) return;

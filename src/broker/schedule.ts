@@ -51,7 +51,7 @@ export async function schedule(
   const now = Date.now();
   const at = Math.ceil(time === undefined ? now + delay! : Math.max(now, +time));
   topics.use(handle);
-  if (at === now) timetable.dueNow(now);
+  if (at === now) timetable.extendCutoff(now);
   await handle.topic.schedule.add({ id, at, entry });
   await pace();
   return { id, topic: name, at };

@@ -106,7 +106,9 @@ export class Shutdown {
         losses.push([label, assignment.lag - (assignment.redrives?.unsettled ?? 0)]);
       }
     }
-    const lost = store.durable ? [] : topics.all().filter(({ topic }) => topic.irreplaceable);
+    const lost = store.durable
+      ? []
+      : topics.all().filter(({ topic }) => topic.losesDataIfForgotten);
     const scheduled = lost.reduce(
       (sum, { topic }) => sum + (topic.describe() as TopicState).scheduled,
       0,

@@ -11,7 +11,6 @@ import type { Cancel } from "../base/queue.ts";
 import { BACKGROUND_TIMERS, inBackground, REAL_TIMERS, startTimer } from "../base/timer.ts";
 import type { Consumer } from "../delivery/consumer.ts";
 import type { Topic } from "../storage/engine.ts";
-import { assignmentsOf } from "./topics.ts";
 
 const CHECK_MS = 30_000;
 
@@ -21,14 +20,21 @@ interface Due {
   place?: Cancel;
 }
 
+function isRead({ subscribers }: Topic): boolean {
+  for (const { hasMembers } of subscribers) {
+    if (hasMembers) return true;
+  }
+  return false;
+}
+
 export class Timetable {
   readonly #byTime = new Heap<Due>();
   readonly #byTopic = new Map<Topic, Due>();
   /** Those of the topics that a member in this broker reads. */
   readonly #subscribed = new Set<Topic>();
   #timer: Cancel | undefined;
-  /** What that timer waits for. */
-  #timerAt = Infinity;
+  /** What that timer waits for. Unset if it has to be started anew. */
+  #timerAt: number | undefined = Infinity;
   #check: Cancel | undefined;
   #keepsAlive = false;
   /** Nothing that is due after this is published, so that closing comes to an end. */
@@ -57,12 +63,17 @@ export class Timetable {
 
   membersChanged(consumer: Consumer): void {
     if (this.#byTopic.size === 0) return;
-    for (const { topic } of consumer.assignments) this.#reviewReaders(topic);
+    for (const { topic } of consumer.assignments) this.readersChanged(topic);
+  }
+
+  readersChanged(topic: Topic): void {
+    if (!this.has(topic)) return;
+    this.#reviewReaders(topic);
     this.#setTimers();
   }
 
   #reviewReaders(topic: Topic): void {
-    const read = this.has(topic) && assignmentsOf({ topic }).some(({ hasMembers }) => hasMembers);
+    const read = this.has(topic) && isRead(topic);
     if (read) this.#subscribed.add(topic);
     else this.#subscribed.delete(topic);
   }
@@ -87,8 +98,8 @@ export class Timetable {
     this.cutOff(-Infinity);
   }
 
-  /** A message has been scheduled for this very moment, which even closing waits for. */
-  dueNow(now: number): void {
+  /** A message has been scheduled for `now`, which closing waits for as it would for a publish. */
+  extendCutoff(now: number): void {
     if (this.#cutoff !== -Infinity && this.#cutoff < now) this.cutOff(now);
   }
 
@@ -110,7 +121,7 @@ export class Timetable {
     // They go on in the next turn, behind the topics that have been waiting.
     for (const topic of unfinished) this.set(topic, now);
     this.#publishing = false;
-    this.#timerAt = NaN;
+    this.#timerAt = undefined;
     this.#setTimers();
   }
 
@@ -122,6 +133,7 @@ export class Timetable {
       this.#timerAt = at;
       this.#timer?.cancel();
       this.#timer = startTimer(delay, () => this.#publishDue(), inBackground(globalThis));
+      // What is due already must not wait for a fake clock to be moved.
       if (delay === 0) nextTurn().then(() => this.#publishDue());
     }
     this.#setCheck(at !== Infinity);
@@ -138,7 +150,6 @@ export class Timetable {
     if (!wanted || isFake(REAL_TIMERS.setTimeout, "setTimeout")) return;
     this.#check ??= startTimer(CHECK_MS, () => {
       this.#check = undefined;
-      for (const topic of this.#subscribed) this.#reviewReaders(topic); // A group may have left it.
       this.#publishDue();
     }, keepsAlive ? REAL_TIMERS : BACKGROUND_TIMERS);
   }

@@ -27,7 +27,7 @@ interface MutableHandle {
 export type TopicHandle = Readonly<MutableHandle>;
 
 /** Assignments are the only subscribers that the broker gives an engine. */
-export function assignmentsOf({ topic }: { topic: Topic }): Assignment[] {
+export function assignmentsOf({ topic }: TopicHandle): Assignment[] {
   return [...topic.subscribers] as Assignment[];
 }
 
@@ -208,7 +208,7 @@ export class OpenTopics {
       // One that is busy goes to the back, so that the next search does not pass it again.
       this.#recent.append(handle.recency!);
       if (keep.includes(handle) || topic.waiting > 0 || topic.flushing()) continue;
-      if (topic.irreplaceable || this.#timetable.has(topic)) continue;
+      if (topic.losesDataIfForgotten || this.#timetable.has(topic)) continue;
       if (assignments.every(({ lag }) => lag === 0)) unused.push(handle);
     }
     this.#latest = undefined;

@@ -171,13 +171,15 @@ export class Consumer implements StoredGroup {
     const guess = topic.config.partitions;
     this.#assignments = withItem(this.#assignments, assignment);
     this.#countPartitions(guess);
-    return topic.subscribe(assignment, from, named)
-      ?.then(() => this.#countPartitions(topic.config.partitions - guess));
+    const registering = topic.subscribe(assignment, from, named);
+    this.context.onReadersChanged(topic);
+    return registering?.then(() => this.#countPartitions(topic.config.partitions - guess));
   }
 
   unassign(assignment: Assignment): void {
     assignment.close();
     this.#assignments = withoutItem(this.#assignments, assignment);
+    this.context.onReadersChanged(assignment.topic);
     this.#partitions -= assignment.topic.config.partitions;
     if (assignment.lag > 0) this.endSleeps(); // Closing does not reach the lanes of keys.
     this.changed();

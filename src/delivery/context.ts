@@ -1,4 +1,4 @@
-import type { Store } from "../storage/engine.ts";
+import type { Store, Topic } from "../storage/engine.ts";
 import type { Consumer } from "./consumer.ts";
 import type { DeadLetterQueue } from "./dead_letter_queue.ts";
 import type { Member } from "./member.ts";
@@ -14,6 +14,8 @@ interface Services {
   readonly onConsumerEnded: (consumer: Consumer) => void;
   /** A member has joined or left. */
   readonly onMembersChanged: (consumer: Consumer) => void;
+  /** A consumer has gained or lost the topic. */
+  readonly onReadersChanged: (topic: Topic) => void;
   /** Another broker has deleted the topic. */
   readonly onTopicDeleted: (name: string) => void;
   /** Another broker has taken the topic out of the group. */

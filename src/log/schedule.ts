@@ -52,7 +52,7 @@ export abstract class LocalSchedule<Item extends Scheduled = Scheduled> implemen
   }
 
   /** Tells the host when the next is due. */
-  protected plan(): void {
+  plan(): void {
     if (this.#stopped || this.#underWay > 0) return;
     let at = 0;
     try {
@@ -87,7 +87,7 @@ export abstract class LocalSchedule<Item extends Scheduled = Scheduled> implemen
       if (!stop.signal.aborted && !this.#stopped) this.#failed(error);
       this.#ended(item);
     };
-    const options = { signal: stop.signal, exempt: true, onRejected };
+    const options = { signal: stop.signal, ignoresMaxWaiting: true, onRejected };
     const publish = key === undefined
       ? topic.append(entry, options)
       : topic.appendOnce(entry, options);

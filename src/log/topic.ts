@@ -23,7 +23,7 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
 
   /** Sets this life of the topic apart from any other of its name. */
   abstract readonly epoch: string;
-  abstract readonly irreplaceable: boolean;
+  abstract readonly losesDataIfForgotten: boolean;
   protected abstract createPartition(index: number): Log;
   protected abstract createSchedule(): LocalSchedule;
   abstract delete(): void;

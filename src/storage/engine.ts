@@ -64,7 +64,7 @@ export interface Topic {
   readonly subscribers: ReadonlySet<Subscriber>;
   readonly schedule: Schedule;
   /** Whether `forget` would lose scheduled messages or idempotency keys. */
-  readonly irreplaceable: boolean;
+  readonly losesDataIfForgotten: boolean;
   /** Throws if the topic cannot be used as it is configured. */
   verify(): void;
   /** Applies the options that are stated by its turn. Another partition count fails it. */
@@ -103,7 +103,7 @@ export interface Topic {
   delete(): MaybePromise<void>;
 }
 
-/** A topic's messages that are not due yet. It keeps `Host.nextDue` up to date. */
+/** A topic's scheduled messages, until they are published. It keeps `Host.nextDue` up to date. */
 export interface Schedule {
   /** Replaces any of the same id that is not due yet. Fails if `Host.maxScheduled` is reached. */
   add(message: Scheduled): MaybePromise<void>;

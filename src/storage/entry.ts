@@ -112,6 +112,16 @@ export function originalOf(copy: Entry): Entry {
   return entry;
 }
 
+/** An entry to publish whose payload is encoded already. It has none until it is read. */
+export function encodedEntry(
+  topic: string,
+  { key, headers }: Pick<Entry, "key" | "headers">,
+  encoded: string | Uint8Array,
+): Entry {
+  const place = { id: "", topic, partition: 0, offset: 0, timestamp: 0 };
+  return { ...place, key, headers, payload: undefined, clone: false, encoded };
+}
+
 export function refOf({ entry: { id, topic }, subscription }: Letter): LetterRef {
   return { id, topic, subscription };
 }

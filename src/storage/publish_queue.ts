@@ -12,7 +12,7 @@ export interface AppendOptions {
   /** Hears of a rejection synchronously, in time to withdraw the publishes behind it. */
   readonly onRejected?: ((error: unknown) => void) | undefined;
   /** Whether it waits even past `maxWaiting`, because something else bounds it. */
-  readonly exempt?: boolean;
+  readonly ignoresMaxWaiting?: boolean;
   /** A publish that is being withdrawn, and whose place in the queue this one takes. */
   readonly replaces?: PendingPublish;
 }
@@ -128,9 +128,9 @@ export class PublishQueue implements Wait {
     return this.#publishes.last?.value;
   }
 
-  mayWait({ wait, exempt }: AppendOptions): boolean {
+  mayWait({ wait, ignoresMaxWaiting }: AppendOptions): boolean {
     const { waiting, config } = this.#topic;
-    return wait !== false && (exempt || waiting < config.maxWaiting);
+    return wait !== false && (ignoresMaxWaiting || waiting < config.maxWaiting);
   }
 
   /** The error for a publish that may not wait. */

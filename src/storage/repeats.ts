@@ -74,7 +74,7 @@ export class Repeats {
         const publish = this.#topic.append(entry, {
           ...options,
           onRejected,
-          exempt: true,
+          ignoresMaxWaiting: true,
           replaces: first,
         });
         if (publish === undefined) {

@@ -54,7 +54,7 @@ for (const [name, file] of Object.entries(ENTRIES)) {
     const allowed = /sqlite|nats/.test(name) ? /^(file|node):/ : /^file:/;
     assertEquals([...graph.keys()].filter((url) => !allowed.test(url)), []);
 
-    const layerOf = (url) => url.match(/\/src\/(?:engines\/)?(\w+)\/\w+\.ts$/)?.[1];
+    const layerOf = (url) => url.match(/\/src\/(?:engines\/)?(\w+)\/[\w/]+\.ts$/)?.[1];
     for (const [url, imports] of graph) {
       for (const next of imports) {
         const [from, to] = [url, next.url].map(layerOf);

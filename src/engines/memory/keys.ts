@@ -12,9 +12,15 @@ const MIN_SLOTS = 8;
 /** Keys are numbered afresh before their numbers outgrow an `Int32Array`. */
 const MAX_NUMBER = 2 ** 30;
 
-// What `#links` has for each slot, and what `#uses` has.
-const [HASH, OLDER, LINKS] = [0, 1, 2];
-const [PARTITION, OFFSET, TIMESTAMP, USES] = [0, 1, 2, 3];
+// What `#links` has for each slot.
+const HASH = 0;
+const OLDER = 1;
+const LINK_STRIDE = 2;
+// What `#uses` has for each slot.
+const PARTITION = 0;
+const OFFSET = 1;
+const TIMESTAMP = 2;
+const USE_STRIDE = 3;
 
 export class MemoryKeys {
   /** Keys may come from outside, and must not be able to choose their buckets. */
@@ -52,16 +58,16 @@ export class MemoryKeys {
     let number = this.size === 0 ? 0 : this.#buckets[hash & mask]!;
     while (number >= this.#first) {
       const slot = number & mask;
-      if (this.#links[slot * LINKS + HASH] === hash && this.#keys[slot] === key) {
+      if (this.#links[slot * LINK_STRIDE + HASH] === hash && this.#keys[slot] === key) {
         this.trim(config, Date.now());
         return number < this.#first ? undefined : this.#useAt(slot);
       }
-      number = this.#links[slot * LINKS + OLDER]!;
+      number = this.#links[slot * LINK_STRIDE + OLDER]!;
     }
   }
 
   #useAt(slot: number): KeyUse {
-    const at = slot * USES;
+    const at = slot * USE_STRIDE;
     const uses = this.#uses;
     return {
       partition: uses[at + PARTITION]!,
@@ -74,7 +80,7 @@ export class MemoryKeys {
     const slots = this.#keys.length;
     const wasteful = slots > MIN_SLOTS && this.size * 8 < slots;
     if (this.size === slots || wasteful || this.#next === MAX_NUMBER) this.#rebuild();
-    const at = this.#link(key, this.#hashOf(key)) * USES;
+    const at = this.#link(key, this.#hashOf(key)) * USE_STRIDE;
     this.#uses[at + PARTITION] = partition;
     this.#uses[at + OFFSET] = offset;
     this.#uses[at + TIMESTAMP] = timestamp;
@@ -86,38 +92,38 @@ export class MemoryKeys {
     const mask = this.#keys.length - 1;
     const slot = this.#next & mask;
     this.#keys[slot] = key;
-    this.#links[slot * LINKS + HASH] = hash;
-    this.#links[slot * LINKS + OLDER] = this.#buckets[hash & mask]!;
+    this.#links[slot * LINK_STRIDE + HASH] = hash;
+    this.#links[slot * LINK_STRIDE + OLDER] = this.#buckets[hash & mask]!;
     this.#buckets[hash & mask] = this.#next++;
     return slot;
   }
 
   /** Moves the keys to a ring that they fill from a quarter to half of. */
   #rebuild(): void {
-    const [keys, links, uses, first, next] = [
-      this.#keys,
-      this.#links,
-      this.#uses,
-      this.#first,
-      this.#next,
-    ];
+    const keys = this.#keys;
+    const links = this.#links;
+    const uses = this.#uses;
+    const first = this.#first;
+    const next = this.#next;
     const slots = Math.max(MIN_SLOTS, 2 ** Math.ceil(Math.log2(this.size * 2)));
     this.#keys = new Array(slots);
-    this.#links = new Int32Array(slots * LINKS);
-    this.#uses = new Float64Array(slots * USES);
+    this.#links = new Int32Array(slots * LINK_STRIDE);
+    this.#uses = new Float64Array(slots * USE_STRIDE);
     this.#buckets = new Int32Array(slots);
     this.#first = this.#next = 1;
     for (let number = first; number < next; number++) {
-      const from = number & keys.length - 1;
-      const to = this.#link(keys[from]!, links[from * LINKS + HASH]!);
-      for (let i = 0; i < USES; i++) this.#uses[to * USES + i] = uses[from * USES + i]!;
+      const from = number & (keys.length - 1);
+      const to = this.#link(keys[from]!, links[from * LINK_STRIDE + HASH]!);
+      for (let i = 0; i < USE_STRIDE; i++) {
+        this.#uses[to * USE_STRIDE + i] = uses[from * USE_STRIDE + i]!;
+      }
     }
   }
 
   trim({ idempotencyAge, idempotencyKeys }: TopicConfig, now: number): void {
     while (this.size > 0) {
-      const slot = this.#first & this.#keys.length - 1;
-      const young = now - this.#uses[slot * USES + TIMESTAMP]! < idempotencyAge;
+      const slot = this.#first & (this.#keys.length - 1);
+      const young = now - this.#uses[slot * USE_STRIDE + TIMESTAMP]! < idempotencyAge;
       if (young && this.size <= idempotencyKeys) return;
       this.#keys[slot] = undefined;
       this.#first++;

@@ -25,7 +25,7 @@ export class MemoryTopic extends LocalTopic {
     this.#total = total;
   }
 
-  get irreplaceable(): boolean {
+  get losesDataIfForgotten(): boolean {
     this.#keys?.trim(this.config, Date.now());
     return this.scheduled > 0 || (this.#keys?.size ?? 0) > 0;
   }

@@ -5,8 +5,10 @@ import { type Api, isBefore } from "./api.ts";
 import { KeyValue } from "./key_value.ts";
 import type { Link } from "./link.ts";
 import type { Membership } from "./membership.ts";
+import { ScheduleCalls } from "./schedule/calls.ts";
+import { ScheduledMessages } from "./schedule/messages.ts";
+import { DueNotices } from "./schedule/notices.ts";
 import { Scheduler } from "./scheduler.ts";
-import { Schedules } from "./schedules.ts";
 import type { NatsTopic } from "./topic.ts";
 
 const OLDEST_SAFE_CLUSTER = "2.10.27";
@@ -22,7 +24,9 @@ export class NatsContext {
   readonly scheduler: Scheduler;
   /** The topics of each group, spent attempts, and the payloads of dead letters. */
   readonly records: KeyValue;
-  readonly schedules: Schedules;
+  readonly scheduled: ScheduledMessages;
+  readonly scheduleCalls: ScheduleCalls = new ScheduleCalls(this);
+  readonly notices: DueNotices;
   /** The groups that this broker has cursors of, by name. */
   readonly memberships: Map<string, Membership> = new Map();
   readonly #topics = new Set<NatsTopic>();
@@ -39,7 +43,8 @@ export class NatsContext {
     this.codec = codec;
     this.scheduler = new Scheduler(api.link, host);
     this.records = new KeyValue(api, prefix, "records", replicas);
-    this.schedules = new Schedules(this);
+    this.scheduled = new ScheduledMessages(api, prefix, replicas);
+    this.notices = new DueNotices(this);
   }
 
   /** A replicated stream has been opened, on a server of this version. */

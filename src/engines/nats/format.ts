@@ -13,6 +13,8 @@ import type { HeaderFields } from "./link.ts";
 export const MAX_FIELD_BYTES = 60_000;
 /** Left free for the headers that are added on sending. */
 const OWN_FIELD_BYTES = 256;
+/** The same for a message with an idempotency key, whose ids are longer. */
+const KEYED_FIELD_BYTES = 320;
 
 /** Turns any name into one token of a subject, which is also valid in a stream or consumer name. */
 export function tokenOf(name: string): string {
@@ -87,7 +89,8 @@ export function sizeOf(fields: HeaderFields): number {
 /** Returns the payload's bytes. Throws unless the whole message fits in `limit`. */
 export function bodyOf(entry: Entry, codec: Codec | undefined, limit: number): Uint8Array {
   const size = sizeOf(fieldsOf(entry));
-  if (size <= MAX_FIELD_BYTES) return bytesOf(encode(entry, codec, limit - size - OWN_FIELD_BYTES));
+  const own = entry.idempotencyKey === undefined ? OWN_FIELD_BYTES : KEYED_FIELD_BYTES;
+  if (size <= MAX_FIELD_BYTES) return bytesOf(encode(entry, codec, limit - size - own));
   const reason = `the key and headers take ${size} bytes, and NATS allows ${MAX_FIELD_BYTES}`;
   throw new RangeError(`${cannot("publish to", entry.topic)}: ${reason}`);
 }

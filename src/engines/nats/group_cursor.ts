@@ -69,7 +69,7 @@ export abstract class GroupCursor extends NatsCursor {
 
   /** Not while this broker may have missed that the group was paused or moved. */
   protected get mayRead(): boolean {
-    return !this.#closed && this.#membership.isCurrent();
+    return !this.#closed && this.#membership.isInSync();
   }
 
   /** Whether the group has been moved, so that the server must hear no more of its messages. */

@@ -9,6 +9,7 @@ import { cannot } from "../../base/check.ts";
 import { show } from "../../base/show.ts";
 import type { GroupSpec, MaybePromise, WantedGroup } from "../../storage/engine.ts";
 import { backlogLeftOut, orderInUse } from "../../storage/errors.ts";
+import { randomToken } from "../../storage/ids.ts";
 import { isSame, namesOf } from "../../storage/selector.ts";
 import { realNow } from "./clock.ts";
 import { listOwnConsumers, mapFew, type OwnConsumer } from "./consumers.ts";
@@ -19,7 +20,7 @@ import { type Move, moveConsumers } from "./move.ts";
 import { findSubscription } from "./redrives.ts";
 import { TopicStream } from "./stream.ts";
 
-/** How long a broker may take over a change, before another finishes the job. */
+/** How long a broker that is changing a group may be silent, before another finishes the job. */
 const CHANGE_MS = 10_000;
 const POLL_MS = 50;
 
@@ -29,7 +30,7 @@ export interface Agreement {
   readonly order: GroupSpec["order"];
 }
 
-interface GroupState extends Agreement {
+interface GroupSettings extends Agreement {
   readonly paused: boolean;
   /** For each topic that the group has been moved on, a token that is new with every seek. */
   readonly seeks: readonly (readonly [topic: string, token: string])[];
@@ -37,14 +38,16 @@ interface GroupState extends Agreement {
 }
 
 /** What has its default is left out. */
-export interface GroupRecord extends Partial<GroupState> {
+export interface GroupRecord extends Partial<GroupSettings> {
   readonly name: string;
   readonly topics: readonly string[];
   /** Topics that are being taken out. A group that is being deleted has no others. */
   readonly leaving?: readonly string[];
+  /** Who is at work on the topics that are leaving or moving. */
+  readonly by?: string;
 }
 
-const DEFAULTS: GroupState = {
+const DEFAULTS: GroupSettings = {
   topics: [],
   order: "partition",
   paused: false,
@@ -52,7 +55,7 @@ const DEFAULTS: GroupState = {
   moving: [],
 };
 
-function recordOf(name: string, state: GroupState): GroupRecord {
+function recordOf(name: string, state: GroupSettings): GroupRecord {
   const { topics, order, paused, moving } = state;
   const seeks = state.seeks.filter(([topic]) => topics.includes(topic));
   return {
@@ -86,7 +89,7 @@ export async function topicsOfGroup(
 export async function changeGroup(
   context: NatsContext,
   name: string,
-  change: (before: GroupState) => MaybePromise<Partial<GroupState>>,
+  change: (before: GroupSettings) => MaybePromise<Partial<GroupSettings>>,
 ): Promise<Agreement> {
   let awaited = { version: 0, until: 0 };
   while (true) {
@@ -94,32 +97,53 @@ export async function changeGroup(
     if (record?.leaving?.length || record?.moving) {
       if (version !== awaited.version) awaited = { version, until: realNow() + CHANGE_MS };
       if (realNow() < awaited.until) await context.link.sleep(POLL_MS);
-      else await finishChange(context, record);
+      else await takeOver(context, { ...record, by: randomToken() }, version);
       continue;
     }
     const before = { ...DEFAULTS, ...record };
     const after = recordOf(name, { ...before, ...await change(before) });
     if (JSON.stringify(after) === JSON.stringify(recordOf(name, before))) return before;
     const leaving = before.topics.filter((topic) => !after.topics.includes(topic));
-    const changed = { ...after, leaving };
+    const unfinished = leaving.length > 0 || after.moving !== undefined;
+    const changed = unfinished ? { ...after, leaving, by: randomToken() } : after;
     if (!await context.records.replace(keyOf(name), changed, version)) continue;
-    if (leaving.length > 0 || changed.moving) await finishChange(context, changed);
+    if (unfinished) await finishChange(context, changed);
     return before;
   }
 }
 
+/** Of several brokers that have waited for long enough, only one gets to sign the record. */
+async function takeOver(context: NatsContext, record: GroupRecord, version: number): Promise<void> {
+  if (await context.records.replace(keyOf(record.name), record, version)) {
+    await finishChange(context, record);
+  }
+}
+
 async function finishChange(context: NatsContext, record: GroupRecord): Promise<void> {
-  const { records } = context;
-  const { leaving = [], moving, ...settled } = record;
+  const { records, link } = context;
+  const { leaving = [], moving, by, ...settled } = record;
   const { name, topics, order = "partition" } = settled;
-  /** Returns 0 if another broker has finished it. */
-  const versionNow = async () => {
+  /** Returns 0 if another broker has taken over. */
+  const ownVersion = async () => {
     const [current, version] = await records.getVersion<GroupRecord>(keyOf(name));
-    return JSON.stringify(current) === JSON.stringify(record) ? version : 0;
+    return current?.by === by ? version : 0;
   };
-  for (const topic of leaving) await leaveTopic(context, name, topic);
-  const refusal = moving && await moveConsumers(context, { name, order }, moving, versionNow);
-  const version = await versionNow();
+  const work = async () => {
+    for (const topic of leaving) await leaveTopic(context, name, topic);
+    return moving && await moveConsumers(context, { name, order }, moving, ownVersion);
+  };
+  const working = work();
+  let done = false;
+  const ended = working.catch(() => {}).then(() => done = true);
+  // Each new version has the others start their wait again.
+  while (true) {
+    await link.sleep(CHANGE_MS / 4, ended);
+    const version = done ? 0 : await ownVersion();
+    if (version === 0) break;
+    await records.replace(keyOf(name), record, version);
+  }
+  const refusal = await working;
+  const version = await ownVersion();
   if (version && topics.length === 0) await records.remove(keyOf(name), version);
   else if (version) await records.replace(keyOf(name), settled, version);
   if (refusal) throw refusal;

@@ -13,6 +13,7 @@ const MAX_CONSUMERS = 1_000_000;
 export interface StreamConfig {
   name: string;
   description?: string;
+  subjects?: string[];
   num_replicas: number;
   max_msgs_per_subject?: number;
   max_msgs?: number;

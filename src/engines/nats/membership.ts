@@ -14,14 +14,14 @@ import { startBackgroundTimer } from "./clock.ts";
 import { groupConsumerName, mapFew } from "./consumers.ts";
 import type { NatsContext } from "./context.ts";
 import type { GroupCursor } from "./group_cursor.ts";
-import { changeGroup, readGroup } from "./groups.ts";
+import { changeGroup, type GroupRecord, readGroup } from "./groups.ts";
 import { type ConsumerInfo, consumerInfo } from "./jetstream.ts";
 import { OrderedCursor } from "./ordered_cursor.ts";
 import type { NatsTopic } from "./topic.ts";
 import { UnorderedCursor } from "./unordered_cursor.ts";
 
-/** How often it reads the record unasked, in case it was taken for gone, and after a failure. */
-const ROUTINE_MS = 30_000;
+/** How often it reads the record unasked, in case it has been taken for gone. */
+const RESYNC_MS = 30_000;
 const RETRY_MS = 500;
 
 /** The group's reading of one topic. */
@@ -32,8 +32,13 @@ interface Reading {
   seek: string | undefined;
   /** Empty until the consumers are known to be of that seek. */
   cursors: GroupCursor[];
-  /** The consumers as they were when it joined, which hold unless there has been a seek. */
-  found: ConsumerInfo[] | undefined;
+  /** They hold unless there has been a seek. */
+  consumersAtJoin: ConsumerInfo[] | undefined;
+}
+
+/** The token of the last seek. That the group is gone, or has lost the topic, changes nothing here. */
+function seekOf(record: GroupRecord | undefined, { topic, seek }: Reading): string | undefined {
+  return record?.seeks?.find(([name]) => name === topic.name)?.[1] ?? seek;
 }
 
 export class Membership {
@@ -44,14 +49,14 @@ export class Membership {
   readonly #subscription: NatsSubscription;
   readonly #readings = new Set<Reading>();
   /** The sequence number of its own record, once that is stored. */
-  #version: number | undefined;
+  #recordSeq: number | undefined;
   /** The client's session when it last read the group's record. */
   #session: string | undefined;
-  #current: Promise<unknown> | undefined;
-  #next: Promise<void> | undefined;
-  #timer: Cancel | undefined;
-  /** Whether a sync that no one waits for is under way, or is about to be tried again. */
+  #runningSync: Promise<unknown> | undefined;
+  #queuedSync: Promise<void> | undefined;
+  /** Whether it is catching up in the background, or is about to try that again. */
   #catchingUp = false;
+  #timer: Cancel | undefined;
 
   private constructor(context: NatsContext, group: string) {
     const { link, scheduler } = context;
@@ -68,16 +73,19 @@ export class Membership {
   static async join(
     topic: NatsTopic,
     subscriber: Subscriber,
-    found: ConsumerInfo[],
+    consumers: ConsumerInfo[],
   ): Promise<void> {
     const { context } = topic;
     const { name } = subscriber.group!;
-    if (!context.memberships.has(name)) {
-      context.memberships.set(name, new Membership(context, name));
+    let membership = context.memberships.get(name);
+    if (membership === undefined) {
+      membership = new Membership(context, name);
+      context.memberships.set(name, membership);
+      membership.#catchUpAfter(RESYNC_MS);
       countBrokers(context, name).catch(() => {}); // It removes what crashes have left.
     }
-    const membership = context.memberships.get(name)!;
-    membership.#readings.add({ topic, subscriber, seek: undefined, cursors: [], found });
+    const reading = { topic, subscriber, seek: undefined, cursors: [], consumersAtJoin: consumers };
+    membership.#readings.add(reading);
     await membership.attach();
   }
 
@@ -86,13 +94,16 @@ export class Membership {
     if (reading === undefined) return;
     this.#readings.delete(reading);
     if (this.#readings.size > 0) return;
-    const { memberships, records, scheduler } = this.#context;
+    const { memberships, scheduler } = this.#context;
     memberships.delete(this.#group);
     this.#timer?.cancel();
     this.#subscription.unsubscribe();
-    const removed = Promise.resolve(this.#current)
-      .then(() => this.#version && records.delete(this.#version) || undefined);
-    scheduler.run(removed.catch(() => {})); // The next broker to ask would remove it too.
+    scheduler.run(this.#removeRecord().catch(() => {})); // The next broker to ask would do it too.
+  }
+
+  async #removeRecord(): Promise<void> {
+    await this.#runningSync;
+    if (this.#recordSeq !== undefined) await this.#context.records.delete(this.#recordSeq);
   }
 
   async #answer(request: Uint8Array, reply: string): Promise<void> {
@@ -102,43 +113,56 @@ export class Membership {
   }
 
   /** Whether it has been connected ever since it read the record. If not, it catches up. */
-  isCurrent(): boolean {
+  isInSync(): boolean {
     if (this.#context.link.session === this.#session) return true;
     this.#catchUp();
     return false;
   }
 
-  #catchUp(): void {
-    if (this.#catchingUp || this.#readings.size === 0) return;
+  get #attached(): boolean {
+    return [...this.#readings].every(({ cursors }) => cursors.length > 0);
+  }
+
+  async #catchUp(): Promise<void> {
+    const { scheduler, link } = this.#context;
+    if (this.#catchingUp) return;
     this.#catchingUp = true;
     this.#timer?.cancel();
-    const { scheduler, link } = this.#context;
-    this.attach().then(() => this.#catchingUp = false, (error) => {
+    try {
+      await this.attach();
+      this.#catchingUp = false;
+      this.#catchUpAfter(this.#attached ? RESYNC_MS : 0);
+    } catch (error) {
       if (link.closedError || this.#readings.size === 0) return;
       scheduler.report(error);
-      this.#timer?.cancel();
-      this.#timer = startBackgroundTimer(RETRY_MS, () => {
-        this.#catchingUp = false;
-        this.#catchUp();
-      });
+      this.#catchUpAfter(RETRY_MS);
+    }
+  }
+
+  #catchUpAfter(delay: number): void {
+    this.#timer?.cancel();
+    if (this.#context.memberships.get(this.#group) !== this) return;
+    this.#timer = startBackgroundTimer(delay, () => {
+      this.#catchingUp = false;
+      this.#catchUp();
     });
   }
 
   /** Syncs until every topic has its cursors, which takes as long as a seek is under way. */
   async attach(): Promise<void> {
     await this.sync();
-    while ([...this.#readings].some(({ cursors }) => cursors.length === 0)) {
-      await changeGroup(this.#context, this.#group, () => ({}));
+    while (!this.#attached) {
+      await changeGroup(this.#context, this.#group, () => ({})); // It waits for the seek's end.
       await this.sync();
     }
   }
 
   /** Resolves once it goes by the record as it is after this call. */
   sync(): Promise<void> {
-    return this.#next ??= Promise.resolve(this.#current).then(() => {
-      this.#next = undefined;
+    return this.#queuedSync ??= Promise.resolve(this.#runningSync).then(() => {
+      this.#queuedSync = undefined;
       const sync = this.#sync();
-      this.#current = sync.catch(() => {});
+      this.#runningSync = sync.catch(() => {});
       return sync;
     });
   }
@@ -147,57 +171,58 @@ export class Membership {
     const { link, records } = this.#context;
     if (this.#readings.size === 0) return;
     const { session } = link;
-    if (this.#version === undefined || !await records.at(this.#version)) {
-      this.#version = await records.append(this.#key, JSON.stringify({ inbox: this.inbox }));
+    if (this.#recordSeq === undefined || !await records.at(this.#recordSeq)) {
+      this.#recordSeq = await records.append(this.#key, JSON.stringify({ inbox: this.inbox }));
     }
     const readings = [...this.#readings];
     const record = await readGroup(this.#context, this.#group);
-    const seeks = new Map(record?.seeks);
     await mapFew(readings, async (reading) => {
       if (!this.#readings.has(reading)) return;
       reading.subscriber.setPaused(record?.paused ?? false);
-      // A group that is gone, or has lost the topic, is for the cursors to find out.
-      const seek = seeks.get(reading.topic.name) ?? reading.seek;
+      const seek = seekOf(record, reading);
       if (seek !== reading.seek) await this.#moved(reading, seek);
       if (reading.cursors.length === 0 && !record?.moving) await this.#start(reading);
     });
-    if (this.#readings.size === 0) return;
     this.#session = session;
     for (const { cursors } of this.#readings) cursors.forEach((cursor) => cursor.wake());
-    this.#timer?.cancel();
-    this.#catchingUp = false;
-    const delay = record?.moving ? 0 : ROUTINE_MS;
-    this.#timer = startBackgroundTimer(delay, () => this.#catchUp());
   }
 
   /** Resolves once the old cursors write no more. */
   async #moved(reading: Reading, seek: string | undefined): Promise<void> {
     const { topic, cursors } = reading;
-    Object.assign(reading, { seek, cursors: [], found: undefined });
+    reading.seek = seek;
+    reading.cursors = [];
+    reading.consumersAtJoin = undefined;
     if (cursors.length === 0) return;
     for (const cursor of cursors) cursor.markMoved();
-    reading.subscriber.moved((successor) => topic.addSubscriber(reading.subscriber = successor));
+    reading.subscriber.moved((successor) => {
+      reading.subscriber = successor;
+      topic.addSubscriber(successor);
+    });
+    this.#catchUp();
     await this.#context.scheduler.latest(`consumers ${topic.stream.name}`);
   }
 
   async #start(reading: Reading): Promise<void> {
     const { topic, topic: { partitions, stream } } = reading;
-    const consumers = reading.found ?? await mapFew(partitions, (partition) => {
+    const consumers = reading.consumersAtJoin ?? await mapFew(partitions, (partition) => {
       const name = groupConsumerName(this.#group, partition);
       return consumerInfo(this.#context.api, stream.name, name);
     });
     if (!this.#readings.has(reading)) return;
     if (consumers.length === 0 || consumers.includes(undefined)) {
-      // Another seek has begun, or the group has lost the topic.
-      const record = await readGroup(this.#context, this.#group);
-      if (
-        record?.moving || (new Map(record?.seeks).get(topic.name) ?? reading.seek) !== reading.seek
-      ) return;
-      if (await topic.refresh()) reading.subscriber.deleted(record ? "assignment" : "group");
-      return this.leave(reading.subscriber);
+      return await this.#missing(reading);
     }
     const Cursor = reading.subscriber.order === "none" ? UnorderedCursor : OrderedCursor;
     reading.cursors = partitions.map((log) => new Cursor(topic, log, reading.subscriber, this));
     reading.cursors.forEach((cursor, index) => cursor.start(consumers[index]!));
+  }
+
+  /** Consumers are missing. Unless another seek has begun, the group no longer reads the topic. */
+  async #missing(reading: Reading): Promise<void> {
+    const record = await readGroup(this.#context, this.#group);
+    if (record?.moving || seekOf(record, reading) !== reading.seek) return;
+    if (await reading.topic.refresh()) reading.subscriber.deleted(record ? "assignment" : "group");
+    this.leave(reading.subscriber);
   }
 }

@@ -19,14 +19,14 @@ export interface Move {
 }
 
 /**
- * It is safe to repeat for as long as `isWanted`. If the server allows no more consumers, the group
- * stays where it is, and this returns that refusal.
+ * It stops once `isOwn` says no, and whoever has taken over starts it again. If the server
+ * allows no more consumers, the group stays where it is, and this returns that refusal.
  */
 export async function moveConsumers(
   context: NatsContext,
   group: Pick<GroupSpec, "name" | "order">,
   moves: readonly Move[],
-  isWanted: () => Promise<unknown>,
+  isOwn: () => Promise<unknown>,
 ): Promise<Refused | undefined> {
   const { api, records } = context;
   const { name } = group;
@@ -39,6 +39,7 @@ export async function moveConsumers(
   const all = topics.flatMap(({ places }) => places);
   const deleteHolds = () =>
     mapFew(all, (at) => deleteConsumer(api, at.stream.name, groupConsumerName(name, at, "s")));
+  if (!await isOwn()) return;
   try {
     await mapFew(
       all,
@@ -59,11 +60,12 @@ export async function moveConsumers(
   await tellBrokers(context, name);
   for (const topic of topics) {
     const { stream, places } = topic;
-    if (places.length === 0 || !await isWanted()) continue;
+    if (!await isOwn()) return;
+    if (places.length === 0) continue;
     await mapFew(places, (at) => deleteConsumer(api, stream.name, groupConsumerName(name, at)));
     await stream.waiting.removeGroup(name);
     await records.remove(attemptsKey(stream.token, name, "*"));
     await mapFew(places, (at) => setUpGroupConsumer(api, topic, group, at, undefined, at.offset));
   }
-  await deleteHolds();
+  if (await isOwn()) await deleteHolds();
 }

@@ -4,26 +4,25 @@ import { onAbort } from "../../base/abort.ts";
 import { cannot } from "../../base/check.ts";
 import { RESOLVED } from "../../base/pace.ts";
 import { type Cancel, Place, Queue } from "../../base/queue.ts";
-import type { Receipt } from "../../storage/entry.ts";
 import type { PendingPublish } from "../../storage/publish_queue.ts";
 import { RETRY_DELAY_MS } from "./api.ts";
 import { realNow } from "./clock.ts";
+import { checkForDuplicates, settleDuplicates } from "./duplicates.ts";
 import { CODES, isRefusal, Refused, RETRY_FOR_MS, Unanswered } from "./errors.ts";
 import { fieldsOf, sizeOf } from "./format.ts";
 import type { Partition } from "./partition.ts";
 import type { Producer } from "./producer.ts";
 import {
-  isNamed,
+  hasOwnId,
   type Outcome,
   type Outgoing,
   Parcel,
   type Protocol,
   protocolOf,
+  ROUND_SIZE,
 } from "./round.ts";
 import type { NatsTopic } from "./topic.ts";
 
-/** The most that the server takes in a batch, unless it is told otherwise. */
-const ROUND_SIZE = 1000;
 /** A batch is answered only at its end, and a link that is silent for long counts as dead. */
 const ROUND_BYTES = 2 ** 20;
 
@@ -103,10 +102,13 @@ export class Outbox {
     return new Error(`${message}. It may still have been stored`, { cause });
   }
 
-  #failParcel(parcel: Pick<Parcel, "messages" | "named">, cause: unknown, unsure: boolean): void {
+  /** They are `unsure` if they may have been stored. */
+  #failAll(messages: readonly Outgoing[], cause: unknown, unsure: boolean): void {
     const error = unsure ? this.#unsure(cause) : cause;
-    if (unsure && parcel.named) this.#topic.keys.doubt();
-    for (const outgoing of parcel.messages) this.#fail(outgoing, error);
+    if (unsure && messages.some(({ publish }) => hasOwnId(publish.entry))) {
+      this.#topic.keys.records.searchAgain();
+    }
+    for (const outgoing of messages) this.#fail(outgoing, error);
   }
 
   /** Rejects what is queued. What is in flight is rejected unless it turns out to be stored. */
@@ -120,9 +122,15 @@ export class Outbox {
     while (this.#queue.size + this.#round.length > 0) {
       const start = realNow();
       try {
-        const lookingUp = this.#round.length === 0 && this.#beginRound();
-        if (lookingUp) await lookingUp;
-        if (this.#round.length === 0) continue; // All were repeats.
+        if (this.#round.length === 0) {
+          const { messages, batch } = this.#takeRound();
+          const fresh = hasOwnId(messages[0]!.publish.entry)
+            ? await this.#dropRepeats(messages)
+            : messages;
+          if (fresh.length === 0) continue;
+          const parcels = batch ? [fresh] : fresh.map((one) => [one]);
+          this.#round = parcels.map((messages) => new Parcel(this.#topic, messages));
+        }
         const answered = await this.#sendRound(start > deadline);
         deadline = answered ? Infinity : Math.min(deadline, start + RETRY_FOR_MS);
         if (this.#rejection) this.#rejectAll(this.#rejection);
@@ -140,12 +148,14 @@ export class Outbox {
   }
 
   #rejectAll(error: () => unknown): void {
-    for (const parcel of this.#round.splice(0)) this.#failParcel(parcel, error(), parcel.inDoubt);
+    for (const parcel of this.#round.splice(0)) {
+      this.#failAll(parcel.messages, error(), parcel.inDoubt);
+    }
     this.rejectPending(error);
   }
 
-  /** Returns a promise if it has to look up idempotency keys. */
-  #beginRound(): Promise<void> | void {
+  /** Takes the next round's messages out of the queue. */
+  #takeRound(): { messages: Outgoing[]; batch: boolean } {
     this.#protocol = protocolOf(this.#topic.state!);
     this.#rejection = undefined;
     const messages: Outgoing[] = [];
@@ -153,79 +163,31 @@ export class Outbox {
     const worthIt = this.#queue.size * this.#singleMs >= this.#batchMs;
     const protocol = this.#protocol === "batch" && !worthIt ? "single" : this.#protocol;
     const partitions = protocol === "single" ? new Set<Partition>() : undefined;
-    const named = isNamed(this.#queue.first!.value.publish.entry);
+    const ownIds = hasOwnId(this.#queue.first!.value.publish.entry);
     let bytes = 0;
     while (this.#queue.size > 0 && messages.length < this.#roundSize && bytes < ROUND_BYTES) {
       const { partition, publish: { entry } } = this.#queue.first!.value;
-      if (partitions?.has(partition) || isNamed(entry) !== named) break;
+      if (partitions?.has(partition) || hasOwnId(entry) !== ownIds) break;
       partitions?.add(partition);
       messages.push(this.#dequeue());
       bytes += entry.encoded!.length + sizeOf(fieldsOf(entry));
     }
-    const pack = (messages: Outgoing[]) => {
-      const whole = protocol === "batch" && messages.length > 0;
-      const parcels = whole ? [messages] : messages.map((one) => [one]);
-      this.#round = parcels.map((messages) => new Parcel(this.#topic, messages));
-    };
-    return named ? this.#dropRepeats(messages).then(pack) : pack(messages);
+    return { messages, batch: protocol === "batch" };
   }
 
   /** Resolves the publishes whose keys are used up, and returns the rest. */
   async #dropRepeats(messages: Outgoing[]): Promise<Outgoing[]> {
     const receipts = await this.#topic.keys.lookUp(messages).catch((error) => {
-      for (const outgoing of messages) this.#fail(outgoing, error);
+      this.#failAll(messages, error, false);
       throw error;
     });
     return messages.filter((outgoing, index) => {
       const { signal } = outgoing.publish.options;
-      if (receipts[index]) this.#repeated(outgoing, receipts[index]);
+      if (receipts[index]) this.#producer.repeated(outgoing, receipts[index]);
       else if (this.#rejection) this.#fail(outgoing, this.#rejection());
       else if (signal?.aborted) this.#fail(outgoing, signal.reason);
       else return true;
     });
-  }
-
-  #repeated({ publish, partition }: Outgoing, receipt: Receipt): void {
-    partition.countFinished(1);
-    publish.resolve(receipt);
-  }
-
-  /**
-   * Settles those of a named parcel's messages whose ids the server has, at `offsets`. Returns the
-   * rest, or nothing if it has none. If this rejects, none is settled.
-   */
-  async #sortOut(
-    { messages }: Parcel,
-    offsets: (number | undefined)[],
-    mayBeOwn: boolean,
-  ): Promise<Outgoing[] | undefined> {
-    if (offsets.every((offset) => offset === undefined)) return undefined;
-    const { keys } = this.#topic;
-    const verdicts = await Promise.all(
-      offsets.map((offset, index) =>
-        offset === undefined ? undefined : keys.resolveDuplicate(messages[index]!, offset, mayBeOwn)
-      ),
-    );
-    return messages.filter((outgoing, index) => {
-      const verdict = verdicts[index];
-      if (verdict === "own") this.#producer.stored(outgoing, offsets[index]!);
-      else if (verdict) this.#repeated(outgoing, verdict);
-      else return true;
-    });
-  }
-
-  /** The same after a try, if its `outcome` may be due to an id that the server has. */
-  async #sortOutAfter(parcel: Parcel, outcome: Outcome): Promise<Outgoing[] | undefined> {
-    const { inDoubt } = parcel;
-    if (outcome.kind === "stored") {
-      return outcome.duplicate
-        ? await this.#sortOut(parcel, [outcome.end - 1], inDoubt)
-        : undefined;
-    }
-    const refused = outcome.kind === "refused" && outcome.error instanceof Refused;
-    if (this.#protocol !== "batch" || !(refused || (outcome.kind === "full" && inDoubt))) return;
-    const mayBeTorn = refused && !isRefusal(outcome.error, CODES.duplicateBatch);
-    return await this.#sortOut(parcel, await parcel.probeEach(), inDoubt || mayBeTorn);
   }
 
   /** Returns whether the server had an answer for every parcel. */
@@ -244,20 +206,23 @@ export class Outbox {
     let answered = true;
     for (const [index, parcel] of round.entries()) {
       let outcome = outcomes[index]!;
-      const rest = parcel.named && await this.#sortOutAfter(parcel, outcome).catch((error) => {
-        outcome = { kind: "torn", error };
-      });
-      if (rest) {
-        if (rest.length > 0) left.push(new Parcel(this.#topic, rest));
-        continue;
+      if (parcel.ownIds) {
+        outcome = await checkForDuplicates(
+          this.#topic,
+          parcel,
+          outcome,
+          this.#protocol === "batch",
+        );
       }
       if (outcome.kind !== "stored") outcome = await this.#resolveRefusal(parcel, outcome, lastTry);
       if (outcome.kind === "stored") {
         this.#stored(parcel, outcome.end);
+      } else if (outcome.kind === "duplicates") {
+        if (outcome.rest.length > 0) left.push(new Parcel(this.#topic, outcome.rest));
       } else if (outcome.kind === "torn") {
-        this.#failParcel(parcel, outcome.error, true);
+        this.#failAll(parcel.messages, outcome.error, true);
       } else if (outcome.kind === "refused" && (parcel.messages.length === 1 || parcel.inDoubt)) {
-        this.#failParcel(parcel, outcome.error, parcel.inDoubt);
+        this.#failAll(parcel.messages, outcome.error, parcel.inDoubt);
       } else if (outcome.kind === "unknown" || outcome.kind === "unavailable") {
         answered = false;
         this.#said = outcome.said ?? this.#said;
@@ -287,10 +252,10 @@ export class Outbox {
     const refused = outcome.kind === "refused" && outcome.error instanceof Refused;
     if (this.#protocol !== "batch" || !(refused || outcome.kind === "full")) return outcome;
     // A repeat of a batch is refused without a sequence number, and may be refused for room first.
-    const found = parcel.inDoubt && !parcel.named &&
+    const found = parcel.inDoubt && !parcel.ownIds &&
       await parcel.probe().catch((): Outcome => ({ kind: "unknown" }));
     if (found) return found;
-    if (refused && !parcel.named && await parcel.isTorn()) {
+    if (refused && !parcel.ownIds && await parcel.isTorn()) {
       return { kind: "torn", error: tornBatchError(outcome.error) };
     }
     if (!parcel.inDoubt || lastTry) return outcome;
@@ -315,20 +280,29 @@ export class Outbox {
         if (signal?.aborted) publish.reject(this.#unsure(signal.reason));
       }
       if (state === undefined || await parcel.isSafeToRepeat(state)) continue;
-      const found = parcel.named ? undefined : await parcel.probe();
-      const rest = parcel.named && await this.#sortOut(parcel, await parcel.probeEach(), true);
-      const error = new Error("NATS can no longer tell whether it came");
+      const unknown = await this.#settleKnown(parcel);
       this.#round = this.#round.filter((other) => other !== parcel);
-      if (found?.kind === "stored") this.#stored(parcel, found.end);
-      else this.#failParcel({ ...parcel, messages: rest || parcel.messages }, error, true);
+      this.#failAll(unknown, new Error("NATS can no longer tell whether it came"), true);
     }
     if (this.#rejection) this.#rejectAll(this.#rejection);
   }
 
+  /** Settles what the server still knows of a parcel, and returns the rest. */
+  async #settleKnown(parcel: Parcel): Promise<readonly Outgoing[]> {
+    const { messages, ownIds } = parcel;
+    if (ownIds) {
+      return await settleDuplicates(this.#topic, messages, await parcel.probeEach(), true);
+    }
+    const found = await parcel.probe();
+    if (found?.kind !== "stored") return messages;
+    this.#stored(parcel, found.end);
+    return [];
+  }
+
   /** A parcel's messages have consecutive offsets, up to `end`. */
-  #stored({ messages, partition, id, named }: Parcel, end: number): void {
+  #stored({ messages, partition, id, ownIds }: Parcel, end: number): void {
     let offset = end - messages.length;
-    if (!named) partition.storedWithId(id);
+    if (!ownIds) partition.storedWithId(id);
     for (const outgoing of messages) this.#producer.stored(outgoing, offset++);
   }
 

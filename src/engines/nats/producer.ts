@@ -1,7 +1,8 @@
+import type { Receipt } from "../../storage/entry.ts";
 import type { PendingPublish } from "../../storage/publish_queue.ts";
 import { Outbox } from "./outbox.ts";
 import type { Partition } from "./partition.ts";
-import type { NamedEntry, Outgoing } from "./round.ts";
+import type { NatsEntry, Outgoing } from "./round.ts";
 import type { NatsTopic } from "./topic.ts";
 
 /** Decides whether a publish goes to the outbox, to be sent, or waits in its partition's queue. */
@@ -28,7 +29,9 @@ export class Producer {
   #enqueue(publish: PendingPublish, partition: Partition, front: boolean): void {
     const { context, purger, keys } = this.#topic;
     const mayWait = partition.enqueue(publish, front);
-    if ((publish.entry as NamedEntry).keyHash !== undefined) keys.lookAhead({ publish, partition });
+    if ((publish.entry as NatsEntry).keyHash !== undefined) {
+      keys.resolveIfRepeat({ publish, partition });
+    }
     if (partition.queue.size === 1) {
       // Now that a publisher waits, batches stop lingering and cursors may pass frozen ends.
       if (context.endsFrozen) context.wakeCursors();
@@ -51,7 +54,7 @@ export class Producer {
   /** The server has stored a publish at `offset`. */
   stored(outgoing: Outgoing, offset: number): void {
     const { publish, partition } = outgoing;
-    const entry: NamedEntry = publish.entry;
+    const entry: NatsEntry = publish.entry;
     partition.countFinished(1);
     entry.id = partition.ids.at(offset);
     entry.partition = partition.index;
@@ -63,6 +66,12 @@ export class Producer {
     this.#topic.purger.sweepLater();
     if (entry.keyHash === undefined) publish.resolve();
     else this.#topic.keys.stored(outgoing);
+  }
+
+  /** A publish turns out to be a repeat. */
+  repeated({ publish, partition }: Outgoing, receipt: Receipt): void {
+    partition.countFinished(1);
+    publish.resolve(receipt);
   }
 
   /** The partition is full after all. Puts `publishes`, oldest first, at the front of its queue. */

@@ -20,6 +20,7 @@ import { readGroup } from "./groups.ts";
 import type { PartitionRecord } from "./lease.ts";
 import { floorOf, lagOf, listConsumers } from "./jetstream.ts";
 import type { Partition } from "./partition.ts";
+import { Leftovers } from "./schedule/leftovers.ts";
 import { deliversUnreplicated, type StreamState } from "./stream.ts";
 import type { NatsTopic } from "./topic.ts";
 
@@ -39,6 +40,7 @@ function floorOfAll(consumers: OwnConsumer[] | undefined, end: number): number {
 
 export class Purger {
   readonly #topic: NatsTopic;
+  readonly #leftovers: Leftovers;
   /** The sweep that began last, and the one that waits for it to end. */
   #current: Promise<unknown> | undefined;
   #next: Promise<OwnConsumer[]> | undefined;
@@ -61,6 +63,7 @@ export class Purger {
 
   constructor(topic: NatsTopic) {
     this.#topic = topic;
+    this.#leftovers = new Leftovers(topic);
   }
 
   /** Resolves after a sweep that begins after this call, with the consumers that it found. */
@@ -167,6 +170,9 @@ export class Purger {
     const { capacity, retainMessages } = state.limits;
     const limit = capacity + retainMessages;
     const floors = partitions.map(({ index }) => floorOfAll(byPartition.get(index), end));
+    // Asked for at most once, and only if there is something to purge.
+    let claimed: Promise<number> | undefined;
+    const unclaimed = () => claimed ??= this.#leftovers.purgeLimit();
     await Promise.all(partitions.map(async (partition, index) => {
       const consumers = byPartition.get(index) ?? [];
       const cursors = new Map([...partition.cursors].map((cursor) => [cursor.consumer, cursor]));
@@ -177,7 +183,7 @@ export class Purger {
         ? floor
         : this.#pastGrace[index] ?? 0;
       if (purgeable < floor && held > 0 && floor > partition.purgedUpTo) this.#startGrace(floors);
-      held -= await this.#purge(state, partition, Math.min(floor, purgeable), consumers);
+      held -= await this.#purge(state, partition, Math.min(floor, purgeable), consumers, unclaimed);
       // A job that has left the stream to wait still takes a place.
       const taken = consumers.reduce((most, c) => Math.max(most, c.waiting ? c.lag : 0), held);
       partition.swept(snapshots[index]!, limit - taken, consumers.length > 0);
@@ -243,11 +249,16 @@ export class Purger {
     partition: Partition,
     floor: number,
     consumers: OwnConsumer[],
+    unclaimed: () => Promise<number>,
   ): Promise<number> {
     const { stream } = this.#topic;
     if (state.held(partition.index) === 0 || floor <= partition.purgedUpTo) return 0;
-    const offset = Math.min(floor, await stream.historyStart(state, partition.index));
-    if (offset <= Math.max(partition.purgedUpTo, state.start)) return 0;
+    const start = Math.max(partition.purgedUpTo, state.start);
+    const wanted = Math.min(floor, await stream.historyStart(state, partition.index));
+    if (wanted <= start) return 0;
+    const offset = Math.min(wanted, await unclaimed());
+    if (offset < wanted) this.sweepLater();
+    if (offset <= start) return 0;
     // A purge makes the server forget that a message is to be delivered again, until its ack wait
     // is over. So while one waits for a member, only a publisher in need is reason to purge.
     if (partition.queue.size === 0 && await this.#hasHandedBack(consumers)) return 0;

@@ -9,9 +9,9 @@
 // What may have been stored is sent again as it was, with the id by which the server tells a repeat.
 // What was refused gets a new id, since a server may remember even the id of a refused message.
 //
-// A message with an idempotency key, or one that was scheduled, is _named_: it brings its own id,
-// which other brokers may send too. So there, one id says nothing of the rest of its batch, and a
-// batch has either only named messages or none.
+// A message with an idempotency key, or one that was scheduled, brings its own id, which other
+// brokers may send too. Such an id says nothing of the rest of its batch, so in a batch either every
+// message has its own id or none does.
 
 import type { Entry } from "../../storage/entry.ts";
 import { randomToken } from "../../storage/ids.ts";
@@ -27,6 +27,11 @@ import type { Partition } from "./partition.ts";
 import { FIRST_WITH_BATCHES, type StreamState } from "./stream.ts";
 import type { NatsTopic } from "./topic.ts";
 
+/** The most that the server takes in a batch, unless it is told otherwise. */
+export const ROUND_SIZE = 1000;
+/** Its name starts so because no release takes such a header for a user's. */
+export const SENDER = "Nats-Sluice-By";
+
 export type Protocol = "batch" | "chain" | "single";
 
 export function protocolOf({ info: { config }, version }: StreamState): Protocol {
@@ -34,19 +39,22 @@ export function protocolOf({ info: { config }, version }: StreamState): Protocol
   return config.num_replicas === 1 && isBefore(version, "2.12") ? "chain" : "single";
 }
 
-export interface NamedEntry extends Entry {
+export interface NatsEntry extends Entry {
   /** The hash of its idempotency key. */
   keyHash?: string;
   /** Its `Nats-Msg-Id`. One with a key gets it when that is looked up. */
   msgId?: string;
+  generation?: number;
+  /** Tells it from other publishes of its key. */
+  sender?: string;
 }
 
-export function isNamed({ keyHash, msgId }: NamedEntry): boolean {
+export function hasOwnId({ keyHash, msgId }: NatsEntry): boolean {
   return keyHash !== undefined || msgId !== undefined;
 }
 
 function msgIdOf({ publish }: Outgoing): string | undefined {
-  return (publish.entry as NamedEntry).msgId;
+  return (publish.entry as NatsEntry).msgId;
 }
 
 export interface Outgoing {
@@ -54,9 +62,13 @@ export interface Outgoing {
   readonly partition: Partition;
 }
 
-/** What became of one try. Only `"unknown"` and `"torn"` leave open what it has stored. */
+/**
+ * What became of one try. Only `"unknown"` and `"torn"` leave open what it has stored. After
+ * `"duplicates"`, the messages whose own ids the server had are settled, and the `rest` is not stored.
+ */
 export type Outcome =
   | { readonly kind: "stored"; readonly end: number; readonly duplicate?: boolean | undefined }
+  | { readonly kind: "duplicates"; readonly rest: readonly Outgoing[] }
   | { readonly kind: "full" | "out of order" }
   | { readonly kind: "refused" | "torn"; readonly error: unknown }
   | { readonly kind: "unavailable" | "unknown"; readonly said?: string };
@@ -70,15 +82,19 @@ interface Doubt {
   readonly end: number;
 }
 
-let parcels = 0;
+let ids = 0;
 const PROCESS = randomToken();
+
+function newId(): string {
+  return PROCESS + (ids++).toString(36);
+}
 
 /** Messages that the server stores or refuses together: a batch, or one message. */
 export class Parcel {
   readonly messages: readonly Outgoing[];
   /** The `Nats-Msg-Id` of its last message. */
   readonly id: string;
-  readonly named: boolean;
+  readonly ownIds: boolean;
   readonly #topic: NatsTopic;
   #doubt: Doubt | undefined;
 
@@ -86,8 +102,8 @@ export class Parcel {
     this.#topic = topic;
     this.messages = messages;
     const id = msgIdOf(messages.at(-1)!);
-    this.id = id ?? PROCESS + (parcels++).toString(36);
-    this.named = id !== undefined;
+    this.id = id ?? newId();
+    this.ownIds = id !== undefined;
     const now = Date.now();
     for (const { publish } of messages) publish.entry.timestamp = now;
   }
@@ -129,12 +145,13 @@ export class Parcel {
     const { link } = this.#topic.context;
     const count = this.messages.length;
     // Each try is a batch of its own, since the server may still hold part of an earlier one.
-    const batch = count > 1 ? PROCESS + (parcels++).toString(36) : undefined;
+    const batch = count > 1 ? newId() : undefined;
     for (let index = 0;; index++) {
-      const { publish: { entry }, partition: { subject } } = this.messages[index]!;
+      const { publish, partition: { subject } } = this.messages[index]!;
+      const entry: NatsEntry = publish.entry;
       const last = index === count - 1;
       const fields: HeaderFields = {};
-      if (this.named) fields["Nats-Msg-Id"] = (entry as NamedEntry).msgId!;
+      if (this.ownIds) fields["Nats-Msg-Id"] = entry.msgId!;
       else if (last || index === 0) fields["Nats-Msg-Id"] = last ? this.id : this.#firstId;
       if (previous) fields["Nats-Expected-Last-Msg-Id"] = previous.id;
       if (batch) {
@@ -142,6 +159,7 @@ export class Parcel {
         fields["Nats-Batch-Sequence"] = String(index + 1);
         if (last) fields["Nats-Batch-Commit"] = "1";
       }
+      if (entry.keyHash !== undefined) fields[SENDER] = entry.sender ??= newId();
       fields["Sluice-Time"] = String(entry.timestamp);
       if (last) return link.request(subject, entry.encoded!, fieldsOf(entry, fields));
       link.send(subject, entry.encoded!, fieldsOf(entry, fields));
@@ -152,7 +170,8 @@ export class Parcel {
     const { seq, duplicate, error } = response ?? {};
     // A 2.10 cluster calls it a duplicate of sequence 0 while the first is not stored.
     if (error === undefined) {
-      return seq ? { kind: "stored", end: seq, duplicate } : { kind: "unknown" };
+      if (seq) return { kind: "stored", end: seq, duplicate };
+      return { kind: duplicate && this.ownIds && !this.inDoubt ? "unavailable" : "unknown" };
     }
     const { err_code: code, description } = error;
     const said = describeError(error);
@@ -160,6 +179,10 @@ export class Parcel {
     if (code === CODES.storeFailed && description.includes("per subject")) return { kind: "full" };
     // A server that is shutting down or has just lost the lead may have got part of the way.
     const interrupted = !code || (code === CODES.storeFailed && description.includes("closed"));
+    // On a first try, it is another publish with the same id that is being stored.
+    if (code === CODES.idInProcess && this.ownIds && !this.inDoubt) {
+      return { kind: "unavailable", said };
+    }
     if (code === CODES.idInProcess || interrupted) return { kind: "unknown", said };
     if (TRANSIENT.includes(code)) return { kind: "unavailable", said };
     return { kind: "refused", error: new Refused(error) };
@@ -178,7 +201,7 @@ export class Parcel {
     return outcome.kind === "refused" ? undefined : outcome;
   }
 
-  /** For each of its named messages, the offset that the server has one with that id at. */
+  /** For each of its messages, the offset at which the server has one with the same own id. */
   probeEach(): Promise<(number | undefined)[]> {
     return Promise.all(this.messages.map(async (outgoing) => {
       const outcome = await this.probe(msgIdOf(outgoing));

@@ -31,7 +31,7 @@ export class SideStream {
     this.name = config.name;
     this.api = api;
     this.root = root;
-    this.#config = { ...config, ...{ subjects }, description: describe({}, format) };
+    this.#config = { ...config, subjects, description: describe({}, format) };
     this.#format = format;
   }
 

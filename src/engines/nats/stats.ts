@@ -22,7 +22,7 @@ export async function statsOf(
   const byGroup = Map.groupBy(consumers.filter(({ kind }) => kind === "g"), ({ name }) => name);
   const [partitions, scheduled, groups] = await Promise.all([
     Promise.all(spans),
-    topic.schedule.count(),
+    topic.context.scheduled.timers.count(stream.token),
     mapFew([...byGroup], ([name, consumers]) => groupStateOf(topic, name, consumers)),
   ]);
   return { held: state.info.state.messages, scheduled, partitions, groups };

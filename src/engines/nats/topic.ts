@@ -23,8 +23,8 @@ import { Keys } from "./keys.ts";
 import { Partition } from "./partition.ts";
 import { Producer } from "./producer.ts";
 import { Purger } from "./purger.ts";
-import type { NamedEntry } from "./round.ts";
-import { NatsSchedule } from "./schedule.ts";
+import type { NatsEntry } from "./round.ts";
+import { NatsSchedule } from "./schedule/schedule.ts";
 import { statsOf } from "./stats.ts";
 import { type StreamState, TopicStream } from "./stream.ts";
 import { subscribeAlone, subscribeAsGroup } from "./subscribe.ts";
@@ -41,7 +41,7 @@ export class NatsTopic extends BaseTopic implements Topic {
   readonly calls: CallQueue = new CallQueue();
   readonly keys: Keys = new Keys(this);
   readonly schedule: NatsSchedule;
-  readonly irreplaceable = false;
+  readonly losesDataIfForgotten = false;
   #config: TopicConfig;
   #partitions: readonly Partition[] = [];
   #stated: StatedConfig;
@@ -204,7 +204,7 @@ export class NatsTopic extends BaseTopic implements Topic {
     for (const subscriber of [...this.subscribers]) subscriber.deleted("topic");
   }
 
-  append(entry: NamedEntry, options: AppendOptions): PendingPublish {
+  append(entry: NatsEntry, options: AppendOptions): PendingPublish {
     if (entry.idempotencyKey !== undefined) entry.keyHash = hashOf(entry.idempotencyKey);
     entry.encoded = bodyOf(entry, this.context.codec, this.context.link.maxPayload);
     const publish = new PendingPublish(entry, options);
@@ -357,14 +357,14 @@ export class NatsTopic extends BaseTopic implements Topic {
   delete(): Promise<void> {
     this.purger.stop();
     this.forget();
-    const scheduling = this.context.schedules.calls(this.stream.token);
+    const scheduling = this.context.scheduleCalls.latest(this.stream.token);
     return this.#serialize(async () => {
       await scheduling;
       await this.context.scheduler.latest(`consumers ${this.stream.name}`);
       if (await this.stream.fetchState() === undefined) return;
       await dropGroupsOf(this.context, this.stream);
-      await this.schedule.delete();
-      await this.keys.delete();
+      await this.context.scheduled.removeAll(this.stream.token);
+      await this.keys.records.delete();
       await this.stream.delete();
     });
   }

@@ -1,7 +1,7 @@
 // A scheduled message is a row until it is due. The commit that inserts the message deletes the row.
 
 import { LocalSchedule } from "../../log/schedule.ts";
-import type { Entry, Scheduled } from "../../storage/entry.ts";
+import { encodedEntry, type Entry, type Scheduled } from "../../storage/entry.ts";
 import { tooManyScheduled } from "../../storage/errors.ts";
 import { decodeHeaders, type Encoded, encodeHeaders } from "../codec/codec.ts";
 import { type Exact, fromExact, fromNullable, toExact, toNullable } from "./schema.ts";
@@ -95,15 +95,9 @@ export class SqliteSchedule extends LocalSchedule<Item> {
 
   /** The payload is not decoded, since readers get it from the file. */
   #itemOf([sequence, id, at, idempotencyKey, key, headers, payload]: Row): Item {
-    const entry: DueEntry = {
-      ...{ id: "", topic: this.topic.name, partition: 0, offset: 0, timestamp: 0 },
-      key: fromNullable(key),
-      headers: decodeHeaders(headers),
-      payload: undefined,
-      clone: false,
-      encoded: payload ?? new Uint8Array(),
-      sequence,
-    };
+    const content = { key: fromNullable(key), headers: decodeHeaders(headers) };
+    const encoded = payload ?? new Uint8Array();
+    const entry: DueEntry = { ...encodedEntry(this.topic.name, content, encoded), sequence };
     if (idempotencyKey !== null) entry.idempotencyKey = fromExact(idempotencyKey);
     return { id: fromExact(id), at, entry };
   }

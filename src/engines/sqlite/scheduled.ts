@@ -84,6 +84,6 @@ export class ScheduledTable {
       if (error) reject(error);
       else resolve(result!);
     }
-    for (const { schedule } of new Set(writes.map(({ topic }) => topic))) schedule.takeUp();
+    for (const { schedule } of new Set(writes.map(({ topic }) => topic))) schedule.plan();
   }
 }

@@ -38,7 +38,7 @@ const STORED = [
 type Row = { epoch: string; created: number } & Record<typeof STORED[number], number | null>;
 
 export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
-  readonly irreplaceable = false;
+  readonly losesDataIfForgotten = false;
   readonly store: SqliteStore;
   readonly epoch: string;
   /** Its name as the file has it. */

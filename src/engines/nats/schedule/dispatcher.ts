@@ -6,16 +6,17 @@
 // - If a claim stays for long, its broker is taken for lost. Another searches the topic for the
 //   message, and publishes it if it is not there. Both would send the same `Nats-Msg-Id`.
 
-import { randomToken } from "../../storage/ids.ts";
-import { partitionOf } from "../../storage/partitioner.ts";
-import { PendingPublish } from "../../storage/publish_queue.ts";
-import { realNow, startRealTimer } from "./clock.ts";
-import { ACK_WAIT_MS } from "./consumers.ts";
-import type { Partition } from "./partition.ts";
-import type { NamedEntry } from "./round.ts";
-import type { Claim, ScheduledMessages, StoredScheduled } from "./scheduled.ts";
+import { encodedEntry } from "../../../storage/entry.ts";
+import { randomToken } from "../../../storage/ids.ts";
+import { partitionOf } from "../../../storage/partitioner.ts";
+import { PendingPublish } from "../../../storage/publish_queue.ts";
+import { realNow, startRealTimer } from "../clock.ts";
+import { ACK_WAIT_MS } from "../consumers.ts";
+import type { Partition } from "../partition.ts";
+import type { NatsEntry } from "../round.ts";
+import { type Claim, msgIdOf, type ScheduledMessages, type StoredScheduled } from "./messages.ts";
 import type { Timer } from "./timers.ts";
-import type { NatsTopic } from "./topic.ts";
+import type { NatsTopic } from "../topic.ts";
 
 /** A page stops at about this many bytes of messages like its first. */
 const PAGE_BYTES = 4 * 2 ** 20;
@@ -43,16 +44,16 @@ export class Dispatcher {
   /** What its claims are signed with. */
   #name: string | undefined;
   /** Another broker's claim that it is waiting for, and since when. */
-  #awaited = { seq: 0, since: 0 };
+  #foreignClaim = { seq: 0, since: 0 };
   #reserving = false;
   /** Withdraws the page's publishes that are not sent yet. */
-  #stop: AbortController | undefined;
+  #abortPage: AbortController | undefined;
   #stopped = false;
 
   constructor(topic: NatsTopic) {
     this.#topic = topic;
     this.#token = topic.stream.token;
-    this.#messages = topic.context.schedules.messages;
+    this.#messages = topic.context.scheduled;
   }
 
   /** Whether it is keeping room from other publishes. */
@@ -72,7 +73,7 @@ export class Dispatcher {
 
   stop(): void {
     this.#stopped = true;
-    this.#stop?.abort();
+    this.#abortPage?.abort();
   }
 
   async dispatch(timers: Timer[]): Promise<Result> {
@@ -81,7 +82,8 @@ export class Dispatcher {
       this.#messages.read(head),
       this.#messages.firstClaim(this.#token, head),
     ]);
-    if (message && standing && !this.#mayFinish(standing)) return await this.#wait();
+    const unfinished = message && standing?.by ? standing : undefined;
+    if (unfinished && !this.#mayFinish(unfinished)) return await this.#wait();
     const length = Math.ceil(PAGE_BYTES / (message?.data.length || 1));
     const page: Due[] = await Promise.all(
       timers.slice(0, length).map(async (timer, index) => {
@@ -91,15 +93,15 @@ export class Dispatcher {
     const fitting = await this.#findRoom(page);
     if (fitting.length === 0 || this.#stopped) return { done: 0, full: true };
 
-    const stop = this.#stop = new AbortController();
-    // What is not sent by then may be another broker's by the time that it would be.
-    const timer = startRealTimer(ACK_WAIT_MS / 2, () => stop.abort());
+    const stop = this.#abortPage = new AbortController();
+    // It gives up well before another broker would take its claims over.
+    const timeout = startRealTimer(ACK_WAIT_MS / 2, () => stop.abort());
     try {
-      const claimed = await this.#claim(fitting, standing);
+      const claimed = await this.#claim(fitting, unfinished);
       if (claimed.length === 0) return await this.#wait();
       return { done: await this.#publish(claimed, stop.signal), full: false };
     } finally {
-      timer.cancel();
+      timeout.cancel();
       this.release();
     }
   }
@@ -112,15 +114,15 @@ export class Dispatcher {
 
   /** Whether a claim is left from this broker's own last try, or has stood for too long. */
   #mayFinish({ seq, by }: Claim): boolean {
-    if (by !== undefined && by === this.#name) return true;
-    if (this.#awaited.seq !== seq) this.#awaited = { seq, since: realNow() };
-    return realNow() - this.#awaited.since > ACK_WAIT_MS;
+    if (by === this.#name) return true;
+    if (this.#foreignClaim.seq !== seq) this.#foreignClaim = { seq, since: realNow() };
+    return realNow() - this.#foreignClaim.since > ACK_WAIT_MS;
   }
 
-  #partitionOf({ key, seq }: StoredScheduled): Partition {
+  /** It is the same in every broker, even without a key. */
+  #partitionOf({ key, uid }: StoredScheduled): Partition {
     const { partitions } = this.#topic;
-    const { length } = partitions;
-    return partitions[key === undefined ? seq % length : partitionOf(key, length)]!;
+    return partitions[partitionOf(key ?? uid, partitions.length)]!;
   }
 
   /** Returns the start of the page that there is room for. */
@@ -142,7 +144,7 @@ export class Dispatcher {
     return end < 0 ? page : page.slice(0, end);
   }
 
-  /** Claims the messages. Returns the start of the page, up to one that another broker is at. */
+  /** Claims the messages. Returns the start of the page, up to the first that another broker has. */
   async #claim(page: Due[], abandoned: Claim | undefined): Promise<Due[]> {
     const claim = { by: this.#name ??= randomToken(), end: this.#topic.state!.end };
     const claimOne = async (due: Due) => {
@@ -150,14 +152,18 @@ export class Dispatcher {
       if (due.claimed === undefined) due.message = undefined;
     };
     const isOthers = ({ claimed }: Due) => {
-      if (claimed === undefined || claimed.first.by === claim.by) return false;
-      const { by, seq } = claimed.first;
-      return by === undefined ? seq !== abandoned?.seq : by !== abandoned?.by;
+      const by = claimed?.first.by;
+      return by !== undefined && by !== claim.by && by !== abandoned?.by;
     };
-    const head = page.find(({ message }) => message);
-    if (head) await claimOne(head);
-    if (head && isOthers(head)) return page.slice(0, page.indexOf(head));
-    await Promise.all(page.filter((due) => due !== head).map(claimOne));
+    // One at a time, up to the first that is neither gone nor cancelled.
+    let count = 0;
+    for (const due of page) {
+      await claimOne(due);
+      if (isOthers(due)) return page.slice(0, count);
+      count++;
+      if (due.claimed?.first.by) break;
+    }
+    await Promise.all(page.slice(count).map(claimOne));
     const end = page.findIndex(isOthers);
     return end < 0 ? page : page.slice(0, end);
   }
@@ -165,17 +171,15 @@ export class Dispatcher {
   /** Returns how many of the page's first messages are published or gone. */
   async #publish(page: Due[], signal: AbortSignal): Promise<number> {
     const toPublish = page.filter(({ claimed }) => claimed?.first.by !== undefined);
-    const published = await this.#search(toPublish.filter(({ claimed }) => !claimed!.own));
+    const published = await this.#findPublished(toPublish.filter(({ claimed }) => !claimed!.own));
     const publishes = new Map<Due, Promise<unknown>>();
     for (const due of toPublish) {
-      if (!published.has(msgIdOf(due.message!))) {
-        publishes.set(due, this.#send(due.message!, signal));
-      }
+      if (!published.has(due)) publishes.set(due, this.#send(due.message!, signal));
     }
     this.release();
     const outcomes = await Promise.allSettled(page.map((due) => publishes.get(due)));
     const finished = page.filter((_, index) => outcomes[index]!.status === "fulfilled");
-    const head = finished.find(({ message }) => message);
+    const head = finished.find(({ claimed }) => claimed?.first.by);
     await Promise.all(finished.filter((due) => due !== head).map((due) => this.#remove(due)));
     if (head) await this.#remove(head);
     const failed = outcomes.findIndex(({ status }) => status === "rejected");
@@ -184,32 +188,30 @@ export class Dispatcher {
     return failed;
   }
 
-  /** Returns the ids that the topic has had since these messages were first claimed. */
-  async #search(claimedBefore: Due[]): Promise<ReadonlyMap<string, unknown>> {
-    if (claimedBefore.length === 0) return new Map();
-    this.#topic.keys.doubt();
+  /** Returns those of the messages that an earlier try, by any broker, has published. */
+  async #findPublished(claimedBefore: Due[]): Promise<Set<Due>> {
+    if (claimedBefore.length === 0) return new Set();
+    this.#topic.keys.records.searchAgain();
     const ends = claimedBefore.map(({ claimed }) => claimed!.first.end!);
-    return await this.#topic.stream.idsFrom(Math.min(...ends));
+    const ids = await this.#topic.stream.idsFrom(Math.min(...ends));
+    // Second, since one that has been purged from the topic has left the schedule before that.
+    const stored = await Promise.all(claimedBefore.map(({ timer }) => this.#messages.read(timer)));
+    return new Set(claimedBefore.filter((_, i) => !stored[i] || ids.has(msgIdOf(stored[i]))));
   }
 
   #send(message: StoredScheduled, signal: AbortSignal): Promise<unknown> {
-    const { key, headers, data, keyHash } = message;
-    const entry: NamedEntry = {
-      ...{ id: "", topic: this.#topic.name, partition: 0, offset: 0, timestamp: 0 },
-      ...{ key, headers, payload: undefined, clone: false, encoded: data },
-      ...keyHash ? { keyHash } : { msgId: msgIdOf(message) },
-    };
-    const publish = new PendingPublish(entry, { signal, exempt: true });
+    const entry: NatsEntry = encodedEntry(this.#topic.name, message, message.data);
+    if (message.keyHash === undefined) entry.msgId = msgIdOf(message);
+    else entry.keyHash = message.keyHash;
+    const publish = new PendingPublish(entry, { signal, ignoresMaxWaiting: true });
     this.#topic.producer.outbox.add(publish, this.#partitionOf(message));
     return publish.promise;
   }
 
   #remove({ timer, claimed }: Due): Promise<void> {
     if (claimed === undefined) return this.#messages.removeStrayTimer(this.#token, timer);
+    // The rest of a cancelled one is for its canceller, which may have yet to see that it has won.
+    if (!claimed.first.by) return this.#messages.timers.remove(this.#token, timer);
     return this.#messages.remove(this.#token, timer, claimed.first);
   }
-}
-
-function msgIdOf({ token }: StoredScheduled): string {
-  return `s${token}`;
 }

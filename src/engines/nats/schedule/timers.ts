@@ -6,9 +6,9 @@
 // So the server can say whether a range of buckets has any timer, and list those of one. Neither it
 // nor a broker holds anything in memory for a message until that is due, apart from the subject.
 
-import { type Api, isBefore } from "./api.ts";
-import { KeyValue } from "./key_value.ts";
-import { withSearch } from "./search.ts";
+import { type Api, isBefore } from "../api.ts";
+import { KeyValue } from "../key_value.ts";
+import { withSearch } from "../search.ts";
 
 const BUCKET_MS = 4096;
 const DIGITS = 8;
@@ -30,7 +30,7 @@ function hex(value: number, digits: number): string {
   return value.toString(16).padStart(digits, "0");
 }
 
-/** The tokens that the buckets from `start` on share, `16 ** level` of them, each with its dot. */
+/** What the subjects of the `16 ** level` buckets from `start` on begin with. */
 function pathOf(token: string, start: number, level: number): string {
   return [token, ...hex(start, DIGITS).slice(0, DIGITS - level), ""].join(".");
 }
@@ -45,7 +45,7 @@ function timerOf(subject: string): Timer {
   return { at: parseInt(at!, 16), seq: parseInt(seq!, 16) };
 }
 
-export class Timers {
+export class TimerIndex {
   readonly #api: Api;
   readonly #root: string;
   readonly #stream: KeyValue;
