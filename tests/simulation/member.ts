@@ -104,13 +104,15 @@ export class Member {
     const later = Promise.withResolvers();
     let step;
     const resolve = (how) => later.resolve(step ??= how);
-    let [open, implied] = [true, false];
-    const conclude = (how, delay?) => {
-      if (open) messages.forEach((message) => consumer.concluded(message, how, delay));
+    let [open, implied, revoked] = [true, false, false];
+    const conclude = (how, delay?, error?) => {
+      if (open) messages.forEach((message) => consumer.concluded(message, how, delay, error));
       open = false;
     };
     world.catchUp();
     world.check(() => assert(this.topics.includes(first.topic), `Another's topic: ${first.id}`));
+    const inTransit = style !== "handler" && world.rests < consumer.pause?.inTransitUntil;
+    world.check(() => assert(!consumer.pause || inTransit, `${first.payload} came while paused`));
     world.check(() => consumer.delivered(messages, world.closed));
     // Returning takes a few microtasks to reach the broker, and a close can come between.
     const imply = (how) => (implied = open, conclude(how));
@@ -125,7 +127,7 @@ export class Member {
     const watch = () => {
       world.unwatched.delete(watch);
       if (first.signal.aborted) aborted();
-      else first.signal.addEventListener("abort", aborted);
+      else first.signal.addEventListener("abort", () => world.check(aborted));
     };
     // It was handed over no earlier than when the world was last at rest.
     const timeout = world.restedAt + (options.ackTimeout ?? Infinity);
@@ -137,9 +139,10 @@ export class Member {
       world.catchUp();
       world.hands.delete(act);
       const unwatched = world.unwatched.delete(watch);
+      if (revoked) assertEquals(first.signal.reason?.name, "AbortError", "The signal after a seek");
       const verdict = (how, give, delay?) => {
         const expected = open;
-        conclude(how, delay);
+        conclude(how, delay, "why");
         assertEquals(give(), expected, `The answer to ${how} of ${messages[0]?.payload}`);
       };
       if (move === "pluck" && style === "batches" && open && messages.length > 1) {
@@ -170,7 +173,17 @@ export class Member {
       } else imply("ack");
       resolve("next");
     };
-    world.hands.add(Object.assign(act, { orphans: () => this.active ? 0 : messages.length }));
+    world.hands.add(Object.assign(act, {
+      consumer,
+      topic: first.topic,
+      orphans: () => this.active ? 0 : messages.length,
+      /** A seek is about to end the attempt, and to free a handler's place. */
+      revoke() {
+        if (open) onAbort();
+        revoked ||= open;
+        open = false;
+      },
+    }));
     // A manual reader goes on to its next message while it still holds this one.
     if (options.ack === "manual" && style !== "handler") resolve("next");
     if (world.random.chance(this.haste)) {

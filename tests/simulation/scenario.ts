@@ -1,38 +1,35 @@
 // One run: a seed picks the options and the faults, the real broker runs under fake time,
 // and once the faults stop everything has to drain.
+//
+// Odd seeds also schedule, repeat keys, pause and seek. That takes a witness, which reads every
+// topic. Even seeds go without, so that topics with one reader or none are covered too.
 
-import { Broker, BrokerClosedError, TopicFullError } from "@sluice/broker";
+import { Broker, BrokerClosedError } from "@sluice/broker";
 import { sqlite } from "@sluice/broker/sqlite";
 import { assert, assertEquals } from "@std/assert";
 import { FakeTime } from "@std/testing/time";
 import { range, seeded, seedMathRandom, watchedSignal } from "../support/data.ts";
 import { tempDir } from "../support/process.ts";
 import { track, turns } from "../support/waiting.ts";
+import { pause, resume, seek } from "./commands.ts";
+import { Keys } from "./keys.ts";
 import { LONG_BACKOFF, Member, STYLES } from "./member.ts";
 import { checkBounds, checkPublishes, Consumer, inferReceipts } from "./model.ts";
+import { Publisher, TOPICS } from "./publisher.ts";
+import { checkPending, checkSubscriptions } from "./reports.ts";
+import { Schedule } from "./schedule.ts";
+import { Witness } from "./witness.ts";
 
 const STEPS = 120;
-const TOPICS = ["t.a", "t.b"];
 const ORDERS = ["partition", "key", "none"];
 const MOVES = ["return", "return", "ack", "ack", "nack", "put off", "throw", "dead", "pluck"];
-const KEYS = ["hot", "hot", "a", "b"];
-/** How many long bursts a run with large capacities has. */
-const BURSTS = 3;
-
-/** By partition count and key, where a message goes. `publishAll` does not tell. */
-const PARTITION_OF = new Map();
-for (const partitions of range(3, 1)) {
-  await using broker = new Broker({ defaults: { partitions } });
-  for (const key of KEYS) {
-    PARTITION_OF.set(`${partitions}/${key}`, (await broker.publish("t", 0, { key })).partition);
-  }
-}
+const IDEMPOTENCY = [{}, { age: 30 }, { age: 120 }, { keys: 1 }, { keys: 3 }, { age: 60, keys: 2 }];
 
 /** `engine` makes the engine of each broker, if it is a durable one. Gives the deliveries seen. */
 export async function simulate(seed, engine?) {
   using time = new FakeTime();
   using _ = seedMathRandom(seed);
-  const world = new World(seeded(seed), time, engine);
+  const world = new World(seeded(seed), time, engine, seed % 2 === 1);
   try {
     return await world.run();
   } catch (cause) {
@@ -69,16 +66,16 @@ class World {
   /** Whether it is closing without a drain. */
   halted = false;
   reopening = false;
-  /** The `publishAll` calls under way, by their controllers. */
-  #streams = new Set();
-  #bursts = 0;
+  /** How often it has come to rest. */
+  rests = 0;
+  #moments = 0;
   #moves = 0;
   #pending = [];
   #failures = [];
   #watched = watchedSignal();
   signal = this.#watched.signal;
 
-  constructor(random, time, engine) {
+  constructor(random, time, engine, witnessed) {
     Object.assign(this, { random, time, engine, haste: random.pick([0, 0.5, 0.9]) });
     // A log may free its memory in steps, which only long partitions and bursts get to.
     this.roomy = random.chance(0.15);
@@ -88,6 +85,7 @@ class World {
       partitions: 1 + random.below(3),
       maxWaiting: random.pick([0, 3, 1000]),
       retention: random.pick([undefined, { messages: 1 + random.below(this.roomy ? 50 : 4) }]),
+      ...witnessed && { idempotency: random.pick(IDEMPOTENCY) },
     });
     this.options = {
       topics: Object.fromEntries(TOPICS.map((name) => [name, topic()])),
@@ -99,6 +97,20 @@ class World {
       onEvent: (event) => this.check(() => this.#hear(event)),
     };
     this.broker = new Broker({ ...this.options, engine: engine?.() });
+    this.publisher = new Publisher(this);
+    this.schedule = new Schedule(this);
+    this.keys = new Keys(this.publishes, this.options.topics);
+    this.witness = witnessed ? new Witness(this) : undefined;
+    this.witness?.join();
+  }
+
+  /** Now, in the three ways in which the model tells what came first. */
+  moment() {
+    return { order: this.#moments++, rests: this.rests, time: Date.now() };
+  }
+
+  fail(error) {
+    this.#failures.push(error);
   }
 
   /** The broker swallows what handlers and listeners throw, so failures are kept for later. */
@@ -106,13 +118,13 @@ class World {
     try {
       run();
     } catch (error) {
-      this.#failures.push(error);
+      this.fail(error);
     }
   }
 
   /** `promise` has to settle before the run ends. */
   expect(promise) {
-    const excused = (error) => error instanceof BrokerClosedError || this.#failures.push(error);
+    const excused = (error) => error instanceof BrokerClosedError || this.fail(error);
     this.#pending.push(track(promise.catch(excused)));
   }
 
@@ -136,19 +148,45 @@ class World {
     if (event.type === "dead-letter") consumer.filed(event.letter);
   }
 
-  async #settle() {
+  /** How many publishes have not ended. */
+  #open() {
+    return this.publishes.filter(({ receipt, refused }) => !receipt && !refused).length;
+  }
+
+  async settle() {
     // On a file each commit can let the next publish in, so it goes on while any gets through.
-    // So it does for a `publishAll`, which may also pause for a turn after each wait.
-    const open = () => this.publishes.filter(({ receipt, refused }) => !receipt && !refused).length;
+    // So it does for a `publishAll`, which may also pause for a turn after each wait, and for
+    // due messages, which follow each other a turn apart.
     for (let moving = true; moving;) {
-      const streaming = this.#streams.size > 0;
-      const progress = () => `${open()} ${this.publishes.length} ${streaming && this.#moves}`;
+      const streaming = this.publisher.streams.size > 0;
+      const due = this.schedule.due().length > 0;
+      const progress = () => `${this.#open()} ${this.publishes.length} ${streaming && this.#moves}`;
       const before = progress();
-      await turns((this.engine ? 3 : 2) + (streaming ? 1 : 0));
-      moving = (this.engine || streaming) && progress() !== before;
+      await turns((this.engine ? 3 : 2) + (streaming ? 1 : 0) + (due ? 3 : 0));
+      moving = (this.engine || streaming || due) && progress() !== before;
     }
     this.restedAt = Date.now();
+    this.rests++;
     if (this.#failures.length > 0) throw this.#failures[0];
+  }
+
+  /** Settles, compares all that the broker reports with the model, and returns the stats. */
+  async rest() {
+    const { broker, consumers, schedule, witness } = this;
+    await this.settle();
+    this.catchUp();
+    const open = this.#open();
+    const stats = await broker.stats();
+    assertEquals(this.#open(), open, "A publish had room, and waited until stats were read");
+    for (const { lateLetters } of consumers) lateLetters.clear();
+    schedule.check(stats);
+    const readers = witness ? [...consumers, witness] : consumers;
+    checkBounds(stats, this.options, readers, (topic) => schedule.due(topic).length > 0);
+    if (witness) {
+      checkPending(await broker.pending(), consumers, this.#live());
+      checkSubscriptions(stats, this.#live(), witness.log);
+    }
+    return stats;
   }
 
   /**
@@ -157,7 +195,7 @@ class World {
    */
   async #passTime(ms) {
     for (let left = ms; left > 0; left -= 30) {
-      await this.#settle();
+      await this.settle();
       this.time.tick(Math.min(left, 30));
     }
   }
@@ -166,74 +204,9 @@ class World {
     return this.consumers.filter((c) => !c.deleted && (c.options.group || c.members.size > 0));
   }
 
-  #burst() {
-    const { random } = this;
-    const topic = random.pick(TOPICS);
-    const long = this.roomy && this.#live().length > 0 && this.#bursts++ < BURSTS;
-    const count = long ? 40 + random.below(120) : 1 + random.below(8);
-    const keys = random.pick([["hot"], KEYS, undefined]);
-    if (random.chance(0.7)) this.#publishAll(topic, count, keys);
-    else for (const _ of range(count)) this.#publish(topic, keys);
-  }
-
-  /** An item gets its payload when it is pulled, and was accepted if another is asked for. */
-  #publishAll(topic, count, keys) {
-    const { random, publishes } = this;
-    const { partitions } = this.options.topics[topic];
-    if (partitions > 1) keys ??= KEYS;
-    const stop = new AbortController();
-    let last;
-    function* payloads() {
-      for (const _ of range(count)) {
-        const key = keys && random.pick(keys);
-        const target = { topic, partition: PARTITION_OF.get(`${partitions}/${key}`) ?? 0 };
-        last = { payload: publishes.length, stop, key, target };
-        publishes.push(last);
-        yield last.payload;
-        last.receipt = target;
-      }
-    }
-    const options = { key: keys && ((payload) => publishes[payload].key), signal: stop.signal };
-    this.#streams.add(stop);
-    this.broker.publishAll(topic, payloads(), options).then((published) => {
-      this.check(() => assertEquals(published, count, "The count of a publishAll"));
-    }, (error) => {
-      this.#checkRefusal(error, stop);
-      if (!last || last.receipt) return;
-      if (this.closed && error instanceof BrokerClosedError) last.interrupted = true;
-      else last.refused = true;
-    }).finally(() => this.#streams.delete(stop));
-  }
-
-  #checkRefusal(error, stop) {
-    const known = error instanceof TopicFullError || error instanceof BrokerClosedError;
-    if (!known && error !== stop.signal.reason) this.#failures.push(error);
-  }
-
-  /** A `publishAll` is aborted only at rest, when its last item is sure to be waiting. */
-  async #withdraw(stop) {
-    if (this.#streams.has(stop)) await this.#settle();
-    stop?.abort();
-  }
-
-  #publish(topic = this.random.pick(TOPICS), keys = [undefined, ...KEYS]) {
-    const { random } = this;
-    const stop = new AbortController();
-    const publish = { payload: this.publishes.length, stop };
-    this.publishes.push(publish);
-    this.broker.publish(topic, publish.payload, {
-      key: random.pick(keys),
-      wait: !random.chance(0.1),
-      signal: random.pick([stop.signal, this.signal]),
-    }).then((receipt) => publish.receipt = receipt, (error) => {
-      publish.refused = true;
-      this.#checkRefusal(error, stop);
-    });
-  }
-
   async #found() {
     const { random } = this;
-    if (this.engine) await this.#settle(); // Stats leave out what is still being stored.
+    if (this.engine) await this.settle(); // Stats leave out what is still being stored.
     const name = `c${this.consumers.length}`;
     const topics = random.pick([[TOPICS[0]], [TOPICS[1]], TOPICS]);
     const grouped = random.chance(0.5);
@@ -259,7 +232,7 @@ class World {
   /** Gives a group other topics, another order, or the same again. */
   async #change(group) {
     const { random } = this;
-    await this.#settle();
+    await this.settle();
     this.catchUp();
     const stats = await this.broker.stats();
     const topics = random.pick([[TOPICS[0]], [TOPICS[1]], TOPICS, group.topics]);
@@ -296,7 +269,7 @@ class World {
   async #waitLong() {
     const end = Date.now() + LONG_BACKOFF;
     for (let steps = 0; steps < 12 && Date.now() < end; steps++) {
-      await this.#settle();
+      await this.settle();
       if (!this.time.next()) this.time.tick(LONG_BACKOFF / 4);
     }
   }
@@ -318,31 +291,38 @@ class World {
 
   /** Closes at once, with whatever is in hand, and opens the same store again. */
   async #reopen() {
-    await this.#settle();
+    const { random, schedule, witness } = this;
+    await this.settle();
+    // The close has to store these.
+    if (witness && random.chance(0.3)) schedule.add(random.pick(TOPICS), 60);
     this.reopening = true;
     await this.broker.close({ timeout: 0 });
     this.reopening = false;
     for (const watch of this.unwatched.keys()) watch();
     for (const act of [...this.hands]) act("return");
-    await this.#settle();
+    await this.settle();
     for (const consumer of this.consumers) consumer.members.clear(), consumer.reopened();
+    if (witness) this.time.tick(random.pick([0, 0, 60]));
     this.broker = new Broker({ ...this.options, engine: this.engine() });
+    witness?.join();
   }
 
   async #step() {
-    const { random, broker } = this;
+    const { random, broker, publisher } = this;
     const consumer = random.pick(this.#live());
     const roll = random.below(106);
-    if (roll < 25) range(1 + random.below(3)).forEach(() => this.#publish());
-    else if (roll < 30) this.#burst();
+    if (roll < 25) range(1 + random.below(3)).forEach(() => publisher.publish());
+    else if (roll < 30) publisher.burst(this.#live().length > 0);
     else if (roll < 65) random.pick([...this.hands])?.(this.move());
-    else if (roll < 69) await this.#withdraw(random.pick(this.publishes.slice(-5))?.stop);
+    else if (roll < 69) await publisher.withdraw(random.pick(this.publishes.slice(-5))?.stop);
     else if (roll < 78) await this.#passTime(random.pick([5, 30, 60]));
     else if (roll < 84 || !consumer) this.#live().length < 4 && await this.#found();
     else if (roll < 89) consumer.options.group && this.#join(consumer);
-    else if (roll < 93) await this.#settle(), random.pick([...consumer.members])?.leave();
+    else if (roll < 93) await this.settle(), random.pick([...consumer.members])?.leave();
     else if (roll < 96) {
-      consumer.mayBeRedriven = true;
+      // A user could not tell such a letter from the same message coming out of the log.
+      if (consumer.hasOldLetters) await broker.deadLetters.remove({ subscription: consumer.name });
+      Object.assign(consumer, { mayBeRedriven: true, hasOldLetters: false });
       await broker.deadLetters.redrive({ subscription: consumer.name });
     } else if (roll < 97) await broker.deadLetters.remove();
     else if (roll < 98) this.expect(broker.drain({ signal: this.signal }));
@@ -351,16 +331,31 @@ class World {
     } else if (roll < 100) await this.#waitLong();
     else if (roll < 104) consumer.options.group && await this.#change(consumer);
     else if (this.engine) await this.#reopen();
-    if (random.chance(0.4)) return;
-    await this.#settle();
-    checkBounds(await this.broker.stats(), this.options, this.consumers);
+  }
+
+  async #witnessedStep() {
+    const { random, publisher, schedule } = this;
+    const groups = this.#live().filter(({ options }) => options.group);
+    const group = random.pick(groups);
+    const topic = random.pick(TOPICS);
+    const some = range(1 + random.below(3));
+    const roll = random.below(40);
+    if (roll < 10) some.forEach(() => schedule.add(topic));
+    else if (roll < 13) schedule.cancelAny(false);
+    else if (roll < 15) await this.rest(), schedule.cancelAny(true);
+    else if (roll < 24) some.forEach(() => publisher.publish(topic, undefined, true));
+    else if (roll < 28) await publisher.withdraw(random.pick(publisher.underWay())?.stop);
+    else if (!group) this.#live().length < 4 && await this.#found();
+    else if (roll < 30) await pause(this, group);
+    else if (roll < 34) await resume(this, groups.find(({ pause }) => pause) ?? group);
+    else await seek(this, group);
   }
 
   /** Lets members finish and timers fire until nothing is left to happen. */
   async #runOut() {
     for (let idle = 0, rounds = 0; idle < 2; rounds++) {
       assert(rounds < 2000, "It never came to rest");
-      await this.#settle();
+      await this.settle();
       const held = [...this.hands];
       for (const act of held) act(this.move());
       const removed = await this.broker.deadLetters.remove().catch((error) => {
@@ -371,22 +366,31 @@ class World {
   }
 
   async #inferReceipts() {
-    if (this.engine && this.closed) return inferReceipts(this.publishes);
-    const { topics } = await this.broker.stats();
-    const ends = topics.flatMap(({ name, partitions }) =>
+    const stats = this.engine && this.closed ? undefined : await this.broker.stats();
+    const ends = stats?.topics.flatMap(({ name, partitions }) =>
       partitions.map(({ end }, partition) => [`${name}/${partition}`, end])
     );
-    inferReceipts(this.publishes, new Map(ends));
+    if (!this.witness) return inferReceipts(this.publishes, new Map(ends));
+    if (stats) this.schedule.check(stats, this.closedAt);
+    this.schedule.finish();
+    this.witness.fillReceipts(ends);
+  }
+
+  #checkPublishes() {
+    checkPublishes(this.publishes, this.consumers, (publish) => this.keys.placeOf(publish));
+    this.keys.check();
   }
 
   async #finishCalmly() {
     for (const consumer of this.#live()) {
+      if (consumer.pause) await resume(this, consumer);
       const covers = ({ topics }) => consumer.topics.every((topic) => topics.includes(topic));
       if (![...consumer.members].some(covers)) this.#join(consumer);
     }
     await this.#runOut();
     await this.#inferReceipts();
-    checkPublishes(this.publishes, this.consumers);
+    assertEquals(this.schedule.waiting.length, 0, "What was never published");
+    this.#checkPublishes();
     for (const consumer of this.#live()) {
       assertEquals(consumer.unsettled(this.publishes), 0, `What ${consumer.name} never settled`);
     }
@@ -397,41 +401,51 @@ class World {
   }
 
   async #finishAbruptly() {
-    const { random } = this;
+    const { random, publisher, schedule } = this;
     const owed = this.#live().filter(({ options }) => !this.engine || !options.group);
-    await this.#settle();
-    // A closed file has no stats to tell how far a `publishAll` got.
-    while (this.engine && this.#streams.size > 0) {
-      const [stop] = this.#streams;
-      stop.abort();
-      await this.#settle();
+    await this.rest();
+    // A closed file has no stats to tell how far a `publishAll` got, or the due messages.
+    while (this.engine && publisher.streams.size + schedule.due().length > 0) {
+      const [[stop], [due]] = [publisher.streams, schedule.due()];
+      if (due) schedule.cancel(due.topic, due.id, true);
+      else await publisher.withdraw(stop);
+      await this.rest();
     }
     // Members that have left may still hold messages, which the model no longer counts.
     const orphans = [...this.hands].reduce((sum, act) => sum + act.orphans(), 0);
-    this.closed = true;
+    Object.assign(this, { closed: true, closedAt: Date.now() });
     const options = { timeout: random.pick([0, 40, Infinity]), drain: random.chance(0.5) };
     this.halted = !options.drain;
     const closing = track(this.broker.close(options));
-    await this.#settle();
+    await this.settle();
     this.time.tick(random.pick([0, 40]));
     await this.#runOut();
     assertEquals(closing.state, "resolved");
     await this.#inferReceipts();
-    const lost = owed.reduce((sum, consumer) => sum + consumer.unsettled(this.publishes), 0);
+    const unsettled = owed.reduce((sum, consumer) => sum + consumer.unsettled(this.publishes), 0);
+    const lost = unsettled + (this.engine ? 0 : schedule.waiting.length);
     const { abandoned } = closing.value;
     assert(abandoned >= lost, `${lost} were lost, and ${abandoned} reported`);
     assert(abandoned <= lost + orphans, `${lost} were lost, and ${abandoned} reported`);
   }
 
   async run() {
-    for (const _ of range(STEPS)) await this.#step();
-    await this.#settle();
+    const { random, witness } = this;
+    for (const _ of range(STEPS)) {
+      if (witness && random.chance(0.4)) {
+        await this.#witnessedStep();
+        if (random.chance(0.4)) await this.rest();
+      }
+      await this.#step();
+      if (!random.chance(0.4)) await this.rest();
+    }
+    await this.settle();
     this.calm = true;
-    await (this.random.chance(0.3) ? this.#finishAbruptly() : this.#finishCalmly());
-    await this.#settle();
-    checkPublishes(this.publishes, this.consumers);
+    await (random.chance(0.3) ? this.#finishAbruptly() : this.#finishCalmly());
+    await this.settle();
+    this.#checkPublishes();
     assert(this.#pending.every(({ state }) => state === "resolved"), "Something still waits");
     assertEquals([this.time.next(), this.#watched.listeners.size], [false, 0], "Left behind");
-    return this.consumers.reduce((sum, { messages }) => sum + messages.size, 0);
+    return this.consumers.reduce((sum, { places }) => sum + places.size, 0);
   }
 }
