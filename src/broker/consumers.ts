@@ -105,7 +105,7 @@ export class Consumers {
     for (const consumer of new Set(this.#seeking.patternsFor(topic.name))) {
       if (!selects(consumer.topics, topic.name)) continue;
       consumer.assign(topic, "latest", false)?.catch((error) => consumer.end({ error }));
-      if (consumer.hasMembers) this.#topics.use(this.#topics.find(topic.name)!);
+      if (consumer.reads(topic.name)) this.#topics.use(this.#topics.find(topic.name)!);
     }
   }
 
@@ -129,7 +129,7 @@ export class Consumers {
   reads(name: string, topic: string): boolean {
     const consumer = this.#context.find(name);
     if (consumer === undefined || !selects(consumer.topics, topic)) return false;
-    return consumer.members.some((member) => member.reads(topic));
+    return consumer.reads(topic);
   }
 
   /** Sends a letter to its subscription. A topic that was evicted or deleted opens again for it. */

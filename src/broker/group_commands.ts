@@ -1,8 +1,9 @@
 // `pause`, `resume` and `seek`. On an engine that answers at once, each has taken effect when it
 // returns.
 
-import { check, checkOptions, type Rules } from "../base/check.ts";
+import { cannot, check, checkOptions, type Rules } from "../base/check.ts";
 import { NAME } from "../base/rules.ts";
+import { explain } from "../base/show.ts";
 import type { Consumer } from "../delivery/consumer.ts";
 import { GROUP_OPTIONS } from "../delivery/policy.ts";
 import type { StartPosition } from "../storage/engine.ts";
@@ -45,10 +46,23 @@ export async function seek(
   if (store.shared) return await store.shared.seek(name, from, only);
   const group = groupNamed(parts, name, action);
   if (only !== undefined && !selects(group.topics, only)) throw notInGroup(name, only);
+  if ("match" in group.topics) {
+    // Some of its topics may have been evicted. Opening them assigns them again.
+    for (const topic of parts.topics.matching(only ?? group.topics.match)) {
+      parts.topics.openPastLimit(topic);
+    }
+  }
   const assignments = group.assignments.filter(({ topic }) => topic.name === (only ?? topic.name));
   const topics = assignments.map(({ topic }) => topic);
   checkSeek(name, topics, from);
   const moves = topics.map((topic) => topic.planSeek!(from));
   assignments.forEach((assignment, index) => assignment.moved(moves[index]!));
-  store.saveGroup(group);
+  try {
+    store.saveGroup(group);
+  } catch (cause) {
+    const reason = `it has moved, but that is not stored until a commit succeeds: ${
+      explain(cause)
+    }`;
+    throw new Error(`${cannot(action, name)}: ${reason}`, { cause });
+  }
 }

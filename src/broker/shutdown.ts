@@ -1,4 +1,3 @@
-import { nextTurn } from "../base/pace.ts";
 import { after } from "../channel/cases.ts";
 import { select } from "../channel/select.ts";
 import { Barrier } from "../delivery/barrier.ts";
@@ -48,7 +47,7 @@ export class Shutdown {
       this.#end();
     }
     // Calls on dead letters that are under way finish, on an engine that answers at once.
-    if (deadLetters.flushing()) await nextTurn();
+    if (!store.shared) await deadLetters.flushing();
     // An engine that cannot be reached must not keep the broker from closing.
     const counted = deadLetters.count().catch((error) => {
       monitor.report(error);

@@ -68,7 +68,9 @@ export class Subscriptions {
     if (!aborted) {
       context.claimName(name, consumer);
       this.#register(member, named, options, existing === undefined);
-      if (context.store.durable && member.active) this.#consumers.takeUp(member);
+      // A member that has ended at once, for `until`, still leaves what is due to its group.
+      const keepsMessages = grouped ? !member.failure : member.active;
+      if (context.store.durable && keepsMessages) this.#consumers.takeUp(member);
     }
     if (options.signal) member.endOn(options.signal);
     if (member instanceof PullMember) return new Subscription(member);

@@ -36,6 +36,8 @@ export class Timetable {
   /** What that timer waits for. Unset if it has to be started anew. */
   #timerAt: number | undefined = Infinity;
   #check: Cancel | undefined;
+  /** When that check is to come, by `performance.now()`. It outlasts a change of the timer. */
+  #checkAt: number | undefined;
   #keepsAlive = false;
   /** Nothing that is due after this is published, so that closing comes to an end. */
   #cutoff = Infinity;
@@ -146,10 +148,12 @@ export class Timetable {
       this.#check = undefined;
     }
     this.#keepsAlive = keepsAlive;
+    if (!wanted) this.#checkAt = undefined;
     // If there are no real timers, checking would turn a fake month into thousands of steps.
     if (!wanted || isFake(REAL_TIMERS.setTimeout, "setTimeout")) return;
-    this.#check ??= startTimer(CHECK_MS, () => {
-      this.#check = undefined;
+    this.#checkAt ??= performance.now() + CHECK_MS;
+    this.#check ??= startTimer(this.#checkAt - performance.now(), () => {
+      this.#check = this.#checkAt = undefined;
       this.#publishDue();
     }, keepsAlive ? REAL_TIMERS : BACKGROUND_TIMERS);
   }

@@ -191,7 +191,7 @@ export class Assignment implements Subscriber {
   }
 
   get hasMembers(): boolean {
-    return this.consumer.hasMembers;
+    return this.consumer.reads(this.topic.name);
   }
 
   attach(cursor: Cursor): void {

@@ -225,6 +225,15 @@ export class Consumer implements StoredGroup {
     return this.#members !== undefined;
   }
 
+  /** Whether any member reads `topic`. It copies no list, since each that joins may ask. */
+  reads(topic: string): boolean {
+    const members = this.#members;
+    for (const member of members instanceof Set ? members : itemsOf(members)) {
+      if (member.reads(topic)) return true;
+    }
+    return false;
+  }
+
   /** Whether it has no members, and nothing that one had is still to be settled. */
   get unused(): boolean {
     return !this.hasMembers && !this.assignments.some(({ busy }) => busy);

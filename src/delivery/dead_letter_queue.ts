@@ -11,7 +11,6 @@ import { explain } from "../base/show.ts";
 import { REAL_TIMERS, startTimer } from "../base/timer.ts";
 import type { DeadLetterFilter, MaybePromise, Store } from "../storage/engine.ts";
 import { type Letter, letterKey, type LetterRef, originalOf, refOf } from "../storage/entry.ts";
-import { brokerClosed } from "../storage/errors.ts";
 import type { Assignment } from "./assignment.ts";
 import type { Monitor } from "./monitor.ts";
 import type { Stalls } from "./stalls.ts";
@@ -81,16 +80,16 @@ export class DeadLetterQueue {
     // A copy, since one that is settled while the store answers is still in the answer.
     const hidden = new Set(this.#hidden);
     let taken = 0;
+    let size = Math.min(limit + hidden.size, PAGE);
     if (limit === 0) return 0;
-    for await (const page of this.#store.letters.scan(filter, Math.min(limit, PAGE))) {
+    for await (const page of this.#store.letters.scan(filter, () => size)) {
       const letters = page.filter((letter) => !hidden.has(letterKey(letter)));
       while (letters.length > 0 && taken < limit) {
         taken += await take(letters.splice(0, limit - taken));
       }
       if (taken === limit) break;
-      if (page.length < PAGE) continue;
-      await nextTurn();
-      if (this.#closed && this.#store.durable) throw brokerClosed("go through the dead letters");
+      if (page.length === PAGE) await nextTurn();
+      size = PAGE; // It has passed over some, and may over many more.
     }
     return taken;
   }

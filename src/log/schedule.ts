@@ -2,7 +2,8 @@
 //
 // Invariants:
 // - A message stays in the schedule until its publish is accepted, so it is never in both or neither.
-// - At most one of them waits for room, and those behind it stay where they are.
+// - At most one of them waits for room, and those behind it stay where they are. It joins the queue
+//   where it would be had it joined when it was due, or many publishers would starve the schedule.
 // - While publishes are under way the host is told of no due time. The last to end tells it.
 
 import { pace } from "../base/pace.ts";
@@ -58,7 +59,7 @@ export abstract class LocalSchedule<Item extends Scheduled = Scheduled> implemen
     try {
       at = this.nextAt();
     } catch (error) {
-      this.#failed(error);
+      this.#backOff(error);
     }
     this.topic.host.nextDue(this.topic, Math.max(at, this.#retryAt ?? 0));
   }
@@ -71,7 +72,7 @@ export abstract class LocalSchedule<Item extends Scheduled = Scheduled> implemen
         if (!this.#publish(item, stop) || pace() !== undefined) break;
       }
     } catch (error) {
-      this.#failed(error);
+      this.failed(error);
     }
     this.plan();
   }
@@ -84,10 +85,10 @@ export abstract class LocalSchedule<Item extends Scheduled = Scheduled> implemen
     // If those before it failed, a repeat would take over, and pass them.
     if (key !== undefined && this.#underWay > 0 && topic.isPublishing(key)) return false;
     const onRejected = (error: unknown) => {
-      if (!stop.signal.aborted && !this.#stopped) this.#failed(error);
+      if (!stop.signal.aborted && !this.#stopped) this.failed(error);
       this.#ended(item);
     };
-    const options = { signal: stop.signal, ignoresMaxWaiting: true, onRejected };
+    const options = { signal: stop.signal, ignoresMaxWaiting: true, since: item.at, onRejected };
     const publish = key === undefined
       ? topic.append(entry, options)
       : topic.appendOnce(entry, options);
@@ -112,10 +113,16 @@ export abstract class LocalSchedule<Item extends Scheduled = Scheduled> implemen
     this.plan();
   }
 
-  #failed(error: unknown): void {
+  /** Storage has failed, so it tries again later. */
+  protected failed(error: unknown): void {
+    this.#backOff(error);
+    this.#queued?.stop.abort(); // Or it would pass those that have failed.
+    this.plan();
+  }
+
+  #backOff(error: unknown): void {
     if (this.#retryAt === undefined) this.topic.host.report(error);
     this.#retryAt = Date.now() + RETRY_MS;
-    this.#queued?.stop.abort(); // Or it would pass those that have failed.
   }
 
   stop(): void {

@@ -182,10 +182,13 @@ export interface LetterStore {
    */
   put(letter: Letter, capacity: number): MaybePromise<boolean>;
   /**
-   * Yields pages of up to `size` letters, oldest first, and none that is added meanwhile. It reads no
+   * Yields pages of up to `size()` letters, oldest first, and none that is added meanwhile. It reads no
    * payloads, which may not all fit in memory.
    */
-  scan(filter: DeadLetterFilter, size: number): Iterable<LetterRef[]> | AsyncIterable<LetterRef[]>;
+  scan(
+    filter: DeadLetterFilter,
+    size: () => number,
+  ): Iterable<LetterRef[]> | AsyncIterable<LetterRef[]>;
   get(letter: LetterRef): MaybePromise<Letter | undefined>;
   /** Returns how many of them were there. */
   delete(letters: readonly LetterRef[]): MaybePromise<number>;

@@ -1,4 +1,5 @@
 import { onAbort } from "../base/abort.ts";
+import { timestamp } from "../base/pace.ts";
 import { type Cancel, Place, Queue } from "../base/queue.ts";
 import type { Blocker, Wait } from "./engine.ts";
 import { type Entry, type Receipt, receiptOf } from "./entry.ts";
@@ -13,6 +14,8 @@ export interface AppendOptions {
   readonly onRejected?: ((error: unknown) => void) | undefined;
   /** Whether it waits even past `maxWaiting`, because something else bounds it. */
   readonly ignoresMaxWaiting?: boolean;
+  /** Since when it has been waiting elsewhere. It goes before the publishes made after that. */
+  readonly since?: number;
   /** A publish that is being withdrawn, and whose place in the queue this one takes. */
   readonly replaces?: PendingPublish;
 }
@@ -21,6 +24,7 @@ export interface AppendOptions {
 interface Position {
   readonly queue: PublishQueue;
   readonly place: Place<PendingPublish>;
+  readonly since: number;
 }
 
 /** A publish that is not yet accepted. */
@@ -145,11 +149,12 @@ export class PublishQueue implements Wait {
 
   /** Adds a publish at the back, or at the `front`. Its signal takes it out again. */
   add(publish: PendingPublish, front = false): void {
-    const { signal, replaces } = publish.options;
+    const { signal, since, replaces } = publish.options;
     const place = new Place(publish);
-    if (replaces?.position?.queue === this) this.#publishes.prepend(place, replaces.position.place);
-    else if (front) this.#publishes.prepend(place);
-    else this.#publishes.append(place);
+    const replaced = replaces?.position?.queue === this ? replaces.position : undefined;
+    const next = replaced?.place ?? (front ? this.#publishes.first : this.#firstAfter(since));
+    if (next === undefined) this.#publishes.append(place);
+    else this.#publishes.prepend(place, next);
     const abortWatch = signal && onAbort(signal, () => {
       publish.reject(signal.reason);
       this.#partition.wake();
@@ -163,7 +168,14 @@ export class PublishQueue implements Wait {
       if (this.size > 0) return;
       this.#stall!.cancel();
       this.#stall = undefined;
-    }, { queue: this, place });
+    }, { queue: this, place, since: replaced?.since ?? since ?? timestamp() });
+  }
+
+  #firstAfter(time: number | undefined): Place<PendingPublish> | undefined {
+    if (time === undefined) return undefined;
+    let place = this.#publishes.first;
+    while (place !== undefined && place.value.position!.since <= time) place = place.next;
+    return place;
   }
 
   /** Takes out the oldest publish. */

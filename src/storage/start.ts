@@ -19,10 +19,15 @@ export function startOn(topic: Topic, from: StartPosition, named: boolean): Star
 
 /** Throws unless a group can be moved to `from` on `topics`, as far as their options tell. */
 export function checkSeek(group: string, topics: readonly Topic[], from: StartPosition): void {
-  // An exact place needs no history: it may lie in the group's own backlog.
-  if (!isExact(from)) return topics.forEach((topic) => startOn(topic, from, true));
   const partitions = topics.reduce((sum, { config }) => sum + config.partitions, 0);
-  if (partitions !== 1) throw notSingle(group, "seek group");
+  if (isExact(from) && partitions !== 1) throw notSingle(group, "seek group");
+  // An exact place needs no history: it may lie in the group's own backlog.
+  const without = topics.find(({ config }) => config.retainMessages === 0);
+  if (without === undefined || from === "latest" || isExact(from)) return;
+  throw new Error(
+    `${cannot("seek group", group)}: ${show(without.name)} keeps no history. ` +
+      'Give the topic a "retention", or seek to "latest" or an offset',
+  );
 }
 
 export function notSingle(topics: string, action = "subscribe to"): TypeError {

@@ -316,3 +316,15 @@ test("pause reaches members in another broker, and seek needs it", "shared", asy
   for (const n of [3, 4]) (await until(() => got[n])).ack();
   assertEquals(payloads(got), [0, 1, 2, 1, 2]);
 });
+
+test("seek reaches the topics of a pattern that were evicted", ["durable", "owner"], async (t) => {
+  const broker = t.open({ maxTopics: 2, defaults: { retention: {} } });
+  const { seen } = record(broker, { match: "r.*" }, { group: "g" });
+  for (const n of range(4)) await broker.publish(`r.${n}`, n), await broker.drain();
+  await broker.seek("g", 0, { topic: "r.0" });
+  await broker.drain();
+  assertEquals(seen.splice(0), [0, 1, 2, 3, 0]);
+  await broker.seek("g", "earliest");
+  await broker.drain();
+  assertEquals(seen.sort(), range(4));
+});

@@ -277,3 +277,12 @@ test("a drain waits for the loop that has emptied a redriven batch", "owner", as
   batches.next();
   await drained.promise;
 });
+
+test("a call on many letters finishes, though close does not wait", "owner", async (t) => {
+  const broker = t.open({ onEvent() {} });
+  broker.subscribe("t", ({ deadLetter }) => deadLetter("no"));
+  await broker.publishAll("t", range(2100));
+  await broker.drain();
+  const removed = broker.deadLetters.remove();
+  assertEquals([(await broker.close({ timeout: 0 })).deadLetters, await removed], [0, 2100]);
+});

@@ -359,3 +359,43 @@ test("at maxTopics a topic with a schedule stays", "owner", async (t) => {
   await untilLeft(broker, 0);
   assertEquals(seen, ["kept"]);
 });
+
+test("due messages keep their turn among the publishes that wait", "owner", async (t) => {
+  const broker = t.open({ defaults: { capacity: 1 } });
+  const subscription = broker.subscribe("t");
+  for (const n of range(3)) await broker.schedule("t", `due ${n}`, { delay: 10 });
+  await broker.publish("t", "fills");
+  broker.publish("t", "before");
+  await t.pass(11);
+  for (const n of range(9)) broker.publish("t", n);
+  const seen = [];
+  while (seen.length < 14) {
+    const message = await subscription.receive();
+    seen.push(message.payload);
+    await t.quiet();
+    message.ack();
+  }
+  assertEquals(seen, ["fills", "before", "due 0", "due 1", "due 2", ...range(9)]);
+});
+
+test("a worker that ends at once leaves overdue messages to its group", "durable", async (t) => {
+  const first = t.open();
+  await first.createGroup("g", "t");
+  await first.schedule("t", "overdue", { delay: HOUR });
+  await first.close();
+  await t.pass(HOUR);
+  const seen = [];
+  for (const _ of range(2)) {
+    const broker = t.open();
+    seen.push(...await Array.fromAsync(broker.subscribe("t", { group: "g", until: "end" })));
+    await broker.close();
+  }
+  assertEquals(payloads(seen), ["overdue"]);
+});
+
+test("scheduling on one topic keeps no other from being evicted", "owner", async (t) => {
+  const broker = t.open({ maxTopics: 2 });
+  await broker.publish("idle", 0);
+  await Promise.all([broker.schedule("t", 1, { delay: HOUR }), broker.publish("new", 2)]);
+  assertEquals((await broker.stats()).topics.map(({ name }) => name).sort(), ["new", "t"]);
+});

@@ -3,7 +3,7 @@ import { range } from "../support/data.ts";
 import { simulate, simulateOnFile } from "./scenario.ts";
 
 for (
-  const [where, run, seeds] of [["in memory", simulate, 400], ["on SQLite", simulateOnFile, 80]]
+  const [where, run, seeds] of [["in memory", simulate, 500], ["on SQLite", simulateOnFile, 100]]
 ) {
   Deno.test(`simulation: the promises hold ${where}`, async () => {
     let deliveries = 0;

@@ -59,8 +59,9 @@ export class MemoryKeys {
     while (number >= this.#first) {
       const slot = number & mask;
       if (this.#links[slot * LINK_STRIDE + HASH] === hash && this.#keys[slot] === key) {
-        this.trim(config, Date.now());
-        return number < this.#first ? undefined : this.#useAt(slot);
+        const use = this.#useAt(slot);
+        const young = Date.now() - use.timestamp < config.idempotencyAge;
+        return young && this.#next - number <= config.idempotencyKeys ? use : undefined;
       }
       number = this.#links[slot * LINK_STRIDE + OLDER]!;
     }

@@ -17,7 +17,7 @@ export class MemoryLetters implements LetterStore {
     return true;
   }
 
-  *scan({ id, topic, subscription }: DeadLetterFilter, size: number): Iterable<LetterRef[]> {
+  *scan({ id, topic, subscription }: DeadLetterFilter, size: () => number): Iterable<LetterRef[]> {
     const end = this.#added;
     let page: LetterRef[] = [];
     for (const { letter, number } of this.#letters.values()) {
@@ -27,7 +27,7 @@ export class MemoryLetters implements LetterStore {
         (topic === undefined || topic === letter.entry.topic) &&
         (subscription === undefined || subscription === letter.subscription)
       ) page.push(refOf(letter));
-      if (page.length < size) continue;
+      if (page.length < size()) continue;
       yield page;
       page = [];
     }

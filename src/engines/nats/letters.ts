@@ -97,7 +97,7 @@ export class NatsLetters implements LetterStore {
 
   async *scan(
     { topic, subscription, id }: DeadLetterFilter,
-    size: number,
+    size: () => number,
   ): AsyncIterable<LetterRef[]> {
     const newest = (await this.#serialize(() => this.#store.info()))?.state.last_seq;
     if (newest === undefined) return;
@@ -105,7 +105,7 @@ export class NatsLetters implements LetterStore {
     const found = this.#store.scan<StoredLetter>(keyOf(topic, subscription, id));
     for await (const [stored, version] of found) {
       if (version > newest) break;
-      if (page.push(this.#refOf(stored, version)) < size) continue;
+      if (page.push(this.#refOf(stored, version)) < size()) continue;
       yield page;
       page = [];
     }

@@ -64,7 +64,7 @@ export class SqliteLetters implements LetterStore {
     return true;
   }
 
-  *scan({ id, topic, subscription }: DeadLetterFilter, size: number): Iterable<LetterRef[]> {
+  *scan({ id, topic, subscription }: DeadLetterFilter, size: () => number): Iterable<LetterRef[]> {
     const { db } = this.#store;
     const conditions = Object.entries({ message_id: id, topic, subscription })
       .filter((pair): pair is [string, string] => pair[1] !== undefined);
@@ -75,11 +75,12 @@ export class SqliteLetters implements LetterStore {
     const newest = db.read(() => db.tuples<[number]>("SELECT max(id) FROM letters"))[0]![0];
     let after = 0;
     while (true) {
-      const rows = db.read(() => db.tuples<RefRow>(sql, after, newest, ...values, size));
+      const wanted = size();
+      const rows = db.read(() => db.tuples<RefRow>(sql, after, newest, ...values, wanted));
       yield rows.map((row) => (
         { id: row[0], topic: fromExact(row[1]), subscription: fromExact(row[2]) }
       ));
-      if (rows.length < size) return;
+      if (rows.length < wanted) return;
       after = rows.at(-1)![3];
     }
   }

@@ -117,7 +117,9 @@ export class SqlitePartition extends LocalPartition implements Change {
     const { store: { db }, host } = this.topic;
     try {
       const sql = `SELECT timestamp FROM messages WHERE id = ${ROWID}`;
-      return db.get<{ timestamp: number }>(sql, this.id, offset)!.timestamp;
+      const row = db.get<{ timestamp: number }>(sql, this.id, offset);
+      if (row === undefined) throw new Error(`offset ${offset} is missing`);
+      return row.timestamp;
     } catch (cause) {
       host.report(db.failure("read", cause));
       return Date.now(); // Taking it for new means that retention keeps it.

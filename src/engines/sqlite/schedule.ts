@@ -7,11 +7,13 @@ import { decodeHeaders, type Encoded, encodeHeaders } from "../codec/codec.ts";
 import { type Exact, fromExact, fromNullable, toExact, toNullable } from "./schema.ts";
 import type { SqliteTopic } from "./topic.ts";
 
-/** No more than this is read at once. */
+/** About the most that one commit publishes. */
 const PAGE_ROWS = 512;
 const PAGE_BYTES = 2 ** 20;
+const ROWS_AT_ONCE = 32;
 
-const DUE = "FROM scheduled WHERE topic = ? AND at <= ? ORDER BY at, sequence LIMIT ?";
+const DUE = `SELECT sequence, id, at, idempotency_key, key, headers, payload FROM scheduled
+  WHERE topic = ? AND at <= ? ORDER BY at, sequence LIMIT ? OFFSET ?`;
 const BY_ID = "FROM scheduled INDEXED BY scheduled_by_id WHERE topic = ? AND id = ?";
 
 type Row = [
@@ -67,9 +69,9 @@ export class SqliteSchedule extends LocalSchedule<Item> {
 
   protected published({ entry }: Item, duplicate: boolean): void {
     if (!duplicate) return;
-    const { store: { scheduled }, host } = this.topic;
+    const { scheduled } = this.topic.store;
     scheduled.write(this.topic, () => scheduled.deleteRow(entry.sequence!) > 0)
-      .catch((error) => host.report(error));
+      .catch((error) => this.failed(error));
   }
 
   protected nextAt(): number {
@@ -78,19 +80,23 @@ export class SqliteSchedule extends LocalSchedule<Item> {
     return db.read(() => db.tuples<[number | null]>(sql, exact))[0]![0] ?? Infinity;
   }
 
-  protected due(now: number): Item[] {
+  /** It reads a few at a time, since the topic may have room for just one. */
+  protected *due(now: number): Iterable<Item> {
     const { store: { db, scheduled }, exact } = this.topic;
     scheduled.flush(); // A message that has been cancelled must not be read.
-    return db.read(() => {
-      const sizes = `SELECT total(size) FROM (SELECT
-        ifnull(length(payload), 0) + ifnull(length(headers), 0) + ifnull(length(key), 0) AS size ${DUE})`;
-      let rows = PAGE_ROWS;
-      while (rows > 1 && db.tuples<[number]>(sizes, exact, now, rows)[0]![0] > PAGE_BYTES) {
-        rows >>= 1;
+    let count = 0;
+    let bytes = 0;
+    while (count < PAGE_ROWS && bytes < PAGE_BYTES) {
+      const wanted = Math.min(count + 1, ROWS_AT_ONCE);
+      const rows = db.read(() => db.tuples<Row>(DUE, exact, now, wanted, count));
+      for (const row of rows) {
+        const [, , , , key, headers, payload] = row;
+        bytes += (key?.length ?? 0) + (headers?.length ?? 0) + (payload?.length ?? 0);
+        yield this.#itemOf(row);
       }
-      const sql = `SELECT sequence, id, at, idempotency_key, key, headers, payload ${DUE}`;
-      return db.tuples<Row>(sql, exact, now, rows).map((row) => this.#itemOf(row));
-    });
+      if (rows.length < wanted) return;
+      count += wanted;
+    }
   }
 
   /** The payload is not decoded, since readers get it from the file. */

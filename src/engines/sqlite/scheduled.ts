@@ -4,7 +4,6 @@ import type { SqliteTopic } from "./topic.ts";
 import type { Writer } from "./writer.ts";
 
 interface Write extends PromiseWithResolvers<boolean> {
-  readonly topic: SqliteTopic;
   readonly run: () => boolean;
   result?: boolean;
 }
@@ -14,6 +13,8 @@ export class ScheduledTable {
   readonly #db: Database;
   readonly #writer: Writer;
   #writes: Write[] = [];
+  /** The topics that they are for. */
+  #topics = new Set<SqliteTopic>();
   /** Unset until it is needed, and after a commit has failed. */
   #count: number | undefined;
 
@@ -36,10 +37,15 @@ export class ScheduledTable {
     return this.#writes.length > 0;
   }
 
+  stagesFor(topic: SqliteTopic): boolean {
+    return this.#topics.has(topic);
+  }
+
   /** Runs `run` in the next commit, after its publishes, and resolves with what it returns. */
   write(topic: SqliteTopic, run: () => boolean): Promise<boolean> {
-    const write = { topic, run, ...Promise.withResolvers<boolean>() };
+    const write = { run, ...Promise.withResolvers<boolean>() };
     this.#writes.push(write);
+    this.#topics.add(topic);
     this.#writer.plan();
     return write.promise;
   }
@@ -65,9 +71,8 @@ export class ScheduledTable {
     if (this.#count !== undefined) this.#count += count;
   }
 
-  /** A write for a topic that has been deleted since is as good as done and discarded. */
   runWrites(): void {
-    for (const write of this.#writes) write.result = write.topic.deleted || write.run();
+    for (const write of this.#writes) write.result = write.run();
   }
 
   // After a commit.
@@ -79,11 +84,13 @@ export class ScheduledTable {
   /** The commit of the writes is over, and has failed if there is an `error`. */
   conclude(error: Error | undefined): void {
     const writes = this.#writes;
+    const topics = this.#topics;
     this.#writes = [];
+    this.#topics = new Set();
     for (const { resolve, reject, result } of writes) {
       if (error) reject(error);
       else resolve(result!);
     }
-    for (const { schedule } of new Set(writes.map(({ topic }) => topic))) schedule.plan();
+    for (const { schedule } of topics) schedule.plan();
   }
 }

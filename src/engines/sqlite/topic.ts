@@ -173,7 +173,7 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
 
   override flushing(): Promise<void> | undefined {
     const { writer, scheduled } = this.store;
-    return this.#staging || scheduled.staging ? writer.planned : super.flushing();
+    return this.#staging || scheduled.stagesFor(this) ? writer.planned : super.flushing();
   }
 
   override rejectPending(error: () => Error): void {
@@ -207,6 +207,7 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
   }
 
   delete(): void {
+    this.store.scheduled.flush(); // Or it would bring rows back.
     this.#erase();
     this.store.writer.commit();
   }
