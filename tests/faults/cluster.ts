@@ -4,6 +4,12 @@ import { join, startCluster } from "../nats/server.ts";
 import { poll } from "./waiting.ts";
 
 export const STREAM = "sluice_topic_t";
+/** The topic of the scheduled messages and the idempotency keys. */
+export const LATER = "later";
+/** Most of its work falls on multiples of this, so that a fault can be aimed at it. */
+export const BEAT_MS = 1000;
+
+const STREAMS = [STREAM, `sluice_topic_${LATER}`];
 
 async function canReplicate(nodes) {
   await using observer = await join(nodes);
@@ -29,8 +35,8 @@ export async function startWorkingCluster() {
 export const nameOf = (index) => `n${index}`;
 
 /** Consumers of lone subscriptions and of seeks come and go, so only those of groups count. */
-async function groupConsumers(api) {
-  const { consumers } = await api(`CONSUMER.NAMES.${STREAM}`);
+async function groupConsumers(api, stream = STREAM) {
+  const { consumers } = await api(`CONSUMER.NAMES.${stream}`);
   return consumers.filter((name) => !/^[skx]_/.test(name)).sort();
 }
 
@@ -58,12 +64,13 @@ export async function leaderOf(what, share, nodes, api) {
   }
 }
 
-/** What the servers say of the topic and its consumers, to tell why a run is stuck. */
+/** What the servers say of the topics and the schedule, to tell why a run is stuck. */
 export function stateOf(api) {
   const ask = (...call) => api(...call).catch(({ message }) => ({ error: message }));
+  const all = [...STREAMS, "sluice_scheduled", "sluice_timers"];
   return Promise.all([
-    ask(`STREAM.INFO.${STREAM}`, { subjects_filter: ">" }),
-    ask(`CONSUMER.LIST.${STREAM}`),
+    ...all.map((stream) => ask(`STREAM.INFO.${stream}`, { subjects_filter: ">" })),
+    ...STREAMS.map((stream) => ask(`CONSUMER.LIST.${stream}`)),
   ]);
 }
 
@@ -80,10 +87,11 @@ export async function lagsOf(name, since, api) {
   };
   try {
     const { streams } = await api("STREAM.NAMES");
-    const endpoints = [
-      ...streams.map((stream) => `STREAM.INFO.${stream}`),
-      ...(await groupConsumers(api)).map((consumer) => `CONSUMER.INFO.${STREAM}.${consumer}`),
-    ];
+    const endpoints = streams.map((stream) => `STREAM.INFO.${stream}`);
+    for (const stream of STREAMS) {
+      const consumers = await groupConsumers(api, stream);
+      endpoints.push(...consumers.map((consumer) => `CONSUMER.INFO.${stream}.${consumer}`));
+    }
     return (await Promise.all(endpoints.map(lagOf))).flat();
   } catch (error) {
     return [error.message];

@@ -1,10 +1,11 @@
-// The faults of a run on NATS. They come in three series at once: one for the nodes, so that only
-// one is ever down, and one for each half of the clients. Each series has a generator of its own,
-// so the seed decides its faults and their order, however long each takes to heal.
+// The faults of a run on NATS. They come in four series at once: one for the nodes, so that only
+// one is ever down, one for the schedulers, and one for each half of the other clients. Each series
+// has a generator of its own, so the seed decides its faults and their order, however long each
+// takes to heal.
 
 import { seeded } from "../support/data.ts";
 import { withinPatience } from "../support/waiting.ts";
-import { lagsOf, leaderOf, nameOf } from "./cluster.ts";
+import { BEAT_MS, lagsOf, leaderOf, nameOf } from "./cluster.ts";
 import { poll, startPeriod, waitFor } from "./waiting.ts";
 
 const HALF_OPEN = ["hold", "drop"].flatMap((fate) => [
@@ -12,6 +13,13 @@ const HALF_OPEN = ["hold", "drop"].flatMap((fate) => [
   { down: fate },
   { up: fate, down: fate },
 ]);
+
+/** The faults of a role, beyond those that every client has. */
+const MORE = {
+  ordered: ["kill"],
+  unordered: ["kill"],
+  scheduler: ["stop", "kill", "kill", "kill"],
+};
 
 /** A long fault outlasts the 10 s after which the server gives up on a member. */
 function drawLength(random) {
@@ -87,10 +95,9 @@ export async function applyFaults({ seed, ms, version, nodes, api, clients, link
     }
   }
 
-  function clientFault(random, half) {
-    const client = random.pick(half);
-    const inGroup = client.role.endsWith("ordered");
-    const kind = random.pick(["cut", "delay", "half open", "stop", ...inGroup ? ["kill"] : []]);
+  function clientFault(random, some) {
+    const client = random.pick(some);
+    const kind = random.pick(["cut", "delay", "half open", "stop", ...MORE[client.role] ?? []]);
     const length = drawLength(random);
     const onLinks = (effect, change) =>
       record(kind, client.name, effect, JSON.stringify(change), async () => {
@@ -111,6 +118,12 @@ export async function applyFaults({ seed, ms, version, nodes, api, clients, link
     });
   }
 
+  /** Strikes just after a beat, when messages are being claimed and keys recorded. */
+  async function schedulerFault(random) {
+    await period.pause(BEAT_MS - Date.now() % BEAT_MS + random.below(60));
+    if (!period.over) await clientFault(random, schedulers);
+  }
+
   /** A fault tests most when messages are on their way, so the next waits a little for some. */
   async function rest(random) {
     await period.pause(1000 + random.below(2000));
@@ -119,8 +132,14 @@ export async function applyFaults({ seed, ms, version, nodes, api, clients, link
     await poll(4000, () => period.over || clients.some(isActive));
   }
 
-  const halves = [0, 1].map((half) => clients.filter((_, index) => index % 2 === half));
-  const series = [nodeFault, ...halves.map((half) => (random) => clientFault(random, half))];
+  const schedulers = clients.filter(({ role }) => role === "scheduler");
+  const others = clients.filter(({ role }) => role !== "scheduler");
+  const halves = [0, 1].map((half) => others.filter((_, index) => index % 2 === half));
+  const series = [
+    nodeFault,
+    ...halves.map((half) => (random) => clientFault(random, half)),
+    schedulerFault,
+  ];
   // All must have ended before an error goes up, or one could start a process that no one ends.
   const results = await Promise.allSettled(series.map(async (fault, index) => {
     const random = seeded(seed * series.length + index);

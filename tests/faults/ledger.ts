@@ -5,6 +5,7 @@
 //   servers   the text of each server's log
 
 import { gapsOf } from "./gaps.ts";
+import { judgeLater } from "./later.ts";
 import { checkLoneRepeats, checkPublishOrder, checkSuccessOrder, lateAttempts } from "./order.ts";
 
 const ROLES = ["ordered", "unordered", "lone"];
@@ -94,6 +95,7 @@ export function isDrained({ records, faults }) {
 
 export function judge({ records, faults, servers }) {
   const late = lateAttempts(records, faults);
+  const { violations, ...later } = judgeLater(records);
   return {
     violations: [
       ...checkHealth(records, faults, servers),
@@ -105,12 +107,14 @@ export function judge({ records, faults, servers }) {
       ...checkLoneRepeats(records),
       ...checkResumption(records),
       ...checkLosses(records, faults),
+      ...violations,
     ],
+    later,
     accepted: ofType(records, "accepted").length,
     repeats: Object.fromEntries(ROLES.map((role) => [role, countRepeats(records, role)])),
     late: late.length,
     gaps: ofType(records, "missed").length,
-    rejections: ofType(records, "rejected").map(({ message }) => message),
+    rejections: ofType(records, "rejected", "threw").map(({ message }) => message),
     errors: ofType(records, "error").map(({ message }) => message),
   };
 }

@@ -9,7 +9,7 @@ function cleanLogs() {
     ...["ordered", "unordered", "lone"].flatMap((role) => attempt(role, n, n * 1000 + 100)),
   ]);
   records.push({ client: "p", type: "fresh" }, { client: "p", type: "finished" });
-  records.push({ type: "drained" });
+  records.push({ type: "drained" }, ...laterRecords());
   return { records, faults: [], servers: ["Server is ready"] };
 }
 
@@ -24,6 +24,30 @@ const attempt = (role, n, time, fields = {}, outcome = "handled") =>
   ["began", outcome].map((type) => (
     { time, client: role, role, type, ...message(n), attempt: 1, ...fields }
   ));
+
+/** A call that resolves 10 ms after it began. */
+const called = (type, call, time, fields, result?) => [
+  { time, client: "s", type, call, ...fields },
+  { time: time + 10, client: "s", type: "resolved", call, result },
+];
+
+const place = (n) => ({ id: `later${n}`, partition: 0, offset: n, timestamp: 5000 });
+const arrived = (call, n) => ({ time: 5100, client: "s", type: "arrived", call, ...place(n) });
+
+/** One message falls due, one is cancelled, one is replaced, and a key is repeated. */
+const laterRecords = () => [
+  ...called("schedule", "plain", 0, { id: "a", at: 5000 }),
+  arrived("plain", 0),
+  ...called("schedule", "unwanted", 0, { id: "b", at: 5000 }),
+  ...called("unschedule", "cancel", 1000, { id: "b" }, true),
+  ...called("schedule", "old", 0, { id: "c", at: 5000 }),
+  ...called("schedule", "new", 1000, { id: "c", at: 5000 }),
+  arrived("new", 1),
+  ...called("once", "first", 5000, { key: "k" }, place(2)),
+  ...called("once", "repeat", 6000, { key: "k" }, { ...place(2), duplicate: true }),
+  arrived("first", 2),
+  { client: "s", type: "emptied" },
+];
 
 const matches = (pattern) => (record) =>
   Object.keys(pattern).every((k) => record[k] === pattern[k]);
@@ -128,6 +152,72 @@ for (const type of ["dead-letter", "crashed", "ended", "broken"]) {
 for (const line of ["[ERR] Critical write error: full", "panic: nil pointer"]) {
   test(`a server must not log "${line}"`, ["server"], (logs) => logs.servers.push(line));
 }
+
+const outcome = (call) => ({ type: "resolved", call });
+const arrival = (call) => ({ type: "arrived", call });
+const threw = (call) => alter(outcome(call), { type: "threw", message: "No" });
+/** Keeps the counts above 0, for a test that takes away the only call of its kind. */
+const spare = add(
+  called("schedule", "spare", 0, { id: "y", at: 5000 }),
+  called("unschedule", "spare cancel", 1000, { id: "y" }, true),
+  called("schedule", "spare old", 0, { id: "z", at: 5000 }),
+  called("schedule", "spare new", 1000, { id: "z", at: 5000 }),
+  arrived("spare new", 8),
+);
+
+test("a due message is published once", ["due twice"], add(arrived("plain", 9)));
+test("a due message may be delivered again", [], add(arrived("plain", 0)));
+test("a due message must come", ["never due"], drop(arrival("plain")));
+test("a timestamp is not early", ["early"], alter(arrival("plain"), { timestamp: 4999 }));
+test("a delivery is not early", ["early"], alter(arrival("plain"), { time: 4999 }));
+test("a schedule call that threw may count", [], threw("plain"));
+test("a schedule call that threw need not", [], threw("plain"), drop(arrival("plain")));
+test("it does not count twice", ["due twice"], threw("plain"), add(arrived("plain", 9)));
+
+const unwanted = add(arrived("unwanted", 9));
+const tooLate = alter(outcome("cancel"), { result: false });
+test("a cancelled message must not come", ["cancelled"], unwanted);
+test("one that was not cancelled must", ["never due"], spare, tooLate);
+test("a cancel that was cut short may count", [], spare, drop(outcome("cancel")));
+test("a cancel that was cut short need not", [], spare, drop(outcome("cancel")), unwanted);
+
+const old = add(arrived("old", 9));
+test("a replaced message must not come", ["replaced"], old);
+test("its replacement must", ["never due"], drop(arrival("new")));
+test("a replacement that threw need not count", [], spare, old, threw("new"));
+test("nor one that resolved late", [], spare, old, alter(outcome("new"), { time: 4900 }));
+const slowFirst = alter(outcome("old"), { time: 1005 });
+const byOther = alter({ call: "new" }, other);
+const otherEmptied = add({ ...other, type: "emptied" });
+test("nor one that raced another broker", [], spare, old, slowFirst, byOther, otherEmptied);
+test("one broker's calls do not race", ["replaced"], old, slowFirst);
+test("what is due is not replaced", ["never due"], spare, alter({ call: "new" }, { time: 5001 }));
+
+const receipt = (fields) => alter(outcome("repeat"), { result: { ...place(2), ...fields } });
+const scheduledKey = add(called("schedule once", "keyed", 0, { key: "k", at: 5000 }));
+test("a key is published once", ["key twice"], add(arrived("repeat", 9)));
+test("even after an error", ["key twice"], threw("first"), add(arrived("repeat", 9)));
+test("even by the schedule", ["key twice"], scheduledKey, add(arrived("keyed", 9)));
+test("a key's first call may have thrown", [], threw("first"));
+test("an accepted key must come", ["key lost"], drop(arrival("first")));
+test("a key that only threw need not", [], add({ type: "once", call: "other", key: "other" }));
+for (const field of ["id", "partition", "offset", "timestamp"]) {
+  test(`receipts agree on the ${field}`, ["receipts"], receipt({ duplicate: true, [field]: 9 }));
+}
+test("receipts agree with the message", ["receipts"], alter(arrival("first"), { id: "other" }));
+test("a repeat is called a duplicate", ["receipts", "idle"], receipt({}));
+
+test("the schedule must empty", ["stuck"], drop({ type: "emptied" }));
+test("a run must cancel something", ["idle"], drop({ id: "b" }));
+
+Deno.test("ledger: counts schedules and keys, and fails a run that has none", () => {
+  const logs = cleanLogs();
+  const counts = { due: 2, cancelled: 1, replaced: 1, keys: 1, duplicates: 1 };
+  assertEquals(judge(logs).later.counts, counts);
+  drop({ client: "s" })(logs);
+  const idle = Object.keys(counts).map((name) => `idle: the run has 0 ${name}`);
+  assertEquals(judge(logs).violations, idle);
+});
 
 Deno.test("ledger: counts repeats, and not retries", () => {
   const logs = cleanLogs();

@@ -5,7 +5,7 @@ import { startDeno } from "../support/process.ts";
 /** `note` adds a record to the run's own log. */
 export function startClient(settings, note) {
   const { name, role } = settings;
-  const program = `tests/faults/${role === "publisher" ? "publisher" : "member"}.ts`;
+  const program = `tests/faults/${["publisher", "scheduler"].includes(role) ? role : "member"}.ts`;
   const records = [];
   let child;
   let parsed;

@@ -8,7 +8,7 @@ function tally(texts) {
 }
 
 export function printRun(heading, { topic, faults }, verdict) {
-  const { violations, accepted, repeats, late, gaps, rejections, errors } = verdict;
+  const { violations, accepted, repeats, late, gaps, later, rejections, errors } = verdict;
   const parts = [
     heading,
     `${topic.partitions} partitions of ${topic.capacity}`,
@@ -17,6 +17,8 @@ export function printRun(heading, { topic, faults }, verdict) {
     `repeats ${Object.entries(repeats).map(([role, count]) => `${role} ${count}`).join(", ")}`,
     `${late} late`,
     `${gaps} gaps`,
+    Object.entries(later.counts).map(([name, count]) => `${count} ${name}`).join(", "),
+    `due up to ${(later.longestDelay / 1000).toFixed(1)} s late`,
     `${errors.length} errors`,
     tally(faults.map(({ kind }) => kind).sort()).join(", ") || "no faults",
     violations.length === 0 ? "ok" : `FAILED, ${violations.length} violations`,

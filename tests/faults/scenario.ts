@@ -4,8 +4,9 @@
 import { startLink } from "../nats/link.ts";
 import { join } from "../nats/server.ts";
 import { seeded } from "../support/data.ts";
-import { startWorkingCluster, stateOf } from "./cluster.ts";
+import { LATER, startWorkingCluster, stateOf } from "./cluster.ts";
 import { applyFaults } from "./faults.ts";
+import { allSchedulersHave } from "./later.ts";
 import { isDrained } from "./ledger.ts";
 import { startClient } from "./processes.ts";
 import { poll, waitFor } from "./waiting.ts";
@@ -18,6 +19,7 @@ const CLIENTS = [
     [0, 1].map((n) => ({ role, name: `${role}-${n}` }))
   ),
   { role: "lone", name: "lone" },
+  ...[0, 1].map((n) => ({ role: "scheduler", name: `scheduler-${n}` })),
 ];
 
 export async function runScenario(seed, seconds, version) {
@@ -33,8 +35,15 @@ export async function runScenario(seed, seconds, version) {
   const note = (type, fields = {}) => notes.push({ time: Date.now(), type, ...fields });
   const noteFailure = (error) => note("broken", { message: error.message });
   const records = () => [...clients.flatMap((client) => client.records), ...notes];
-  const commandPublishers = () =>
-    Promise.all(clients.filter(({ role }) => role === "publisher").map((one) => one.command()));
+  const command = (role) =>
+    Promise.all(clients.filter((one) => one.role === role).map((one) => one.command()));
+  /** A scheduler can tell that nothing is left only once the other has made its last call. */
+  const emptySchedule = async () => {
+    await command("scheduler");
+    await poll(RESUME_MS, () => allSchedulersHave(records(), "called"));
+    await command("scheduler");
+    return await poll(RESUME_MS, () => allSchedulersHave(records(), "emptied"));
+  };
 
   await using stack = new AsyncDisposableStack();
   const { nodes } = stack.use(await startWorkingCluster());
@@ -43,6 +52,8 @@ export async function runScenario(seed, seconds, version) {
     await broker.createTopic("t", topic);
     await broker.createGroup("ordered", "t");
     await broker.createGroup("unordered", "t", { order: "none" });
+    await broker.createTopic(LATER, topic);
+    await broker.createGroup("reader", LATER, { order: "none" });
     // Left open, it would purge for the clients, from a connection that no fault reaches.
     await broker.close();
 
@@ -57,14 +68,18 @@ export async function runScenario(seed, seconds, version) {
     const isReady = (client) => client.records.some(({ type }) => type === "ready");
     await waitFor("the clients to be ready", () => clients.every(isReady));
 
-    await commandPublishers();
+    await command("publisher");
     const ms = seconds * 1000;
     await applyFaults({ seed, ms, version, nodes, api, clients, links, timeline: faults })
       .catch(noteFailure);
     note("healed");
-    await commandPublishers();
-    if (await poll(RESUME_MS, () => isDrained({ records: records(), faults }))) note("drained");
-    else note("state", { state: await stateOf(api) });
+    await command("publisher");
+    const [drained, emptied] = await Promise.all([
+      poll(RESUME_MS, () => isDrained({ records: records(), faults })),
+      emptySchedule(),
+    ]);
+    if (drained) note("drained");
+    if (!drained || !emptied) note("state", { state: await stateOf(api) });
 
     // A member that is killed may have stored a letter and not yet logged it.
     const reader = stack.use(await join(nodes, {}, { replicas: 3 }));
