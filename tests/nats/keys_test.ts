@@ -1,0 +1,119 @@
+// Idempotency keys across brokers and restarts.
+
+import { assertEquals } from "@std/assert";
+import { payloads, record } from "../conformance/harness.ts";
+import { range } from "../support/data.ts";
+import { realDelay, track, until } from "../support/waiting.ts";
+import { loseAt } from "./loss.ts";
+import { join, natsTest, startServer } from "./server.ts";
+import { errorsOf, replay, test } from "./support.ts";
+
+const KEEP = { defaults: { retention: { messages: 10_000 } } };
+const SPREAD = { defaults: { ...KEEP.defaults, partitions: 3 } };
+
+const byNumber = (a, b) => a - b;
+const repeatOf = ({ id, topic, partition, offset, timestamp }) => (
+  { id, topic, partition, offset, timestamp, duplicate: true }
+);
+
+test("two brokers that publish a key at once get one message", SPREAD, async (one, two) => {
+  const race = (n) =>
+    Promise.all([one, two].map((broker, by) => {
+      return broker.publish("t", [n, by], { idempotencyKey: `k${n}` });
+    }));
+  const pairs = [];
+  for (const n of range(20)) pairs.push(await race(n));
+  pairs.push(...await Promise.all(range(100, 20).map(race)));
+
+  const messages = (await replay(one)).sort((a, b) => a.payload[0] - b.payload[0]);
+  assertEquals(messages.map(({ payload: [n] }) => n), range(120));
+  for (const message of messages) {
+    const [n, by] = message.payload;
+    const { duplicate: _, ...receipt } = repeatOf(message);
+    assertEquals([pairs[n][by], pairs[n][1 - by]], [receipt, repeatOf(message)]);
+  }
+});
+
+test("batches that share keys store each once", SPREAD, async (one, two) => {
+  const options = { idempotencyKey: (n) => `k${n}` };
+  const [odd, all] = [range(150).map((n) => 2 * n + 1), range(300)];
+  for (const [round, theirs] of [all, all.toReversed(), odd].entries()) {
+    const publish = (broker, numbers) =>
+      broker.publishAll("t", numbers.map((n) => 300 * round + n), options);
+    assertEquals(await Promise.all([publish(one, all), publish(two, theirs)]), [
+      300,
+      theirs.length,
+    ]);
+  }
+  assertEquals(payloads(await replay(one)).sort(byNumber), range(900));
+});
+
+const purged = ({ broker, api }) =>
+  until(async () => {
+    await broker.stats();
+    return (await api("STREAM.INFO.sluice_topic_t")).state.messages === 0;
+  });
+
+natsTest("a key outlives its message and a restart of the server", async () => {
+  await using server = await startServer();
+  await using first = await join(server);
+  const receipt = await first.broker.publish("t", "first", { idempotencyKey: "k" });
+  await purged(first);
+  await server.kill("SIGTERM");
+  await server.start();
+
+  await using second = await join(server);
+  for (const { broker } of [second, first]) {
+    assertEquals(await broker.publish("t", "again", { idempotencyKey: "k" }), repeatOf(receipt));
+  }
+  assertEquals((await second.broker.publish("t", "next")).offset, 1);
+  assertEquals([first, second].flatMap(errorsOf), []);
+});
+
+/** Stores a message with the key "k", from a broker that is lost before it records the key. */
+async function publishUnrecorded(server) {
+  await using lost = await join(server);
+  const loss = loseAt(lost, /^sluice\.keys\./);
+  track(lost.broker.publish("t", "first", { idempotencyKey: "k" }));
+  await loss;
+}
+
+natsTest("a key that was never recorded is known by its message", async () => {
+  await using server = await startServer();
+  await using running = await join(server, KEEP);
+  await running.broker.publish("t", "other", { idempotencyKey: "other" });
+  await publishUnrecorded(server);
+  await server.kill("SIGTERM");
+  await server.start();
+  const receipt = await running.broker.publish("t", "again", { idempotencyKey: "k" });
+  const messages = await replay(running.broker);
+  assertEquals([payloads(messages), receipt], [["other", "first"], repeatOf(messages[1])]);
+});
+
+natsTest("a new broker finds an unrecorded key that the server has forgotten", async () => {
+  await using server = await startServer();
+  await using main = await join(server, KEEP);
+  await main.broker.createTopic("t");
+  await publishUnrecorded(server);
+  // The server's memory of ids is cut short, so that the test need not outwait it.
+  const { config } = await main.api("STREAM.INFO.sluice_topic_t");
+  const shorter = { ...config, duplicate_window: 1e8 };
+  assertEquals((await main.api("STREAM.UPDATE.sluice_topic_t", shorter)).error, undefined);
+  await realDelay(300);
+  const receipt = await main.broker.publish("t", "again", { idempotencyKey: "k" });
+  const messages = await replay(main.broker);
+  assertEquals([payloads(messages), receipt], [["first"], repeatOf(messages[0])]);
+});
+
+natsTest("a key that was never recorded is a repeat after its message is consumed", async () => {
+  await using server = await startServer();
+  await using main = await join(server);
+  const { seen, subscription } = record(main.broker, "t");
+  await subscription.ready;
+  await publishUnrecorded(server);
+  await until(() => seen.length === 1);
+  await purged(main);
+  const { duplicate, offset } = await main.broker.publish("t", "again", { idempotencyKey: "k" });
+  await main.broker.drain();
+  assertEquals([duplicate, offset, seen], [true, 0, ["first"]]);
+});
