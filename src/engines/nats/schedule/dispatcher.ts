@@ -44,7 +44,9 @@ export class Dispatcher {
   /** What its claims are signed with. */
   #name: string | undefined;
   /** Another broker's claim that it is waiting for, and since when. */
-  #foreignClaim = { seq: 0, since: 0 };
+  #foreignClaim = { seq: 0, newest: 0, since: 0 };
+  /** Every claim up to this sequence number has stood for too long, so one wait serves for all. */
+  #abandonedUpTo = 0;
   #reserving = false;
   /** Withdraws the page's publishes that are not sent yet. */
   #abortPage: AbortController | undefined;
@@ -83,7 +85,7 @@ export class Dispatcher {
       this.#messages.firstClaim(this.#token, head),
     ]);
     const unfinished = message && standing?.by ? standing : undefined;
-    if (unfinished && !this.#mayFinish(unfinished)) return await this.#wait();
+    if (unfinished && !await this.#mayFinish(unfinished)) return await this.#wait();
     const length = Math.ceil(PAGE_BYTES / (message?.data.length || 1));
     const page: Due[] = await Promise.all(
       timers.slice(0, length).map(async (timer, index) => {
@@ -97,7 +99,7 @@ export class Dispatcher {
     // It gives up well before another broker would take its claims over.
     const timeout = startRealTimer(ACK_WAIT_MS / 2, () => stop.abort());
     try {
-      const claimed = await this.#claim(fitting, unfinished);
+      const claimed = await this.#claim(fitting);
       if (claimed.length === 0) return await this.#wait();
       return { done: await this.#publish(claimed, stop.signal), full: false };
     } finally {
@@ -113,10 +115,15 @@ export class Dispatcher {
   }
 
   /** Whether a claim is left from this broker's own last try, or has stood for too long. */
-  #mayFinish({ seq, by }: Claim): boolean {
-    if (by === this.#name) return true;
-    if (this.#foreignClaim.seq !== seq) this.#foreignClaim = { seq, since: realNow() };
-    return realNow() - this.#foreignClaim.since > ACK_WAIT_MS;
+  async #mayFinish({ seq, by }: Claim): Promise<boolean> {
+    if (by === this.#name || seq <= this.#abandonedUpTo) return true;
+    if (this.#foreignClaim.seq !== seq) {
+      const newest = Math.max(seq, await this.#messages.lastSeq());
+      this.#foreignClaim = { seq, newest, since: realNow() };
+    }
+    if (realNow() - this.#foreignClaim.since <= ACK_WAIT_MS) return false;
+    this.#abandonedUpTo = this.#foreignClaim.newest;
+    return true;
   }
 
   /** It is the same in every broker, even without a key. */
@@ -145,7 +152,7 @@ export class Dispatcher {
   }
 
   /** Claims the messages. Returns the start of the page, up to the first that another broker has. */
-  async #claim(page: Due[], abandoned: Claim | undefined): Promise<Due[]> {
+  async #claim(page: Due[]): Promise<Due[]> {
     const claim = { by: this.#name ??= randomToken(), end: this.#topic.state!.end };
     const claimOne = async (due: Due) => {
       due.claimed = due.message && await this.#messages.claim(this.#token, due.timer, claim);
@@ -153,7 +160,7 @@ export class Dispatcher {
     };
     const isOthers = ({ claimed }: Due) => {
       const by = claimed?.first.by;
-      return by !== undefined && by !== claim.by && by !== abandoned?.by;
+      return by !== undefined && by !== claim.by && claimed!.first.seq > this.#abandonedUpTo;
     };
     // One at a time, up to the first that is neither gone nor cancelled.
     let count = 0;

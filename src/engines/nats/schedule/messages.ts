@@ -104,6 +104,10 @@ export class ScheduledMessages {
     return claimed.own;
   }
 
+  async lastSeq(): Promise<number> {
+    return (await this.#stream.info())?.state.last_seq ?? 0;
+  }
+
   async firstClaim(token: string, { seq }: Pick<Timer, "seq">): Promise<Claim | undefined> {
     const found = await this.#stream.first(`${token}.claim.${seq}`);
     return found && { ...JSON.parse(textOf(found.data)), seq: found.seq };
