@@ -3,7 +3,8 @@
 import { assertEquals, assertRejects, assertStringIncludes } from "@std/assert";
 import { fail, record, topicStats } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { until } from "../support/waiting.ts";
+import { turns, until } from "../support/waiting.ts";
+import { startLink } from "./link.ts";
 import { join, natsTest, serverIsAtLeast, startServer } from "./server.ts";
 import { errorsOf, replay, test } from "./support.ts";
 
@@ -228,4 +229,45 @@ test("a routine sweep leaves what has just been settled", {}, async (one, _two, 
   }
   assertEquals((await main.api("STREAM.INFO.sluice_topic_t")).state.messages, 2);
   assertEquals((await topicStats(one)).held, 0);
+});
+
+natsTest(
+  "with storage full, a worker starts and a scheduled message can be cancelled",
+  async () => {
+    await using server = await startServer(["-js"], account("max_file: 300KB"));
+    await using main = await join(server);
+    const { broker } = main;
+    await broker.createGroup("g", "t");
+    await broker.schedule("t", "later", { delay: 3_600_000, id: "a" });
+    let stored = 0;
+    for (const size of [10_000, 100, 1]) {
+      await assertRejects(
+        async () => {
+          while (true) await broker.publish("t", "x".repeat(size)), stored++;
+        },
+        Error,
+        "resource limits exceeded",
+      );
+    }
+    const { seen } = record(broker, "t", { group: "g" });
+    await until(() => seen.length >= stored);
+    assertEquals(await broker.unschedule("t", "a"), true);
+  },
+);
+
+natsTest("a busy member goes on soon after it has reconnected", async () => {
+  await using server = await startServer();
+  await using link = await startLink(server);
+  await using worker = await join(link);
+  const gate = Promise.withResolvers();
+  const { seen } = record(worker.broker, "t", { group: "g" }, () => gate.promise);
+  await worker.broker.publishAll("t", range(3));
+  await until(() => seen.length === 1);
+  link.cut();
+  await until(() => !worker.connection.info);
+  gate.resolve();
+  await turns(3);
+  link.resume();
+  await worker.broker.drain({ signal: AbortSignal.timeout(15_000) });
+  assertEquals([...new Set(seen)], range(3));
 });

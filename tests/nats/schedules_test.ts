@@ -105,3 +105,13 @@ natsTest("a schedule of thousands of messages over years is taken in order", asy
     assertEquals([one, two].flatMap(errorsOf), []);
   }
 });
+
+natsTest("large due messages behind a small one are read a few at a time", async () => {
+  await using server = await startServer([], 'jetstream { store_dir: "$DIR" }\nmax_pending: 8MB');
+  await using main = await join(server);
+  const { seen } = record(main.broker, "t");
+  const at = Date.now() + 1000;
+  for (const n of range(16)) await main.broker.schedule("t", "x".repeat(n && 900_000), { at });
+  await until(() => seen.length === 16);
+  assertEquals(server.log.includes("Slow Consumer"), false);
+});

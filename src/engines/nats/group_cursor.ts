@@ -72,6 +72,11 @@ export abstract class GroupCursor extends NatsCursor {
     return !this.#closed && this.#membership.isInSync();
   }
 
+  /** A member that is busy reads nothing, and would not learn of a seek that it has missed. */
+  protected catchUpIfReconnected(): void {
+    if (this.topic.context.link.session !== undefined) this.#membership.isInSync();
+  }
+
   /** Whether the group has been moved, so that the server must hear no more of its messages. */
   get moved(): boolean {
     return this.#moved;

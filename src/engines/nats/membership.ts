@@ -13,6 +13,7 @@ import type { NatsSubscription } from "./client.ts";
 import { startBackgroundTimer } from "./clock.ts";
 import { groupConsumerName, mapFew } from "./consumers.ts";
 import type { NatsContext } from "./context.ts";
+import { Refused } from "./errors.ts";
 import type { GroupCursor } from "./group_cursor.ts";
 import { changeGroup, type GroupRecord, readGroup } from "./groups.ts";
 import { type ConsumerInfo, consumerInfo } from "./jetstream.ts";
@@ -87,6 +88,7 @@ export class Membership {
     const reading = { topic, subscriber, seek: undefined, cursors: [], consumersAtJoin: consumers };
     membership.#readings.add(reading);
     await membership.attach();
+    if (membership.#recordSeq === undefined) membership.#catchUpAfter(RETRY_MS);
   }
 
   leave(subscriber: Subscriber): void {
@@ -119,6 +121,11 @@ export class Membership {
     return false;
   }
 
+  /** Without a record it would not be told of a change. */
+  get #resyncMs(): number {
+    return this.#recordSeq === undefined ? RETRY_MS : RESYNC_MS;
+  }
+
   get #attached(): boolean {
     return [...this.#readings].every(({ cursors }) => cursors.length > 0);
   }
@@ -131,7 +138,9 @@ export class Membership {
     try {
       await this.attach();
       this.#catchingUp = false;
-      this.#catchUpAfter(this.#attached ? RESYNC_MS : 0);
+      // A sync that began before the client had reconnected does not count.
+      const caughtUp = this.#attached && link.session === this.#session;
+      this.#catchUpAfter(caughtUp ? this.#resyncMs : 0);
     } catch (error) {
       if (link.closedError || this.#readings.size === 0) return;
       scheduler.report(error);
@@ -172,7 +181,12 @@ export class Membership {
     if (this.#readings.size === 0) return;
     const { session } = link;
     if (this.#recordSeq === undefined || !await records.at(this.#recordSeq)) {
-      this.#recordSeq = await records.append(this.#key, JSON.stringify({ inbox: this.inbox }));
+      this.#recordSeq = await records.append(this.#key, JSON.stringify({ inbox: this.inbox }))
+        .catch((error) => {
+          // If storage is full, it takes a member to make room. No one can store a pause either.
+          if (error instanceof Refused) return undefined;
+          throw error;
+        });
     }
     const readings = [...this.#readings];
     const record = await readGroup(this.#context, this.#group);

@@ -60,11 +60,16 @@ export async function moveConsumers(
   await tellBrokers(context, name);
   for (const topic of topics) {
     const { stream, places } = topic;
-    if (!await isOwn()) return;
     if (places.length === 0) continue;
-    await mapFew(places, (at) => deleteConsumer(api, stream.name, groupConsumerName(name, at)));
-    await stream.waiting.removeGroup(name);
-    await records.remove(attemptsKey(stream.token, name, "*"));
+    // Read first, so that a broker that is held up from here on discards no job from after the seek.
+    const jobsEnd = await stream.waiting.end();
+    if (!await isOwn()) return;
+    await mapFew(places, async (at) => {
+      if (await isOwn()) await deleteConsumer(api, stream.name, groupConsumerName(name, at));
+    });
+    if (await isOwn()) await stream.waiting.removeGroup(name, jobsEnd);
+    if (await isOwn()) await records.remove(attemptsKey(stream.token, name, "*"));
+    // Even if another has taken over, since a deletion may have come late.
     await mapFew(places, (at) => setUpGroupConsumer(api, topic, group, at, undefined, at.offset));
   }
   if (await isOwn()) await deleteHolds();

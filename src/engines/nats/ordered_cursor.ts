@@ -228,6 +228,7 @@ export class OrderedCursor extends GroupCursor {
   }
 
   tick(now: number): void {
+    this.catchUpIfReconnected();
     const lease = this.#lease;
     if (lease === undefined) {
       // A lost ack would hold the partition up for the ack wait, and then repeat the message.

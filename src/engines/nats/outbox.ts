@@ -177,10 +177,14 @@ export class Outbox {
 
   /** Resolves the publishes whose keys are used up, and returns the rest. */
   async #dropRepeats(messages: Outgoing[]): Promise<Outgoing[]> {
-    const receipts = await this.#topic.keys.lookUp(messages).catch((error) => {
+    let receipts;
+    try {
+      receipts = await this.#topic.keys.lookUp(messages);
+    } catch (error) {
       this.#failAll(messages, error, false);
-      throw error;
-    });
+      if (error instanceof Unanswered) throw error; // Only an outage fails those behind them too.
+      return [];
+    }
     return messages.filter((outgoing, index) => {
       const { signal } = outgoing.publish.options;
       if (receipts[index]) this.#producer.repeated(outgoing, receipts[index]);

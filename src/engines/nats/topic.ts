@@ -361,10 +361,12 @@ export class NatsTopic extends BaseTopic implements Topic {
     return this.#serialize(async () => {
       await scheduling;
       await this.context.scheduler.latest(`consumers ${this.stream.name}`);
-      if (await this.stream.fetchState() === undefined) return;
-      await dropGroupsOf(this.context, this.stream);
+      const exists = await this.stream.fetchState() !== undefined;
+      // A broker that had not noticed an earlier deletion may have left these without a stream.
       await this.context.scheduled.removeAll(this.stream.token);
       await this.keys.records.delete();
+      if (!exists) return;
+      await dropGroupsOf(this.context, this.stream);
       await this.stream.delete();
     });
   }

@@ -271,6 +271,7 @@ export class UnorderedCursor extends GroupCursor {
   }
 
   tick(now: number): void {
+    this.catchUpIfReconnected();
     let overdue = false;
     for (const job of this.#jobs.values()) {
       if (job.state !== "ready") job.renew(now);

@@ -64,14 +64,20 @@ export class WaitingStream {
     await createConsumer(this.#api, this.name, name, config);
   }
 
-  /** Discards a group's consumers and jobs. */
-  async removeGroup(group: string): Promise<void> {
+  /** The sequence number that the next job will get. */
+  async end(): Promise<number> {
+    return ((await this.#info())?.state.last_seq ?? 0) + 1;
+  }
+
+  /** Discards a group's consumers, and its jobs that were stored before `end`. */
+  async removeGroup(group: string, end = Number.MAX_SAFE_INTEGER): Promise<void> {
     if (!await this.#info()) return;
     const own = (await listConsumers(this.#api, this.name))
       .filter(({ config }) => config.description === JSON.stringify(group));
     await Promise.all(own.map(({ name }) => deleteConsumer(this.#api, this.name, name)));
     const filter = `${this.#root}${tokenOf(group)}.>`;
-    await purgeBefore(this.#api, this.name, filter, Number.MAX_SAFE_INTEGER);
+    // To the server, a purge before 1 is a purge of all.
+    if (end > 1) await purgeBefore(this.#api, this.name, filter, end);
   }
 
   /** Stores a copy of a job, and returns its sequence number. */

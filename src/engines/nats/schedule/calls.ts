@@ -2,7 +2,7 @@
 // are under way, keeps the calls on one id in order, and lets a round share one count of the timers.
 
 import { cannot } from "../../../base/check.ts";
-import { Queue } from "../../../base/queue.ts";
+import { Place, Queue } from "../../../base/queue.ts";
 import type { Scheduled } from "../../../storage/entry.ts";
 import { tooManyScheduled } from "../../../storage/errors.ts";
 import type { NatsContext } from "../context.ts";
@@ -15,7 +15,7 @@ const ROUND = 256;
 interface Call {
   /** Its topic and id. */
   readonly key: string;
-  /** Whether it schedules. The calls of a round either all do, or all cancel. */
+  /** Whether it schedules. Near `maxScheduled`, the calls of a round all do, or all cancel. */
   readonly adds: boolean;
   /** Never rejects. */
   run(belowMax: boolean): Promise<void>;
@@ -39,6 +39,8 @@ export class ScheduleCalls {
     opened.catch(() => {}); // It is awaited only after earlier calls.
     return this.#enqueue(token, id, true, async (belowMax) => {
       await opened;
+      // If the server allows no stream for keys, it is this call that has to fail.
+      if (entry.idempotencyKey !== undefined) await topic.keys.records.open();
       if (!belowMax && !await this.#replaces(token, id)) {
         throw tooManyScheduled(name, maxScheduled);
       }
@@ -64,18 +66,24 @@ export class ScheduleCalls {
   /** Resolves with the earliest due time among the messages that it has cancelled, or `Infinity`. */
   cancel(token: string, id: string): Promise<number> {
     const { scheduled } = this.#context;
-    return this.#enqueue(token, id, false, async () => {
+    const cancelling = this.#enqueue(token, id, false, async () => {
       let earliest = Infinity;
       for await (const message of scheduled.withId(token, id)) {
         if (await scheduled.cancel(token, message)) earliest = Math.min(earliest, message.at);
       }
       return earliest;
     });
+    return this.#context.scheduler.inOrder(`unschedule ${token}`, () => cancelling);
   }
 
   /** Resolves once the calls so far on a topic have ended, if there are any. */
   latest(token: string): Promise<unknown> | undefined {
     return this.#context.scheduler.latest(`schedule ${token}`);
+  }
+
+  /** The same for the calls of `unschedule` alone. */
+  latestCancel(token: string): Promise<unknown> | undefined {
+    return this.#context.scheduler.latest(`unschedule ${token}`);
   }
 
   #enqueue<T>(
@@ -109,16 +117,21 @@ export class ScheduleCalls {
   async #runRound(): Promise<void> {
     const { scheduled, host } = this.#context;
     const { adds } = this.#queue.first!.value;
-    const free = adds ? host.maxScheduled - await scheduled.timers.total(true) : Infinity;
+    const free = host.maxScheduled - await scheduled.timers.total(adds);
+    const mixes = free >= ROUND;
     // Some may only replace others, so one that seems not to fit waits for the next round's count.
-    const size = free > 0 ? Math.min(free, ROUND) : ROUND;
+    const size = adds && free > 0 ? Math.min(free, ROUND) : ROUND;
     const round = new Map<string, Promise<void>>();
-    while (this.#queue.size > 0 && round.size < size) {
+    /** Those whose id has a call in this round. */
+    const later: Call[] = [];
+    while (this.#queue.size > 0 && round.size + later.length < size) {
       const call = this.#queue.first!.value;
-      if (round.has(call.key) || call.adds !== adds) break;
+      if (!mixes && (round.has(call.key) || call.adds !== adds)) break;
       this.#queue.shift();
-      round.set(call.key, call.run(free > 0));
+      if (round.has(call.key)) later.push(call);
+      else round.set(call.key, call.run(free > 0));
     }
+    for (const call of later.reverse()) this.#queue.prepend(new Place(call));
     await Promise.all(round.values());
   }
 }

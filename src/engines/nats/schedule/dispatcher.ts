@@ -15,11 +15,10 @@ import { ACK_WAIT_MS } from "../consumers.ts";
 import type { Partition } from "../partition.ts";
 import type { NatsEntry } from "../round.ts";
 import { type Claim, msgIdOf, type ScheduledMessages, type StoredScheduled } from "./messages.ts";
+import { PageSize } from "./page_size.ts";
 import type { Timer } from "./timers.ts";
 import type { NatsTopic } from "../topic.ts";
 
-/** A page stops at about this many bytes of messages like its first. */
-const PAGE_BYTES = 4 * 2 ** 20;
 /** How long to wait for another broker that is at work, before looking again. */
 const BUSY_MS = 50;
 
@@ -43,7 +42,7 @@ export class Dispatcher {
   readonly #messages: ScheduledMessages;
   /** What its claims are signed with. */
   #name: string | undefined;
-  /** Another broker's claim that it is waiting for, and since when. */
+  /** Another broker's claim that it waits for, since when, and the stream's newest message then. */
   #foreignClaim = { seq: 0, newest: 0, since: 0 };
   /** Every claim up to this sequence number has stood for too long, so one wait serves for all. */
   #abandonedUpTo = 0;
@@ -51,6 +50,7 @@ export class Dispatcher {
   /** Withdraws the page's publishes that are not sent yet. */
   #abortPage: AbortController | undefined;
   #stopped = false;
+  readonly #pageSize = new PageSize();
 
   constructor(topic: NatsTopic) {
     this.#topic = topic;
@@ -86,7 +86,7 @@ export class Dispatcher {
     ]);
     const unfinished = message && standing?.by ? standing : undefined;
     if (unfinished && !await this.#mayFinish(unfinished)) return await this.#wait();
-    const length = Math.ceil(PAGE_BYTES / (message?.data.length || 1));
+    const length = this.#pageSize.lengthOf(timers);
     const page: Due[] = await Promise.all(
       timers.slice(0, length).map(async (timer, index) => {
         return { timer, message: index === 0 ? message : await this.#messages.read(timer) };
@@ -98,12 +98,14 @@ export class Dispatcher {
     const stop = this.#abortPage = new AbortController();
     // It gives up well before another broker would take its claims over.
     const timeout = startRealTimer(ACK_WAIT_MS / 2, () => stop.abort());
+    const start = realNow();
     try {
       const claimed = await this.#claim(fitting);
       if (claimed.length === 0) return await this.#wait();
       return { done: await this.#publish(claimed, stop.signal), full: false };
     } finally {
       timeout.cancel();
+      this.#pageSize.adapt(realNow() - start, length < timers.length);
       this.release();
     }
   }

@@ -10,7 +10,7 @@
 
 import type { Entry } from "../../../storage/entry.ts";
 import { randomToken } from "../../../storage/ids.ts";
-import { textOf } from "../../codec/codec.ts";
+import { bytesOf, textOf } from "../../codec/codec.ts";
 import type { Api } from "../api.ts";
 import { Refused, Unanswered } from "../errors.ts";
 import { fieldsOf, hashOf, lastNumberOf, metadataOf } from "../format.ts";
@@ -18,6 +18,8 @@ import { NANOS_PER_MS, type StoredMessage } from "../jetstream.ts";
 import { SideStream } from "../side_stream.ts";
 import { DUPLICATE_WINDOW_MS } from "../stream.ts";
 import { type Timer, TimerIndex } from "./timers.ts";
+
+const CANNOT_TELL = "NATS can no longer tell whether the scheduled message was cancelled";
 
 /** What the header `Sluice-Scheduled` has. */
 interface ScheduledHeader {
@@ -43,7 +45,14 @@ export interface Claim {
 function parse(message: StoredMessage): StoredScheduled {
   const header: ScheduledHeader = JSON.parse(message.headers.get("Sluice-Scheduled"));
   const { key, headers } = metadataOf(message, message);
-  return { ...header, seq: message.seq, key, headers, data: message.data };
+  return {
+    ...header,
+    seq: message.seq,
+    size: message.data.length,
+    key,
+    headers,
+    data: message.data,
+  };
 }
 
 /** Each `token` is that of a topic. */
@@ -70,7 +79,8 @@ export class ScheduledMessages {
     };
     const fields = { "Nats-Msg-Id": header.uid, "Sluice-Scheduled": JSON.stringify(header) };
     const seq = await this.#stream.append(keyOf(token, id), encoded!, fieldsOf(entry, fields));
-    await this.timers.add(token, { at, seq }).catch(async (error) => {
+    const timer = { at, seq, size: bytesOf(encoded!).length };
+    await this.timers.add(token, timer).catch(async (error) => {
       if (error instanceof Refused) await this.#stream.delete(seq);
       throw error;
     });
@@ -79,7 +89,7 @@ export class ScheduledMessages {
       if (other.seq < seq && other.at > Date.now()) await this.cancel(token, other);
     }
     // It has been cancelled or published already, perhaps before it had a timer.
-    await this.removeStrayTimer(token, { at, seq });
+    await this.removeStrayTimer(token, timer);
   }
 
   /** Yields the messages of an id, oldest first. */
@@ -98,10 +108,24 @@ export class ScheduledMessages {
 
   /** Returns whether it was this call that kept the message from being published. */
   async cancel(token: string, message: Timer): Promise<boolean> {
-    const claimed = await this.claim(token, message, {});
-    if (claimed === undefined) return false;
-    if (claimed.own) await this.remove(token, message, claimed.first);
-    return claimed.own;
+    let claimed;
+    try {
+      claimed = await this.claim(token, message, {});
+    } catch (error) {
+      if (error instanceof Refused) return await this.#cancelUnclaimed(token, message);
+      throw error;
+    }
+    if (claimed?.own) await this.remove(token, message, claimed.first);
+    return claimed?.own === true;
+  }
+
+  /** With storage full no claim can be stored, and cancelling is a way to make room. */
+  async #cancelUnclaimed(token: string, message: Timer): Promise<boolean> {
+    if (await this.firstClaim(token, message) || !await this.read(message)) return false;
+    await this.timers.remove(token, message);
+    await this.#stream.delete(message.seq);
+    if (await this.firstClaim(token, message)) throw new Error(CANNOT_TELL);
+    return true;
   }
 
   async lastSeq(): Promise<number> {
@@ -142,7 +166,7 @@ export class ScheduledMessages {
     const own = first?.seq === seq;
     if (!exists && !claim.by && !await this.#stream.at(seq)) {
       // Another broker seems to have finished this cancel, which had stood for long.
-      throw new Error("NATS can no longer tell whether the scheduled message was cancelled");
+      throw new Error(CANNOT_TELL);
     }
     if (!exists || !own) await this.#stream.delete(seq);
     return exists ? { first: first!, own } : undefined;

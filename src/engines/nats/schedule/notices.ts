@@ -5,6 +5,7 @@ import type { Cancel } from "../../../base/queue.ts";
 import { realNow, startBackgroundTimer } from "../clock.ts";
 import { mapFew } from "../consumers.ts";
 import type { NatsContext } from "../context.ts";
+import { Denied } from "../errors.ts";
 import type { NatsSchedule } from "./schedule.ts";
 
 /** How often it asks whether anything has been scheduled under the prefix, until something has. */
@@ -73,13 +74,18 @@ export class DueNotices {
     const { link } = this.#context;
     if (link.closedError) return;
     const timer = this.#timer;
-    if (await this.listen().catch(() => false)) {
+    let delay = POLL_MS;
+    const failed = (error: unknown) => {
+      if (error instanceof Denied) delay = RESCAN_MS; // The server logs each such request.
+      return false;
+    };
+    if (await this.listen().catch(failed)) {
       const all = link.session !== this.#session || realNow() - this.#scannedAt > RESCAN_MS;
       if (all) this.#scannedAt = realNow();
       this.#session = link.session;
       const schedules = [...this.#watched.values()].filter(({ needsRescan }) => all || needsRescan);
       await mapFew(schedules, (schedule) => schedule.rescan());
     }
-    if (this.#timer === timer) this.#timer = startBackgroundTimer(POLL_MS, () => this.#poll());
+    if (this.#timer === timer) this.#timer = startBackgroundTimer(delay, () => this.#poll());
   }
 }

@@ -10,7 +10,7 @@ import type { NatsContext } from "../context.ts";
 import { bodyOf } from "../format.ts";
 import type { NatsTopic } from "../topic.ts";
 import { Dispatcher } from "./dispatcher.ts";
-import type { Timer } from "./timers.ts";
+import { BUCKET_MS, type Earliest, NO_TIMERS, type Timer } from "./timers.ts";
 
 /** How often a full topic is tried, since it may be another broker that makes room. */
 const FULL_MS = 200;
@@ -68,7 +68,7 @@ export class NatsSchedule implements Schedule {
   async cancel(id: string): Promise<boolean> {
     const at = await this.#context.scheduleCalls.cancel(this.#token, id);
     if (at === Infinity) return false;
-    if (at <= this.#next) this.#retry();
+    if (at < this.#next + BUCKET_MS) this.#retry(); // It may have been the next.
     return true;
   }
 
@@ -160,33 +160,31 @@ export class NatsSchedule implements Schedule {
   }
 
   /** Returns the first timers, given that there is none before `from`. */
-  async #list(from: number): Promise<Timer[]> {
+  async #list(from: number): Promise<Earliest> {
     const { notices, scheduled: { timers } } = this.#context;
     this.#listed = [];
-    if (!await notices.listen()) return [];
+    if (!await notices.listen()) return NO_TIMERS;
     const earliest = await timers.earliest(this.#token, from);
     if (from === 0) this.#needsRescan = false;
     return earliest;
   }
 
   async #findNext(from: number): Promise<Outcome> {
-    const [first] = await this.#list(from);
-    return this.#idleUntil(first);
+    return this.#idleUntil((await this.#list(from)).next);
   }
 
-  #idleUntil(first: Timer | undefined): Outcome {
-    const next = first?.at ?? Infinity;
+  #idleUntil(next: number): Outcome {
     if (next > Date.now()) this.#dispatcher.release(); // What it kept room for is gone.
     return { next };
   }
 
   async #publishPage(now: number, step: Step): Promise<Outcome> {
-    await this.#context.scheduleCalls.latest(this.#token); // They may cancel what is due.
+    await this.#context.scheduleCalls.latestCancel(this.#token); // It may be of what is due.
     if (this.#listed.length === 0) {
-      const earliest = await this.#list(this.#next);
+      const { timers, next } = await this.#list(this.#next);
       const until = Math.min(now, step.earliestNotice);
-      this.#listed = earliest.filter(({ at }) => at <= until).reverse();
-      if (this.#listed.length === 0) return this.#idleUntil(earliest[0]);
+      this.#listed = timers.filter(({ at }) => at <= until).reverse();
+      if (this.#listed.length === 0) return this.#idleUntil(next);
     }
     const listed = this.#listed;
     const page = listed.slice(-PAGE).reverse();

@@ -1,7 +1,7 @@
 // The index of scheduled messages by due time. A timer is an empty message whose subject has its
-// topic, its time, and the sequence number of the scheduled message:
+// topic, its time, and the sequence number and size of the scheduled message:
 //
-//   <topic>.<eight hex digits, a token each: the time's bucket>.<time>-<sequence>
+//   <topic>.<eight hex digits, a token each: the time's bucket>.<time>-<sequence>-<size>
 //
 // So the server can say whether a range of buckets has any timer, and list those of one. Neither it
 // nor a broker holds anything in memory for a message until that is due, apart from the subject.
@@ -10,7 +10,7 @@ import { type Api, isBefore } from "../api.ts";
 import { KeyValue } from "../key_value.ts";
 import { withSearch } from "../search.ts";
 
-const BUCKET_MS = 4096;
+export const BUCKET_MS = 4096;
 const DIGITS = 8;
 /** They last until the year 2527. All later times are in the last bucket. */
 const BUCKETS = 16 ** DIGITS;
@@ -20,7 +20,18 @@ const FEW = 2000;
 export interface Timer {
   readonly at: number;
   readonly seq: number;
+  /** The length of its payload, so that a page is bounded before it is read. */
+  readonly size: number;
 }
+
+export interface Earliest {
+  /** In order. They may be left out if none is due. */
+  readonly timers: readonly Timer[];
+  /** None is due before this. */
+  readonly next: number;
+}
+
+export const NO_TIMERS: Earliest = { timers: [], next: Infinity };
 
 function bucketOf(at: number): number {
   return Math.min(Math.floor(at / BUCKET_MS), BUCKETS - 1);
@@ -36,13 +47,13 @@ function pathOf(token: string, start: number, level: number): string {
 }
 
 /** The numbers have a fixed width, so that subjects sort as timers do. */
-function keyOf(token: string, { at, seq }: Timer): string {
-  return `${pathOf(token, bucketOf(at), 0)}${hex(at, 14)}-${hex(seq, 12)}`;
+function keyOf(token: string, { at, seq, size }: Timer): string {
+  return `${pathOf(token, bucketOf(at), 0)}${hex(at, 14)}-${hex(seq, 12)}-${hex(size, 1)}`;
 }
 
 function timerOf(subject: string): Timer {
-  const [at, seq] = subject.slice(subject.lastIndexOf(".") + 1).split("-");
-  return { at: parseInt(at!, 16), seq: parseInt(seq!, 16) };
+  const [at, seq, size] = subject.slice(subject.lastIndexOf(".") + 1).split("-");
+  return { at: parseInt(at!, 16), seq: parseInt(seq!, 16), size: parseInt(size!, 16) };
 }
 
 export class TimerIndex {
@@ -94,29 +105,34 @@ export class TimerIndex {
     return this.#stream.deleteAll(`${token}.>`);
   }
 
-  /** Returns a topic's earliest timers in order, given that it has none before `from`. */
-  async earliest(token: string, from: number): Promise<Timer[]> {
+  /** Finds a topic's earliest timers, given that it has none before `from`. */
+  async earliest(token: string, from: number): Promise<Earliest> {
     if (this.#size <= FEW) return await this.#list(`${token}.>`);
     // Steps over ranges that are empty, as wide as they come, and narrows those that are not.
     let start = bucketOf(from);
     let level = start === 0 ? DIGITS : 0;
     while (start < BUCKETS) {
       const pattern = `${pathOf(token, start, level)}>`;
-      const timers = level === 0 ? await this.#list(pattern) : [];
-      if (timers.length > 0) return timers;
-      if (level > 0 && await this.#stream.first(pattern)) {
-        level--;
-      } else {
+      if (!await this.#stream.first(pattern)) {
         start += 16 ** level;
         while (level < DIGITS && start % 16 ** (level + 1) === 0) level++;
+      } else if (level > 0) {
+        level--;
+      } else if (start * BUCKET_MS > Date.now()) {
+        return { timers: [], next: start * BUCKET_MS }; // Its list may be long, and can wait.
+      } else {
+        const found = await this.#list(pattern);
+        if (found.timers.length > 0) return found;
+        start++;
       }
     }
-    return [];
+    return NO_TIMERS;
   }
 
-  async #list(pattern: string): Promise<Timer[]> {
+  async #list(pattern: string): Promise<Earliest> {
     const info = await this.#stream.info(false, pattern);
     this.#size = info?.state.messages ?? 0;
-    return Object.keys(info?.state.subjects ?? {}).sort().map(timerOf);
+    const timers = Object.keys(info?.state.subjects ?? {}).sort().map(timerOf);
+    return { timers, next: timers[0]?.at ?? Infinity };
   }
 }
