@@ -35,6 +35,7 @@ export class Timetable {
   #timer: Cancel | undefined;
   /** What that timer waits for. Unset if it has to be started anew. */
   #timerAt: number | undefined = Infinity;
+  #turn: Promise<void> | undefined;
   #check: Cancel | undefined;
   /** When that check is to come, by `performance.now()`. It outlasts a change of the timer. */
   #checkAt: number | undefined;
@@ -87,7 +88,7 @@ export class Timetable {
 
   /** If something is due, resolves once it has had its turn. */
   flushing(): Promise<unknown> | undefined {
-    return this.#nextAt <= Date.now() ? nextTurn().then(() => this.#publishDue()) : undefined;
+    return this.#nextAt <= Date.now() ? this.#publishNextTurn() : undefined;
   }
 
   /** From now on only what is due by `time` is published. */
@@ -103,6 +104,13 @@ export class Timetable {
   /** A message has been scheduled for `now`, which closing waits for as it would for a publish. */
   extendCutoff(now: number): void {
     if (this.#cutoff !== -Infinity && this.#cutoff < now) this.cutOff(now);
+  }
+
+  #publishNextTurn(): Promise<void> {
+    return this.#turn ??= nextTurn().then(() => {
+      this.#turn = undefined;
+      this.#publishDue();
+    });
   }
 
   #publishDue(): void {
@@ -136,7 +144,7 @@ export class Timetable {
       this.#timer?.cancel();
       this.#timer = startTimer(delay, () => this.#publishDue(), inBackground(globalThis));
       // What is due already must not wait for a fake clock to be moved.
-      if (delay === 0) nextTurn().then(() => this.#publishDue());
+      if (delay === 0) this.#publishNextTurn();
     }
     this.#setCheck(at !== Infinity);
   }

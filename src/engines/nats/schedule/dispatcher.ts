@@ -14,10 +14,10 @@ import { realNow, startRealTimer } from "../clock.ts";
 import { ACK_WAIT_MS } from "../consumers.ts";
 import type { Partition } from "../partition.ts";
 import type { NatsEntry } from "../round.ts";
+import type { NatsTopic } from "../topic.ts";
 import { type Claim, msgIdOf, type ScheduledMessages, type StoredScheduled } from "./messages.ts";
 import { PageSize } from "./page_size.ts";
 import type { Timer } from "./timers.ts";
-import type { NatsTopic } from "../topic.ts";
 
 /** How long to wait for another broker that is at work, before looking again. */
 const BUSY_MS = 50;
