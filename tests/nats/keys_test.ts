@@ -117,3 +117,18 @@ natsTest("a key that was never recorded is a repeat after its message is consume
   await main.broker.drain();
   assertEquals([duplicate, offset, seen], [true, 0, ["first"]]);
 });
+
+test("a repeat of a purged message waits for its late record", {}, async (one, two, first) => {
+  const { connection } = first;
+  const publish = connection.publish.bind(connection);
+  const held = [];
+  connection.publish = (...args) => /\.keys\./.test(args[0]) ? held.push(args) : publish(...args);
+  const original = one.publish("t", "first", { idempotencyKey: "k" });
+  await until(() => held.length > 0);
+  await until(async () => (await two.stats()).topics[0].held === 0);
+  const repeat = two.publish("t", "again", { idempotencyKey: "k" });
+  await realDelay(500);
+  connection.publish = publish;
+  for (const args of held) publish(...args);
+  assertEquals(await repeat, { ...await original, duplicate: true });
+});

@@ -7,8 +7,9 @@
 import { Queue } from "../../base/queue.ts";
 import { duplicateOf, type KeyUse, type Receipt } from "../../storage/entry.ts";
 import type { PendingPublish } from "../../storage/publish_queue.ts";
-import { CONFIRM_MS } from "./api.ts";
+import { RETRY_DELAY_MS } from "./api.ts";
 import { mapFew } from "./consumers.ts";
+import { RETRY_FOR_MS } from "./errors.ts";
 import { lastNumberOf, metadataOf } from "./format.ts";
 import { KeyRecords, msgIdOfKey } from "./key_records.ts";
 import { type NatsEntry, type Outgoing, SENDER } from "./round.ts";
@@ -113,11 +114,16 @@ export class Keys {
       const use = { partition: lastNumberOf(message.subject), offset, timestamp };
       return await this.#afterUnrecorded(outgoing, use);
     }
-    // It has been purged, so only its record can tell, and that may be on its way.
-    if (!mayBeOwn && !await this.records.isEvicted(offset)) await link.sleep(CONFIRM_MS);
-    const recorded = await this.records.get(keyOf(outgoing));
-    if (recorded?.offset === offset) return this.#after(outgoing, recorded);
-    if (mayBeOwn) return "own";
+    // It has been purged, so only its record can tell. Its broker may be cut off, and yet write that.
+    const deadline = link.runningTime() + RETRY_FOR_MS;
+    do {
+      const recorded = await this.records.get(keyOf(outgoing));
+      if (recorded?.offset === offset) return this.#after(outgoing, recorded);
+      if (mayBeOwn) return "own";
+      if (await this.records.isEvicted(offset)) return renewId(outgoing, offset + 1);
+      await link.sleep(RETRY_DELAY_MS);
+    } while (link.runningTime() < deadline);
+    // To reject would have the caller try again until the server has forgotten the id.
     const guess = { partition: outgoing.partition.index, offset, timestamp: entry.timestamp };
     return await this.#afterUnrecorded(outgoing, guess);
   }
