@@ -2,7 +2,7 @@
 
 import { Buffer } from "node:buffer";
 import { fromBase64 } from "../codec/json.ts";
-import { type Api, isBefore, RETRY_DELAY_MS } from "./api.ts";
+import { type Api, CONFIRM_MS, isBefore, RETRY_DELAY_MS } from "./api.ts";
 import type { NatsHeaders } from "./client.ts";
 import { CODES, isRefusal, Refused, RETRY_FOR_MS, Unanswered } from "./errors.ts";
 
@@ -193,10 +193,16 @@ export async function createConsumer(
   stream: string,
   name: string,
   config: object,
+  tries = 4,
 ): Promise<ConsumerInfo> {
   try {
     return await putConsumer(api, stream, name, config);
   } catch (error) {
+    if (isRefusal(error, CODES.noStream) && tries > 1) {
+      // A node of a cluster may report a stream missing that has only just been made.
+      await api.link.sleep(CONFIRM_MS);
+      return await createConsumer(api, stream, name, config, tries - 1);
+    }
     const existing = error instanceof Refused && await consumerInfo(api, stream, name);
     if (existing) return existing;
     if (isRefusal(error, CODES.tooManyConsumers)) await liftConsumerLimit(api, stream);
