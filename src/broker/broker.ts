@@ -179,8 +179,8 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
   }
 
   /**
-   * Discards a topic with its schedule, rejects its waiting publishers, and ends the subscriptions and groups
-   * that read only it. Its dead letters stay.
+   * Discards a topic with its schedule, rejects its waiting publishers, and ends the subscriptions
+   * and groups that read only it. Its dead letters stay.
    */
   async deleteTopic(name: TopicName<Topics>): Promise<void> {
     this.#checkOpen("delete topic", name);

@@ -266,6 +266,7 @@ export interface Subscriber extends Blocker {
   readonly skips: boolean;
   /** Whether anyone is waiting for its messages to be settled. */
   readonly watched: boolean;
+  /** Whether any of its members in this broker reads this topic. */
   readonly hasMembers: boolean;
   attach(cursor: Cursor): void;
   /** Until cancelled, which has to be done once, its members get no message from any topic. */

@@ -22,11 +22,7 @@ export class KeyValue extends SideStream {
 
   /** Yields the JSON values and versions of the keys that match a pattern, oldest first. */
   async *scan<T>(pattern: string): AsyncGenerator<[value: T, version: number]> {
-    let found = await this.first(pattern);
-    while (found) {
-      yield [JSON.parse(textOf(found.data)), found.seq];
-      found = await this.first(pattern, found.seq + 1);
-    }
+    for await (const { data, seq } of this.matching(pattern)) yield [JSON.parse(textOf(data)), seq];
   }
 
   /** Returns `false` if a `Nats-Expected-…` header among `fields` does not hold. */

@@ -44,6 +44,7 @@ export interface NatsEntry extends Entry {
   keyHash?: string;
   /** Its `Nats-Msg-Id`. One with a key gets it when that is looked up. */
   msgId?: string;
+  /** Part of `msgId`, so that the server takes a key anew once it has been forgotten. */
   generation?: number;
   /** Tells it from other publishes of its key. */
   sender?: string;

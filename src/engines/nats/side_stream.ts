@@ -55,13 +55,18 @@ export class SideStream {
     return info;
   }
 
-  keyOf(subject: string): string {
-    return subject.slice(this.root.length);
-  }
-
   /** The oldest message from `seq` on whose key matches. */
   first(pattern: string, seq = 1): Promise<StoredMessage | undefined> {
     return this.#read({ seq, next_by_subj: this.root + pattern });
+  }
+
+  /** Yields the messages whose keys match, oldest first. */
+  async *matching(pattern: string): AsyncGenerator<StoredMessage> {
+    let found = await this.first(pattern);
+    while (found) {
+      yield found;
+      found = await this.first(pattern, found.seq + 1);
+    }
   }
 
   last(key: string): Promise<StoredMessage | undefined> {

@@ -56,7 +56,7 @@ export class ScheduledTable {
 
   // Inside a commit.
 
-  /** `rows` is SQL from `FROM` on. Returns how many that were. */
+  /** `rows` is SQL from `FROM` on. Returns how many were deleted. */
   delete(rows: string, ...values: SQLInputValue[]): number {
     const count = this.#db.run(`DELETE ${rows}`, ...values);
     this.inserted(-count);

@@ -94,11 +94,7 @@ export class ScheduledMessages {
 
   /** Yields the messages of an id, oldest first. */
   async *withId(token: string, id: string): AsyncGenerator<StoredScheduled> {
-    let found = await this.#stream.first(keyOf(token, id));
-    while (found) {
-      yield parse(found);
-      found = await this.#stream.first(keyOf(token, id), found.seq + 1);
-    }
+    for await (const found of this.#stream.matching(keyOf(token, id))) yield parse(found);
   }
 
   async read({ seq }: Pick<Timer, "seq">): Promise<StoredScheduled | undefined> {
@@ -134,15 +130,13 @@ export class ScheduledMessages {
 
   async firstClaim(token: string, { seq }: Pick<Timer, "seq">): Promise<Claim | undefined> {
     const found = await this.#stream.first(`${token}.claim.${seq}`);
-    return found && { ...JSON.parse(textOf(found.data)), seq: found.seq };
+    return found && parseClaim(found);
   }
 
   /** Yields a topic's claims, oldest first, each with its message's sequence number. */
   async *claims(token: string): AsyncGenerator<[Claim, number]> {
-    let found = await this.#stream.first(`${token}.claim.*`);
-    while (found) {
-      yield [{ ...JSON.parse(textOf(found.data)), seq: found.seq }, lastNumberOf(found.subject)];
-      found = await this.#stream.first(`${token}.claim.*`, found.seq + 1);
+    for await (const found of this.#stream.matching(`${token}.claim.*`)) {
+      yield [parseClaim(found), lastNumberOf(found.subject)];
     }
   }
 
@@ -200,4 +194,8 @@ export function msgIdOf({ uid }: StoredScheduled): string {
 
 function keyOf(token: string, id: string): string {
   return `${token}.id.${hashOf(id)}`;
+}
+
+function parseClaim({ data, seq }: StoredMessage): Claim {
+  return { ...JSON.parse(textOf(data)), seq };
 }

@@ -90,7 +90,7 @@ export class TimerIndex {
 
   /** Returns its sequence number in this stream, if it is there. */
   async find(token: string, timer: Timer): Promise<number | undefined> {
-    // Not `last`: a 2.9 server may miss a subject's last message once a later one has been removed.
+    // A 2.9 server may miss a subject's last message once a later one has been removed.
     const key = keyOf(token, timer);
     const old = isBefore(this.#api.version, "2.10");
     return (await (old ? this.#stream.first(key) : this.#stream.last(key)))?.seq;
