@@ -15,6 +15,7 @@ import { createGroup } from "./create_group.ts";
 import { createDeadLetters } from "./dead_letters.ts";
 import { Drain } from "./drain.ts";
 import { seek, setPaused } from "./group_commands.ts";
+import { exclusively } from "./mirror.ts";
 import { checkBrokerOptions, TOPIC_OPTIONS } from "./options.ts";
 import { assemble, type Parts } from "./parts.ts";
 import { listPending } from "./pending.ts";
@@ -185,12 +186,14 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
   async deleteTopic(name: TopicName<Topics>): Promise<void> {
     this.#checkOpen("delete topic", name);
     const { topics, consumers, store } = this.#parts;
-    const handle = topics.get(name, "delete a topic");
-    const groups = handle.open ? consumers.dropTopic(handle) : [];
-    // Async functions, so that each is tried even if one before it throws.
-    const deleteGroup = async (group: string) => await store.deleteGroup(group);
-    const deleteLog = async () => await handle.topic.delete();
-    await Promise.all([...groups.map(deleteGroup), deleteLog()]);
+    await exclusively(this.#parts, "delete topic", name, () => {
+      const handle = topics.get(name, "delete a topic");
+      const groups = handle.open ? consumers.dropTopic(handle) : [];
+      // Async functions, so that each is tried even if one before it throws.
+      const deleteGroup = async (group: string) => await store.deleteGroup(group);
+      const deleteLog = async () => await handle.topic.delete();
+      return Promise.all([...groups.map(deleteGroup), deleteLog()]);
+    });
   }
 
   /**
@@ -215,9 +218,10 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
     this.#checkOpen("delete group", name);
     check(name, NAME, "a group name", "delete a group");
     const { context, store } = this.#parts;
-    const consumer = context.find(name);
-    if (consumer?.grouped && consumer.name === name) consumer.end();
-    await store.deleteGroup(name);
+    await exclusively(this.#parts, "delete group", name, () => {
+      context.findGroup(name)?.end();
+      return store.deleteGroup(name);
+    });
   }
 
   /**

@@ -1,8 +1,9 @@
 import { Consumer } from "../delivery/consumer.ts";
 import type { Context } from "../delivery/context.ts";
 import type { Member } from "../delivery/member.ts";
-import type { GroupSpec, StartPosition, Store, Topic } from "../storage/engine.ts";
+import type { GroupSpec, StartPosition, Store, StoredGroup, Topic } from "../storage/engine.ts";
 import type { LetterRef } from "../storage/entry.ts";
+import { disagreement, nameInUse } from "../storage/errors.ts";
 import { NameIndex } from "./name_index.ts";
 import { isSame, namesOf, overlap, type Selector, selects } from "../storage/selector.ts";
 import { assignmentsOf, type OpenTopics, type TopicHandle } from "./topics.ts";
@@ -14,11 +15,24 @@ export class Consumers {
   readonly #topics: OpenTopics;
   /** Those that may want a topic that is not open: by a pattern, or by a name that was deleted. */
   readonly #seeking = new NameIndex<Consumer>();
+  /** New ones that wait for storage before they start. */
+  readonly #reserved = new Set<Consumer>();
 
   constructor(context: Context, store: Store, topics: OpenTopics) {
     this.#context = context;
     this.#store = store;
     this.#topics = topics;
+  }
+
+  /** Keeps the name of a new consumer until it can start. */
+  reserve(consumer: Consumer): void {
+    this.#context.claimName(consumer.name, consumer);
+    this.#reserved.add(consumer);
+  }
+
+  /** Returns whether it has yet to start: it has not ended, and no other broker has made its group. */
+  unreserve(consumer: Consumer): boolean {
+    return this.#reserved.delete(consumer) && this.#context.find(consumer.name) === consumer;
   }
 
   /** Has a new consumer read the `named` topics, or those that its pattern matches. */
@@ -41,12 +55,49 @@ export class Consumers {
 
   /** Brings back the stored groups, which hold publishers back before anyone joins them. */
   restore(): void {
-    for (const spec of this.#store.groups()) {
-      const named = namesOf(spec.topics).map((name) => this.#topics.openPastLimit(name));
-      const group = new Consumer(this.#context, spec, "group");
-      group.setPaused(spec.paused);
-      this.#attach(group, named, "latest");
+    for (const spec of this.#store.groups()) this.#restore(spec);
+  }
+
+  #restore(spec: StoredGroup, group = new Consumer(this.#context, spec, "group")): void {
+    const named = namesOf(spec.topics).map((name) => this.#topics.openPastLimit(name));
+    group.setPaused(spec.paused);
+    this.#attach(group, named, "latest");
+  }
+
+  /** Another broker has made or changed a group. What subscribed here too late to know of it fails. */
+  follow(spec: StoredGroup): void {
+    const group = this.#context.findGroup(spec.name);
+    if (group === undefined) {
+      const rival = this.#context.find(spec.name);
+      for (const member of rival?.members ?? []) {
+        if (member.name === spec.name) member.end({ error: nameInUse(member.topics, spec.name) });
+      }
+      return this.#restore(spec);
     }
+    const reserved = this.#reserved.delete(group);
+    const sameTopics = isSame(spec.topics, group.topics);
+    if (spec.order === group.order ? reserved && !sameTopics : reserved || !group.unused) {
+      group.end({ error: disagreement(group.topics, spec) });
+      return this.#restore(spec);
+    }
+    if (reserved) return this.#restore(spec, group);
+    group.setPaused(spec.paused);
+    if (spec.order !== group.order) group.setOrder(spec.order);
+    if (sameTopics) return;
+    const { topics } = spec;
+    for (const member of group.members) member.keepTopics();
+    for (const name of "match" in topics ? this.#topics.matching(topics.match) : topics) {
+      const { topic } = this.#topics.openPastLimit(name);
+      if (!selects(group.topics, name)) group.assign(topic, "latest", false);
+    }
+    this.setTopics(group, topics);
+  }
+
+  /** Opens a topic that another broker has written to, if a consumer wants it. */
+  offer(name: string): void {
+    if (!this.#seeking.patternsFor(name).some(({ topics }) => selects(topics, name))) return;
+    this.#topics.evictOne();
+    this.#topics.openPastLimit(name);
   }
 
   /** Takes up the schedules of the topics that a new member reads. */

@@ -6,6 +6,7 @@ import type { GroupSpec, StartPosition } from "../storage/engine.ts";
 import { backlogLeftOut, orderInUse } from "../storage/errors.ts";
 import { isSame, namesOf, selectorOf, selects } from "../storage/selector.ts";
 import { isExact, notSingle } from "../storage/start.ts";
+import { exclusively } from "./mirror.ts";
 import type { Parts } from "./parts.ts";
 import type { TopicHandle } from "./topics.ts";
 import type { GroupOptions } from "./types.ts";
@@ -23,18 +24,25 @@ export async function createGroup(
   check(name, NAME, "a group name", "create a group");
   checkOptions(options, GROUP_OPTIONS, ACTION, name);
   const selector = selectorOf(selection, "create a group");
-  const group = findGroup(parts, name);
-  const { order = group?.order ?? "partition", from = "latest" } = options;
-  const spec = { name, topics: selector, order };
+  const { from = "latest" } = options;
+  const specFor = (group: Consumer | undefined) => (
+    { name, topics: selector, order: options.order ?? group?.order ?? "partition" }
+  );
   const handles = () => namesOf(selector).map((name) => topics.get(name, "create a group"));
   if (shared === undefined) {
-    if (group === undefined) return create(parts, spec, handles(), from);
-    checkChange(group, spec);
-    return change(parts, group, spec, handles(), from);
+    return exclusively(parts, ACTION, name, () => {
+      const group = findGroup(parts, name);
+      const spec = specFor(group);
+      if (group === undefined) return create(parts, spec, handles(), from);
+      checkChange(group, spec);
+      change(parts, group, spec, handles(), from);
+    });
   }
+  const group = findGroup(parts, name);
+  const spec = specFor(group);
   const wanted = { ...spec, order: options.order };
   shared.admit(wanted, true);
-  if (group) checkOrder(group, order);
+  if (group) checkOrder(group, spec.order);
   const named = handles();
   topics.open(named);
   spec.order = await shared.defineGroup(wanted, named.map(({ topic }) => topic), from);
@@ -72,7 +80,10 @@ function create(parts: Parts, spec: GroupSpec, named: TopicHandle[], from: Start
 }
 
 function checkOrder(group: Consumer, order: GroupSpec["order"]): void {
-  if (order !== group.order && !group.unused) throw orderInUse(group.name, order);
+  if (order === group.order) return;
+  if (!group.unused || group.context.store.peers?.readElsewhere(group.name)) {
+    throw orderInUse(group.name, order);
+  }
 }
 
 function checkChange(group: Consumer, { name, topics, order }: GroupSpec): void {

@@ -39,8 +39,9 @@ export function createDeadLetters({ context, store, consumers }: Parts): DeadLet
     },
     redrive: (filter) =>
       run("redrive dead letters", filter, async (letters) => {
-        const count = store.shared
-          ? await store.shared.redrive(letters)
+        const shared = store.shared ?? store.peers;
+        const count = shared
+          ? await shared.redrive(letters)
           : letters.filter((letter) => consumers.redrive(letter)).length;
         await queue.lastRead;
         return count;

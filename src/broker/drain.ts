@@ -28,10 +28,10 @@ export class Drain implements Wait {
 
   /** `then` runs in the same step as the last sweep, before any new work can come. */
   async run(then?: () => void): Promise<void> {
-    const { context } = this.#parts;
+    const { context, store } = this.#parts;
     const options = { priority: true, signal: this.#signal };
     const stall = context.stalls.watch(this);
-    const ends = context.closed ? undefined : context.store.shared?.freezeEnds();
+    const ends = context.closed ? undefined : (store.shared ?? store.peers)?.freezeEnds();
     context.countDrains(1);
     try {
       for (const consumer of context.consumers) consumer.endLingering();

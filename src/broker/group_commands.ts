@@ -7,17 +7,19 @@ import { explain } from "../base/show.ts";
 import type { Consumer } from "../delivery/consumer.ts";
 import { GROUP_OPTIONS } from "../delivery/policy.ts";
 import type { StartPosition } from "../storage/engine.ts";
-import { noSuchGroup, notInGroup } from "../storage/errors.ts";
+import { noSuchGroup, notInGroup, notPaused } from "../storage/errors.ts";
 import { selects } from "../storage/selector.ts";
 import { checkSeek } from "../storage/start.ts";
+import { exclusively } from "./mirror.ts";
 import type { Parts } from "./parts.ts";
 import type { SeekOptions } from "./types.ts";
 
+const SEEK = "seek group";
 const SEEK_OPTIONS: Rules = { topic: NAME };
 
 function groupNamed({ context }: Parts, name: string, action: string): Consumer {
-  const group = context.find(name);
-  if (group?.grouped && group.name === name) return group;
+  const group = context.findGroup(name);
+  if (group) return group;
   throw noSuchGroup(action, name);
 }
 
@@ -26,9 +28,13 @@ export async function setPaused(parts: Parts, name: string, paused: boolean): Pr
   const verb = paused ? "pause" : "resume";
   check(name, NAME, "a group name", `${verb} a group`);
   if (store.shared) return await store.shared.setPaused(name, paused);
-  const group = groupNamed(parts, name, `${verb} group`);
-  store.saveGroup({ name, topics: group.topics, order: group.order, paused });
-  group.setPaused(paused);
+  const action = `${verb} group`;
+  await exclusively(parts, action, name, () => {
+    const group = groupNamed(parts, name, action);
+    store.saveGroup({ name, topics: group.topics, order: group.order, paused });
+    group.setPaused(paused);
+  });
+  if (paused) await store.peers?.heard(name);
 }
 
 export async function seek(
@@ -38,13 +44,19 @@ export async function seek(
   options: SeekOptions | undefined,
 ): Promise<void> {
   const { store } = parts;
-  const action = "seek group";
   check(name, NAME, "a group name", "seek a group");
-  check(from, GROUP_OPTIONS.from!, "from", action, name);
-  checkOptions(options, SEEK_OPTIONS, action, name);
+  check(from, GROUP_OPTIONS.from!, "from", SEEK, name);
+  checkOptions(options, SEEK_OPTIONS, SEEK, name);
   const only = options?.topic;
   if (store.shared) return await store.shared.seek(name, from, only);
-  const group = groupNamed(parts, name, action);
+  await exclusively(parts, SEEK, name, () => move(parts, name, from, only));
+  await store.peers?.heard(name);
+}
+
+function move(parts: Parts, name: string, from: StartPosition, only: string | undefined): void {
+  const { store } = parts;
+  const group = groupNamed(parts, name, SEEK);
+  if (!group.paused && store.peers?.readElsewhere(name)) throw notPaused(name);
   if (only !== undefined && !selects(group.topics, only)) throw notInGroup(name, only);
   if ("match" in group.topics) {
     // Some of its topics may have been evicted. Opening them assigns them again.
@@ -63,6 +75,6 @@ export async function seek(
     const reason = `it has moved, but that is not stored until a commit succeeds: ${
       explain(cause)
     }`;
-    throw new Error(`${cannot(action, name)}: ${reason}`, { cause });
+    throw new Error(`${cannot(SEEK, name)}: ${reason}`, { cause });
   }
 }

@@ -9,6 +9,7 @@ import { type Host, OPEN, type Store } from "../storage/engine.ts";
 import { namesOf } from "../storage/selector.ts";
 import { Consumers } from "./consumers.ts";
 import { Expiry } from "./expiry.ts";
+import { createMirror } from "./mirror.ts";
 import { Publisher } from "./publisher.ts";
 import { Subscriptions } from "./subscribe.ts";
 import { Timetable } from "./timetable.ts";
@@ -35,6 +36,7 @@ export function assemble(options: BrokerOptions): Parts {
   const timetable = new Timetable();
   const host: Host = {
     maxScheduled: options.maxScheduled ?? 1_000_000,
+    mirror: createMirror(() => parts),
     nextDue(topic, at): void {
       // An `unschedule` gets here too, and must not have the schedule taken up.
       const handle = topics.find(topic.name);
@@ -60,7 +62,10 @@ export function assemble(options: BrokerOptions): Parts {
     store,
     closeTimeout: options.closeTimeout ?? Infinity,
     onConsumerEnded: (consumer) => consumers.stopSeeking(consumer),
-    onMembersChanged: (consumer) => timetable.membersChanged(consumer),
+    onMembersChanged(consumer): void {
+      timetable.membersChanged(consumer);
+      store.peers?.membersChanged(consumer);
+    },
     onReadersChanged: (topic) => timetable.readersChanged(topic),
     onTopicDeleted(name): void {
       const handle = topics.find(name);
@@ -84,13 +89,15 @@ export function assemble(options: BrokerOptions): Parts {
   );
   const expiry: Expiry = new Expiry(context, topics);
   const consumers: Consumers = new Consumers(context, store, topics);
+  const publisher = new Publisher(topics, store.peers);
+  const subscriptions = new Subscriptions(context, topics, consumers, store.durable);
+  const parts: Parts = { store, context, topics, timetable, consumers, publisher, subscriptions };
   try {
     consumers.restore();
   } catch (error) {
+    context.close();
     store.close();
     throw error;
   }
-  const publisher = new Publisher(topics);
-  const subscriptions = new Subscriptions(context, topics, consumers, store.durable);
-  return { store, context, topics, timetable, consumers, publisher, subscriptions };
+  return parts;
 }

@@ -33,6 +33,7 @@ export async function listPending(
 ): Promise<PendingMessage[]> {
   checkOptions(options, OPTIONS, "list pending messages");
   const { topic, subscription, limit = Infinity } = options ?? {};
+  store.peers?.catchUp();
   // A group may be asked for by the name of a member.
   const group = subscription && context.find(subscription)?.name;
   const stored = store.shared &&

@@ -5,6 +5,7 @@ import type { Cancel } from "../base/queue.ts";
 import { FUNCTION, PLAIN_OBJECT, SOME_TEXT, TEXT } from "../base/rules.ts";
 import { type Entry, NO_HEADERS, type Receipt, receiptOf } from "../storage/entry.ts";
 import { brokerClosed } from "../storage/errors.ts";
+import type { Peers } from "../storage/peers.ts";
 import type { AppendOptions, PendingPublish } from "../storage/publish_queue.ts";
 import { copyHeaders, createEntry } from "./entries.ts";
 import { appendAll, PAYLOADS, type Payloads } from "./publish_all.ts";
@@ -30,12 +31,14 @@ const WAIT: AppendOptions = {};
 /** Checks what is published, and hands it to its topic. */
 export class Publisher {
   readonly #topics: OpenTopics;
+  readonly #peers: Peers | undefined;
   /** The way to stop each `publishAll` that is under way, and its topic. */
   readonly #streams = new Map<AbortController, string>();
   #progress = 0;
   #closed = false;
 
-  constructor(topics: OpenTopics) {
+  constructor(topics: OpenTopics, peers: Peers | undefined) {
+    this.#peers = peers;
     this.#topics = topics;
   }
 
@@ -58,6 +61,7 @@ export class Publisher {
         headers = copyHeaders(ACTION, name, options.headers);
         appendOptions = { wait: options.wait, signal: options.signal };
         throwIfAborted(options.signal);
+        if (options.wait === false) this.#peers?.catchUp(); // Another broker may have made room.
       }
       const handle = this.#handle(name);
       const entry = createEntry(handle, payload, options?.key, headers);

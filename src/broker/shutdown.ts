@@ -20,6 +20,7 @@ export class Shutdown {
   constructor(parts: Parts) {
     this.#parts = parts;
     parts.timetable.cutOff(Date.now());
+    parts.store.peers?.limitWaits(this.#deadline.signal);
     this.#result = this.#run();
   }
 

@@ -1,5 +1,5 @@
 import { cannot } from "../base/check.ts";
-import { show } from "../base/show.ts";
+import { RESOLVED } from "../base/pace.ts";
 import { Barrier } from "../delivery/barrier.ts";
 import { Consumer, type ConsumerKind } from "../delivery/consumer.ts";
 import type { Context } from "../delivery/context.ts";
@@ -11,6 +11,7 @@ import { Subscription, SubscriptionHandle } from "../delivery/subscription.ts";
 import type { Handler, HandlerOptions } from "../delivery/types.ts";
 import type { GroupSpec } from "../storage/engine.ts";
 import { randomToken } from "../storage/ids.ts";
+import { disagreement, nameInUse } from "../storage/errors.ts";
 import { isExact, notSingle } from "../storage/start.ts";
 import type { Consumers } from "./consumers.ts";
 import { isSame, labelOf, namesOf, selectorOf } from "../storage/selector.ts";
@@ -49,6 +50,7 @@ export class Subscriptions {
       order: options.order ?? "partition",
     };
     context.store.shared?.admit(spec, grouped);
+    context.store.peers?.catchUp();
     const existing = this.#groupToJoin(spec, name, grouped);
     const named = namesOf(selector).map((name) => this.#topics.get(name, "subscribe"));
     checkPartitions(spec, named, options, existing === undefined);
@@ -67,10 +69,8 @@ export class Subscriptions {
       : new PullMember(name, consumer, policy, bounded);
     if (!aborted) {
       context.claimName(name, consumer);
-      this.#register(member, named, options, existing === undefined);
-      // A member that has ended at once, for `until`, still leaves what is due to its group.
-      const keepsMessages = grouped ? !member.failure : member.active;
-      if (context.store.durable && keepsMessages) this.#consumers.takeUp(member);
+      if (context.store.peers) this.#registerExclusively(member, options, existing === undefined);
+      else this.#register(member, named, options, existing === undefined);
     }
     if (options.signal) member.endOn(options.signal);
     if (member instanceof PullMember) return new Subscription(member);
@@ -91,7 +91,7 @@ export class Subscriptions {
     for (const wanted of [spec.name, name]) {
       const owner = this.#context.find(wanted);
       if (owner && !(grouped && owner.grouped && owner.name === spec.name)) {
-        throw new TypeError(refusal(spec, `the name ${show(wanted)} is in use`));
+        throw nameInUse(spec.topics, wanted);
       }
     }
     const group = this.#context.find(spec.name);
@@ -102,11 +102,31 @@ export class Subscriptions {
       group.end(); // Another broker may have changed the group, and the engine will tell.
       return undefined;
     }
-    throw new TypeError(refusal(
-      spec,
-      `members of a group must agree on topics and order, and ${show(spec.name)} reads ` +
-        `${show(labelOf(topics))} with order: "${order}". To change that, call createGroup`,
-    ));
+    throw disagreement(spec.topics, group);
+  }
+
+  /** Other brokers may have changed its topics and its group by the time that its turn comes. */
+  #registerExclusively(member: Member, options: HandlerOptions, isNew: boolean): void {
+    const { consumer } = member;
+    const context = this.#context;
+    if (isNew) this.#consumers.reserve(consumer);
+    const register = () => {
+      const starts = isNew && this.#consumers.unreserve(consumer);
+      if (context.closed || !(starts || member.active)) return;
+      const named = namesOf(member.topics).map((name) => this.#topics.openPastLimit(name));
+      this.#register(member, named, options, starts);
+    };
+    const fail = (error: unknown) => {
+      member.register(RESOLVED); // It does not count as registered, since that was not stored.
+      member.end({ error });
+      if (isNew && this.#consumers.unreserve(consumer)) consumer.end({ error });
+    };
+    try {
+      const waiting = context.store.peers!.exclusively(register, consumer.grouped);
+      if (waiting) member.register(waiting.catch(fail));
+    } catch (error) {
+      fail(error);
+    }
   }
 
   /** What only the engine can know fails the subscription, rather than the call. */
@@ -129,15 +149,21 @@ export class Subscriptions {
         this.#consumers.start(consumer, named, options.from ?? "latest");
       }
       const barrier = options.until && Barrier.now(member, false);
-      if (!consumer.registering && !(barrier instanceof Promise)) return finish(barrier);
-      const registered = Promise.all([barrier, consumer.registering]).then(([barrier]) => {
-        checkPartitions(consumer, named, options, isNew);
+      if (consumer.registering || barrier instanceof Promise) {
+        const registered = Promise.all([barrier, consumer.registering]).then(([barrier]) => {
+          checkPartitions(consumer, named, options, isNew);
+          finish(barrier);
+        });
+        member.register(registered.catch(fail));
+      } else {
         finish(barrier);
-      });
-      member.register(registered.catch(fail));
+      }
     } catch (error) {
       fail(error);
     }
+    // A member that has ended at once, for `until`, still leaves what is due to its group.
+    const keepsMessages = consumer.grouped ? !member.failure : member.active;
+    if (this.#context.store.durable && keepsMessages) this.#consumers.takeUp(member);
   }
 
   /** Keeps a subscription that has too few partitions from first creating its topics with those. */

@@ -163,11 +163,18 @@ export class OpenTopics {
           "and every topic is configured, subscribed to or holds messages or idempotency keys",
       );
     }
-    for (const handle of unused) {
-      this.#remove(handle);
-      handle.topic.forget();
-    }
+    for (const handle of unused) this.#evict(handle);
     for (const draft of drafts) this.#add(draft);
+  }
+
+  /** Makes room for one more topic, if that is needed and can be done. */
+  evictOne(): void {
+    if (this.full) this.#unused(1, []).forEach((handle) => this.#evict(handle));
+  }
+
+  #evict(handle: TopicHandle): void {
+    this.#remove(handle);
+    handle.topic.forget();
   }
 
   /** Opens a topic if need be, and takes up its schedule. */

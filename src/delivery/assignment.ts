@@ -1,11 +1,11 @@
 import type { Cancel } from "../base/queue.ts";
-import { itemsOf, type SmallSet, withItem } from "../base/small_set.ts";
+import { itemsOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
 import type { Cursor, GroupSpec, Subscriber, Topic } from "../storage/engine.ts";
 import type { Entry, LetterRef, Stub } from "../storage/entry.ts";
 import { PAUSED } from "../storage/errors.ts";
 import type { Consumer } from "./consumer.ts";
 import { KeyReader } from "./key_reader.ts";
-import type { Lane } from "./lane.ts";
+import type { Lane, Source } from "./lane.ts";
 import type { Member } from "./member.ts";
 import type { PartitionReader } from "./partition_reader.ts";
 import { PartitionSource } from "./partition_source.ts";
@@ -27,6 +27,8 @@ export class Assignment implements Subscriber {
   #restarts = 0;
   /** What has taken over from it, if the group has been moved. */
   #successor: Assignment | undefined;
+  /** The cursors that are stopped or replaced, each with the lanes that have found it so. */
+  #stopped: WeakMap<Source["cursor"], Lane[]> | undefined;
   #inFlight = 0;
   #acknowledged = 0;
   /** Made when first needed, since most assignments never count any of these. */
@@ -62,6 +64,22 @@ export class Assignment implements Subscriber {
   /** Itself, or what reads the topic in its place since the group was moved. */
   get current(): Assignment {
     return this.#successor?.current ?? this;
+  }
+
+  /** Whether a partition's reader may have been replaced by another. */
+  get changesReaders(): boolean {
+    return this.#stopped !== undefined;
+  }
+
+  /** Whether `lane` may deliver from `source`. If it is only stopped, it is woken afterwards. */
+  admits(lane: Lane, source: Source): boolean {
+    return !this.closed && (this.#stopped === undefined || !this.#parks(lane, source));
+  }
+
+  #parks(lane: Lane, { cursor }: Source): boolean {
+    const lanes = this.#stopped!.get(cursor);
+    if (lanes !== undefined && lanes.at(-1) !== lane) lanes.push(lane);
+    return lanes !== undefined;
   }
 
   redrive(letter: LetterRef): void {
@@ -194,10 +212,31 @@ export class Assignment implements Subscriber {
     return this.consumer.reads(this.topic.name);
   }
 
-  attach(cursor: Cursor): void {
+  attach(cursor: Cursor, replaced?: Cursor): void {
     const reader = new READERS[this.order](this, cursor);
     this.#readers = withItem(this.#readers, reader);
+    if (replaced !== undefined) this.#retire(replaced);
     if (cursor.pending()) reader.wake();
+  }
+
+  #retire(cursor: Cursor): void {
+    const reader = this.readers.find((reader) => reader.cursor === cursor)!;
+    this.#readers = withoutItem(this.#readers, reader);
+    this.stop(cursor);
+    if (reader.unsettled > 0) this.consumer.endSleeps(); // Or backoffs would keep its lanes.
+    this.consumer.changed();
+  }
+
+  stop(cursor: Cursor): Cancel {
+    const stopped = this.#stopped ??= new WeakMap();
+    const lanes: Lane[] = [];
+    stopped.set(cursor, lanes);
+    return {
+      cancel(): void {
+        stopped.delete(cursor);
+        for (const lane of lanes) lane.wake();
+      },
+    };
   }
 
   suspend(): Cancel {

@@ -49,7 +49,8 @@ export class Barrier {
    * the publishes that have no room yet to count them, and does so only if `awaitQueued`.
    */
   static now(member: Member, awaitQueued: boolean): MaybePromise<Barrier> {
-    const { shared } = member.consumer.context.store;
+    const { shared, peers } = member.consumer.context.store;
+    peers?.catchUp();
     if (shared === undefined) return new Barrier(member, "due");
     const asked = member.assignments.map(async ({ topic }) => {
       return [topic, await shared.ends(topic, awaitQueued)] as const;
@@ -70,10 +71,11 @@ export class Barrier {
 
 function isMet({ progress, offset, partition }: Goal): boolean {
   const { current } = progress.assignment;
-  if (current === progress.assignment || partition === undefined) {
-    return progress.assignment.closed || progress.settledUpTo >= Math.min(offset, progress.due);
+  // If the group has been moved, or the partition has changed hands, the new reader has to get as far.
+  if (partition !== undefined && (current !== progress.assignment || current.changesReaders)) {
+    const reader = current.readers.find(({ cursor }) => cursor.partition === partition);
+    if (reader === undefined) return current.closed;
+    progress = reader;
   }
-  // The group has been moved, and has to get as far from its new place.
-  const reader = current.readers.find(({ cursor }) => cursor.partition === partition);
-  return reader ? isMet({ progress: reader, offset, partition }) : current.closed;
+  return progress.assignment.closed || progress.settledUpTo >= Math.min(offset, progress.due);
 }

@@ -170,10 +170,10 @@ export class Consumer implements StoredGroup {
     // Shared storage may have another count, which is known once it has answered.
     const guess = topic.config.partitions;
     this.#assignments = withItem(this.#assignments, assignment);
-    this.#countPartitions(guess);
+    this.countPartitions(guess);
     const registering = topic.subscribe(assignment, from, named);
     this.context.onReadersChanged(topic);
-    return registering?.then(() => this.#countPartitions(topic.config.partitions - guess));
+    return registering?.then(() => this.countPartitions(topic.config.partitions - guess));
   }
 
   unassign(assignment: Assignment): void {
@@ -206,7 +206,7 @@ export class Consumer implements StoredGroup {
     RESOLVED.then(() => inHand.forEach(({ message }) => Message.abort(message, reason)));
   }
 
-  #countPartitions(change: number): void {
+  countPartitions(change: number): void {
     this.#partitions += change;
     for (const member of this.members) member.partitionsChanged();
   }

@@ -58,6 +58,12 @@ export class Context {
     return this.#byName.get(name);
   }
 
+  /** Unlike `find`, it does not go by the names of members. */
+  findGroup(name: string): Consumer | undefined {
+    const consumer = this.#byName.get(name);
+    return consumer?.grouped && consumer.name === name ? consumer : undefined;
+  }
+
   claimName(name: string, consumer: Consumer): void {
     this.#byName.set(name, consumer);
   }

@@ -145,7 +145,7 @@ export class Lane {
     const source = this.#source;
     const queued = this.#queued;
     let next: Queued | undefined;
-    if (!assignment.closed) next = queued === NO_ENTRIES ? source.next() : queued[0];
+    if (assignment.admits(this, source)) next = queued === NO_ENTRIES ? source.next() : queued[0];
     if (next === undefined) {
       this.#state = IDLE;
       return undefined;

@@ -126,7 +126,11 @@ export abstract class LocalCursor<Log extends LocalPartition = LocalPartition> i
   }
 
   pending(): boolean {
-    if (this.#position < this.log.end) return true;
+    return this.#position < this.log.end || this.awaitMore();
+  }
+
+  /** Has the listener woken at the next change. */
+  protected awaitMore(): false {
     this.#waiting = true;
     this.log.wakeOnChange();
     return false;

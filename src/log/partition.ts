@@ -36,7 +36,8 @@ const ROOM_STEP = 1024;
 export abstract class LocalPartition implements QueuedPartition, Stamped {
   declare readonly topic: LocalTopic;
   declare readonly index: number;
-  declare readonly ids: Ids;
+  /** They change only while the partition is empty, in `renewIds`. */
+  declare ids: Ids;
   declare readonly queue: PublishQueue;
   declare readonly timeline: Timeline;
   #start = 0;
@@ -98,6 +99,11 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
     this.#end = end;
   }
 
+  /** The topic has taken the epoch that another broker gave it. */
+  renewIds(): void {
+    this.ids = new Ids(this.topic.epoch, this.index);
+  }
+
   /** How many entries it keeps, gaps included. */
   get held(): number {
     const gaps = new Set(this.cursors().flatMap((cursor) => [...cursor.gaps]));
@@ -152,6 +158,11 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
   protected grow(count: number): void {
     this.#end += count;
     this.topic.countPublished(count);
+    this.grown();
+  }
+
+  /** `end` has risen. */
+  protected grown(): void {
     if (this.#skippers !== undefined) this.#skipOverflow(this.#skippers);
     if (this.#start < this.#lowestHold.value) this.#trim();
     if (this.#roomWait !== undefined) this.#endRoomWait();
@@ -190,17 +201,22 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
 
   attach(subscriber: Subscriber, position: number, moved = false): LocalCursor {
     const cursor = this.createCursor(subscriber, position, moved);
+    this.add(cursor);
+    subscriber.attach(cursor);
+    return cursor;
+  }
+
+  /** From now on the log keeps what `cursor` holds. */
+  add(cursor: LocalCursor): void {
     this.#attached ??= new Set();
     this.#attached.add(cursor);
     this.#listed = undefined;
     this.#knownRoom = 0;
-    if (subscriber.skips) {
+    if (cursor.subscriber.skips) {
       this.#skippers ??= new Skippers();
       this.#skippers.add(cursor);
     }
     this.#count(cursor);
-    subscriber.attach(cursor);
-    return cursor;
   }
 
   detach(cursor: LocalCursor): void {
@@ -211,7 +227,7 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
     this.#left(cursor.hold, cursor.progress);
   }
 
-  protected cursors(): readonly LocalCursor[] {
+  cursors(): readonly LocalCursor[] {
     return this.#listed ??= [...this.#attached ?? []];
   }
 
@@ -299,6 +315,13 @@ export abstract class LocalPartition implements QueuedPartition, Stamped {
   /** The progress that every cursor must have made for one more entry to fit. */
   #neededProgress(): number {
     return this.#historyStart(this.#end + this.staged) - this.topic.config.capacity + 1;
+  }
+
+  /** Whether `count` entries fit after `end`, once those that skip have been skipped. */
+  protected fits(count: number): boolean {
+    const needed = this.#historyStart(this.#end + count - 1) - this.topic.config.capacity + 1;
+    return this.#leastProgress.value >= needed ||
+      this.#cursorsBefore(needed).every((cursor) => cursor.subscriber.skips);
   }
 
   /** How many more entries fit. */

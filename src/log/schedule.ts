@@ -14,6 +14,9 @@ import type { LocalTopic } from "./topic.ts";
 /** How soon to try again after storage has failed. */
 const RETRY_MS = 1000;
 
+/** What an engine rejects a due message's publish with, if it is to be read from the schedule again. */
+export const OVERTAKEN: Error = new Error("Another broker has written first");
+
 export abstract class LocalSchedule<Item extends Scheduled = Scheduled> implements Schedule {
   protected readonly topic: LocalTopic;
   #underWay = 0;
@@ -85,7 +88,7 @@ export abstract class LocalSchedule<Item extends Scheduled = Scheduled> implemen
     // If those before it failed, a repeat would take over, and pass them.
     if (key !== undefined && this.#underWay > 0 && topic.isPublishing(key)) return false;
     const onRejected = (error: unknown) => {
-      if (!stop.signal.aborted && !this.#stopped) this.failed(error);
+      if (!stop.signal.aborted && !this.#stopped && error !== OVERTAKEN) this.failed(error);
       this.#ended(item);
     };
     const options = { signal: stop.signal, ignoresMaxWaiting: true, since: item.at, onRejected };

@@ -1,7 +1,15 @@
 import { isDate } from "../base/rules.ts";
 import { changesOf, conflictWith, type StatedConfig, type TopicConfig } from "../storage/config.ts";
-import type { Host, StartPosition, Subscriber, Topic, TopicState } from "../storage/engine.ts";
+import type {
+  Host,
+  MaybePromise,
+  StartPosition,
+  Subscriber,
+  Topic,
+  TopicState,
+} from "../storage/engine.ts";
 import type { Entry, KeyUse, Receipt } from "../storage/entry.ts";
+import { Ids } from "../storage/ids.ts";
 import type { AppendOptions, PendingPublish } from "../storage/publish_queue.ts";
 import { isExact, locate, startOn } from "../storage/start.ts";
 import { BaseTopic } from "../storage/topic.ts";
@@ -51,7 +59,10 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
 
   protected override recall(key: string): Receipt | undefined {
     const use = this.useOf(key);
-    return use && { ...use, topic: this.name, id: this.logs[use.partition]!.ids.at(use.offset) };
+    if (use === undefined) return undefined;
+    // Another broker may have begun the partition.
+    const ids = this.logs[use.partition]?.ids ?? new Ids(this.epoch, use.partition);
+    return { ...use, topic: this.name, id: ids.at(use.offset) };
   }
 
   /** How many messages are scheduled. */
@@ -59,13 +70,17 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
     return this.#schedule?.size ?? 0;
   }
 
-  configure(stated: () => StatedConfig): void {
+  configure(stated: () => StatedConfig): MaybePromise<void> {
     const changes = changesOf(stated(), this.config);
     const conflict = conflictWith(this.name, changes, this.config.partitions);
     if (conflict) throw conflict;
     const config = { ...this.config, ...changes };
     this.logs.forEach((log) => log.compact()); // Or what is settled might become history.
     this.saveConfig(config);
+    this.applyConfig(config);
+  }
+
+  protected applyConfig(config: TopicConfig): void {
     this.#config = config;
     this.logs.forEach((log) => log.review());
   }
@@ -86,10 +101,10 @@ export abstract class LocalTopic<Log extends LocalPartition = LocalPartition> ex
 
   append(entry: Entry, options: AppendOptions): PendingPublish | undefined {
     const index = this.route(entry.key);
-    return (this.logs[index] ?? this.#open(index)).append(entry, options);
+    return (this.logs[index] ?? this.openPartition(index)).append(entry, options);
   }
 
-  #open(index: number): Log {
+  protected openPartition(index: number): Log {
     const log = this.logs[index] = this.createPartition(index);
     for (const subscriber of this.subscribers) log.attach(subscriber, 0);
     return log;

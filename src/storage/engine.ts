@@ -4,13 +4,17 @@
 // and gives each subscriber a cursor for each partition. It knows nothing of handlers, retries or
 // what makes a message a dead letter.
 //
-//   The engine implements   Store, Topic, Cursor, Schedule, LetterStore, and perhaps SharedStorage.
+//   The engine implements   Store, Topic, Cursor, Schedule, LetterStore.
 //   The broker implements   Host, Subscriber and CursorListener.
+//
+// Where other brokers use the same storage, the engine adds `SharedStorage` if a server keeps the
+// groups, or `Peers` if each broker keeps a copy of them.
 
 import { sharedSymbol } from "../base/copies.ts";
 import type { Cancel } from "../base/queue.ts";
 import type { StatedConfig, TopicConfig } from "./config.ts";
 import type { Entry, Letter, LetterRef, Scheduled, Stub, Unsettled } from "./entry.ts";
+import type { Mirror, Peers } from "./peers.ts";
 import type { AppendOptions, PendingPublish } from "./publish_queue.ts";
 
 /** The key under which an {@linkcode Engine} keeps the way to open it. */
@@ -32,8 +36,8 @@ export interface Store {
   /** Whether what it holds outlives the broker, and is out of reach after `close`. */
   readonly durable: boolean;
   readonly letters: LetterStore;
-  /** Present if other brokers may use the same storage. */
   readonly shared?: SharedStorage;
+  readonly peers?: Peers;
   /** Returns a handle on a topic. Nothing is stored until it is used. */
   topic(name: string, stated: StatedConfig): Topic;
   /** The stored topics, open or not. It may leave out those that `pattern` does not match. */
@@ -194,7 +198,7 @@ export interface LetterStore {
   delete(letters: readonly LetterRef[]): MaybePromise<number>;
 }
 
-/** What is needed only where other brokers publish, read and store dead letters too. */
+/** What is needed only where a server keeps the topics and groups of several brokers. */
 export interface SharedStorage {
   /** A subscription is about to be made. Throws if the engine cannot serve it. */
   admit(spec: WantedGroup, grouped: boolean): void;
@@ -230,6 +234,7 @@ export interface SharedStorage {
 /** What an engine may ask of its broker. */
 export interface Host {
   readonly maxScheduled: number;
+  readonly mirror: Mirror;
   /** Has `publishDue` called once `at` has come, in place of any earlier such wish. */
   nextDue(topic: Topic, at: number): void;
   /** Raises a stall if `wait` goes on without progress. */
@@ -268,7 +273,10 @@ export interface Subscriber extends Blocker {
   readonly watched: boolean;
   /** Whether any of its members in this broker reads this topic. */
   readonly hasMembers: boolean;
-  attach(cursor: Cursor): void;
+  /** `replaced` is a cursor of the same partition, of which nothing is in hand. */
+  attach(cursor: Cursor, replaced?: Cursor): void;
+  /** Until cancelled, nothing more of `cursor` is handed over, not even what it has read. */
+  stop(cursor: Cursor): Cancel;
   /** Until cancelled, which has to be done once, its members get no message from any topic. */
   suspend(): Cancel;
   /** Another broker, or this one, has paused or resumed the group. */

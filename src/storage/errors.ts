@@ -1,6 +1,8 @@
 import { cannot } from "../base/check.ts";
 import { shareAcrossCopies } from "../base/copies.ts";
 import { list, show } from "../base/show.ts";
+import type { GroupSpec } from "./engine.ts";
+import { labelOf, type Selector } from "./selector.ts";
 
 /** The broker is closed, or closed before the work was done. */
 export class BrokerClosedError extends Error {
@@ -98,6 +100,27 @@ shareAcrossCopies(OffsetOutOfRangeError, "OffsetOutOfRangeError");
 
 export function brokerClosed(action: string, subject?: string): BrokerClosedError {
   return new BrokerClosedError(`${cannot(action, subject)}: the broker is closed`);
+}
+
+export function nameInUse(wanted: Selector, name: string): TypeError {
+  return new TypeError(
+    `${cannot("subscribe to", labelOf(wanted))}: the name ${show(name)} is in use`,
+  );
+}
+
+/** The error for a member that wants other topics, or another order, than its `group` has. */
+export function disagreement(wanted: Selector, { name, topics, order }: GroupSpec): TypeError {
+  return new TypeError(
+    `${cannot("subscribe to", labelOf(wanted))}: members of a group must agree on topics and ` +
+      `order, and ${show(name)} reads ${show(labelOf(topics))} with order: "${order}". ` +
+      "To change that, call createGroup",
+  );
+}
+
+export function notPaused(group: string): Error {
+  return new Error(
+    `${cannot("seek group", group)}: it has members in another broker, so pause it first`,
+  );
 }
 
 export function orderInUse(group: string, order: string): Error {

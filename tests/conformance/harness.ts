@@ -7,8 +7,8 @@
 // Traits:
 //   memory    payloads travel by reference, and what is held can be read after close
 //   durable   what is stored outlives the broker
-//   owner     one process owns the log: offsets are dense, and its clock is ours
-//   shared    several brokers can be open at once; every rig without `owner` has it
+//   owner     a broker that is alone owns the log: offsets are dense, and its clock is ours
+//   shared    several brokers can be open at once
 //
 // Every test runs under fake time, and must leave no timer and no unexpected error event.
 
@@ -25,7 +25,6 @@ export function test(name, ...rest) {
 }
 
 export function conform(rig) {
-  if (!rig.traits.includes("owner")) rig = { ...rig, traits: [...rig.traits, "shared"] };
   for (const { name, run, needs } of tests) {
     if (needs && ![needs].flat().every((trait) => rig.traits.includes(trait))) continue;
     Deno.test({ name: `${rig.name}: ${name}`, ignore: rig.ignore, fn: () => perform(rig, run) });

@@ -24,7 +24,7 @@ function counted(connection, open) {
 
 conform({
   name: "nats",
-  traits: ["durable"],
+  traits: ["durable", "shared"],
   ignore: !NATS_SERVER,
   async prepare() {
     const server = await startServer();

@@ -14,8 +14,9 @@ const MAY_IMPORT = {
   log: ["base", "storage"],
   codec: ["base", "storage"],
   memory: ["base", "storage", "log"],
-  sqlite: ["base", "storage", "log", "codec"],
-  nats: ["base", "channel", "storage", "codec"],
+  clock: ["base", "channel"],
+  sqlite: ["base", "storage", "log", "codec", "clock"],
+  nats: ["base", "channel", "storage", "codec", "clock"],
   delivery: SHARED,
   broker: [...SHARED, "memory", "delivery"],
 };

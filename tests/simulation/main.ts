@@ -1,9 +1,9 @@
-// deno task simulate [count = 10000] [first seed = 0] [sqlite]
+// deno task simulate [count = 10000] [first seed = 0] [sqlite | shared]
 
-import { simulate, simulateOnFile } from "./scenario.ts";
+import { simulate, simulateOnFile, simulateShared } from "./scenario.ts";
 
 const [count = 10_000, first = 0] = Deno.args.map(Number);
-const run = Deno.args[2] === "sqlite" ? simulateOnFile : simulate;
+const run = { sqlite: simulateOnFile, shared: simulateShared }[Deno.args[2]] ?? simulate;
 let [deliveries, failures] = [0, 0];
 for (let seed = first; seed < first + count; seed++) {
   try {

@@ -39,10 +39,12 @@ export async function simulate(seed, engine?) {
   }
 }
 
-export async function simulateOnFile(seed) {
+export async function simulateOnFile(seed, shared = false) {
   using dir = tempDir();
-  return await simulate(seed, () => sqlite(`${dir.path}/store.db`, { sync: "normal" }));
+  return await simulate(seed, () => sqlite(`${dir.path}/store.db`, { sync: "normal", shared }));
 }
+
+export const simulateShared = (seed) => simulateOnFile(seed, true);
 
 /** By topic and partition, the first offset that a consumer that starts now is owed. */
 function originsOf(stats, topics, from) {

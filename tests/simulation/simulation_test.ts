@@ -1,9 +1,13 @@
 import { assert } from "@std/assert";
 import { range } from "../support/data.ts";
-import { simulate, simulateOnFile } from "./scenario.ts";
+import { simulate, simulateOnFile, simulateShared } from "./scenario.ts";
 
 for (
-  const [where, run, seeds] of [["in memory", simulate, 500], ["on SQLite", simulateOnFile, 100]]
+  const [where, run, seeds] of [["in memory", simulate, 500], ["on SQLite", simulateOnFile, 100], [
+    "on shared SQLite",
+    simulateShared,
+    60,
+  ]]
 ) {
   Deno.test(`simulation: the promises hold ${where}`, async () => {
     let deliveries = 0;

@@ -2,6 +2,7 @@ import { DatabaseSync } from "node:sqlite";
 import { Broker } from "@sluice/broker";
 import { sqlite } from "@sluice/broker/sqlite";
 import { tempDir } from "../support/process.ts";
+import { turns } from "../support/waiting.ts";
 
 export const open = (path, options = {}) => new Broker({ engine: sqlite(path), ...options });
 
@@ -38,3 +39,18 @@ export function execute(path, sql) {
     db.close();
   }
 }
+
+/** For the conformance suite. */
+export const rigOf = (name, traits, engineOptions) => ({
+  name,
+  traits,
+  prepare() {
+    const dir = tempDir();
+    const path = `${dir.path}/store.db`;
+    return {
+      engine: (options) => sqlite(path, { sync: "normal", ...engineOptions, ...options }),
+      quiet: () => turns(8),
+      dispose: dir[Symbol.dispose],
+    };
+  },
+});

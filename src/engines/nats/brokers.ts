@@ -2,7 +2,7 @@
 // answers in its place, and the record is removed.
 
 import { textOf } from "../codec/codec.ts";
-import { realNow } from "./clock.ts";
+import { realNow } from "../clock/clock.ts";
 import { ACK_WAIT_MS } from "./consumers.ts";
 import type { NatsContext } from "./context.ts";
 import { tokenOf } from "./format.ts";

@@ -1,8 +1,7 @@
 // `pause`, `resume` and `seek`.
 
-import { cannot } from "../../base/check.ts";
 import type { StartPosition } from "../../storage/engine.ts";
-import { noSuchGroup, notInGroup } from "../../storage/errors.ts";
+import { noSuchGroup, notInGroup, notPaused } from "../../storage/errors.ts";
 import { randomToken } from "../../storage/ids.ts";
 import { checkSeek } from "../../storage/start.ts";
 import { countBrokers, tellBrokers } from "./brokers.ts";
@@ -34,11 +33,7 @@ export async function seek(
   await changeGroup(context, group, async ({ topics: names, paused, seeks }) => {
     if (names.length === 0) throw noSuchGroup(action, group);
     if (only !== undefined && !names.includes(only)) throw notInGroup(group, only);
-    if (!paused && await countBrokers(context, group) > 0) {
-      throw new Error(
-        `${cannot(action, group)}: it has members in another broker, so pause it first`,
-      );
-    }
+    if (!paused && await countBrokers(context, group) > 0) throw notPaused(group);
     const topics = await storedTopics(context, only === undefined ? names : [only]);
     checkSeek(group, topics, from);
     const moving = await mapFew(topics, async (topic) => {

@@ -2,7 +2,7 @@ import type { Cursor, CursorListener, Subscriber } from "../../storage/engine.ts
 import type { Entry, Stub } from "../../storage/entry.ts";
 import { decode, type Encoded } from "../codec/codec.ts";
 import type { NatsMessage } from "./client.ts";
-import { realNow } from "./clock.ts";
+import { realNow } from "../clock/clock.ts";
 import { RETRY_FOR_MS } from "./errors.ts";
 import { type DeliveryInfo, metadataOf } from "./format.ts";
 import type { ConsumerInfo } from "./jetstream.ts";

@@ -11,7 +11,7 @@ import type { GroupSpec, MaybePromise, WantedGroup } from "../../storage/engine.
 import { backlogLeftOut, orderInUse } from "../../storage/errors.ts";
 import { randomToken } from "../../storage/ids.ts";
 import { isSame, namesOf } from "../../storage/selector.ts";
-import { realNow } from "./clock.ts";
+import { realNow } from "../clock/clock.ts";
 import { listOwnConsumers, mapFew, type OwnConsumer } from "./consumers.ts";
 import type { NatsContext } from "./context.ts";
 import { attemptsKey, tokenOf } from "./format.ts";

@@ -7,7 +7,7 @@
 import type { Thrown } from "../codec/thrown.ts";
 import type { Acks } from "./acks.ts";
 import type { NatsMessage } from "./client.ts";
-import { realNow } from "./clock.ts";
+import { realNow } from "../clock/clock.ts";
 import {
   ascii,
   type DeliveryInfo,

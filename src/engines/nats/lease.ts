@@ -10,7 +10,7 @@ import { Countdown } from "../../base/timer.ts";
 import type { Entry } from "../../storage/entry.ts";
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
 import type { NatsMessage } from "./client.ts";
-import { realNow } from "./clock.ts";
+import { realNow } from "../clock/clock.ts";
 import type { DeliveryInfo } from "./format.ts";
 import type { GroupCursor } from "./group_cursor.ts";
 import { NANOS_PER_MS } from "./jetstream.ts";

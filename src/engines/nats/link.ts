@@ -7,7 +7,7 @@ import { brokerClosed } from "../../storage/errors.ts";
 import { randomToken } from "../../storage/ids.ts";
 import { bytesOf, type Encoded } from "../codec/codec.ts";
 import type { NatsConnection, NatsHeaders, NatsMessage, NatsSubscription } from "./client.ts";
-import { realNow, realTimeout } from "./clock.ts";
+import { realNow, realTimeout } from "../clock/clock.ts";
 import { Denied, RETRY_FOR_MS } from "./errors.ts";
 
 /** How long the server has to answer a request that has reached it. */

@@ -10,7 +10,7 @@ import { randomToken } from "../../storage/ids.ts";
 import { textOf } from "../codec/codec.ts";
 import { brokerKey, countBrokers, HAS_MEMBERS, SYNC } from "./brokers.ts";
 import type { NatsSubscription } from "./client.ts";
-import { startBackgroundTimer } from "./clock.ts";
+import { startBackgroundTimer } from "../clock/clock.ts";
 import { groupConsumerName, mapFew } from "./consumers.ts";
 import type { NatsContext } from "./context.ts";
 import { Refused } from "./errors.ts";

@@ -4,7 +4,7 @@
 
 import { type Entry, type Stub, UNDECODABLE } from "../../storage/entry.ts";
 import type { NatsMessage } from "./client.ts";
-import { realNow } from "./clock.ts";
+import { realNow } from "../clock/clock.ts";
 import { ACK } from "./cursor.ts";
 import { type DeliveryInfo, deliveryInfoOf } from "./format.ts";
 import { GroupCursor, MAX_READY_MS } from "./group_cursor.ts";

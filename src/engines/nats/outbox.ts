@@ -6,7 +6,7 @@ import { RESOLVED } from "../../base/pace.ts";
 import { type Cancel, Place, Queue } from "../../base/queue.ts";
 import type { PendingPublish } from "../../storage/publish_queue.ts";
 import { RETRY_DELAY_MS } from "./api.ts";
-import { realNow } from "./clock.ts";
+import { realNow } from "../clock/clock.ts";
 import { checkForDuplicates, settleDuplicates } from "./duplicates.ts";
 import { CODES, isRefusal, Refused, RETRY_FOR_MS, Unanswered } from "./errors.ts";
 import { fieldsOf, sizeOf } from "./format.ts";

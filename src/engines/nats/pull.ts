@@ -5,7 +5,7 @@
 import { RESOLVED } from "../../base/pace.ts";
 import { show } from "../../base/show.ts";
 import type { NatsMessage, NatsSubscription } from "./client.ts";
-import { realNow } from "./clock.ts";
+import { realNow } from "../clock/clock.ts";
 import type { NatsContext } from "./context.ts";
 import { RETRY_FOR_MS } from "./errors.ts";
 import { type ConsumerInfo, consumerInfo, NANOS_PER_MS } from "./jetstream.ts";

@@ -12,7 +12,7 @@
 import type { Cancel } from "../../base/queue.ts";
 import type { Blocker } from "../../storage/engine.ts";
 import { PAUSED } from "../../storage/errors.ts";
-import { realNow, startBackgroundTimer, startRealTimer } from "./clock.ts";
+import { realNow, startBackgroundTimer, startRealTimer } from "../clock/clock.ts";
 import { type OwnConsumer, toOwnConsumers } from "./consumers.ts";
 import { RETRY_FOR_MS, Unanswered } from "./errors.ts";
 import { attemptsKey } from "./format.ts";

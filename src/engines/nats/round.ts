@@ -18,7 +18,7 @@ import { randomToken } from "../../storage/ids.ts";
 import type { PendingPublish } from "../../storage/publish_queue.ts";
 import { type ApiResponse, isBefore, responseOf } from "./api.ts";
 import type { NatsMessage } from "./client.ts";
-import { realNow } from "./clock.ts";
+import { realNow } from "../clock/clock.ts";
 import { CODES, Denied, describeError, Refused, TRANSIENT } from "./errors.ts";
 import { fieldsOf } from "./format.ts";
 import { NANOS_PER_MS, refusesSafely } from "./jetstream.ts";

@@ -1,6 +1,6 @@
 import type { Cancel } from "../../base/queue.ts";
 import type { Host } from "../../storage/engine.ts";
-import { realNow, startRealTimer } from "./clock.ts";
+import { realNow, startRealTimer } from "../clock/clock.ts";
 import type { NatsCursor } from "./cursor.ts";
 import { type Denied, RETRY_FOR_MS } from "./errors.ts";
 import type { Link } from "./link.ts";

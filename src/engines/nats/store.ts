@@ -14,7 +14,7 @@ import type {
 } from "../../storage/engine.ts";
 import type { Entry, LetterRef, Unsettled } from "../../storage/entry.ts";
 import { renew } from "../codec/codec.ts";
-import { realNow } from "./clock.ts";
+import { realNow } from "../clock/clock.ts";
 import { seek, setPaused, storedTopics } from "./commands.ts";
 import { mapFew } from "./consumers.ts";
 import type { NatsContext } from "./context.ts";

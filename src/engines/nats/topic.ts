@@ -14,7 +14,7 @@ import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.
 import { BaseTopic } from "../../storage/topic.ts";
 import { CONFIRM_MS } from "./api.ts";
 import { CallQueue } from "./call_queue.ts";
-import { startBackgroundTimer } from "./clock.ts";
+import { startBackgroundTimer } from "../clock/clock.ts";
 import type { NatsContext } from "./context.ts";
 import { Unanswered } from "./errors.ts";
 import { bodyOf, hashOf } from "./format.ts";

@@ -9,7 +9,7 @@ import type { Subscriber } from "../../storage/engine.ts";
 import { type Entry, UNDECODABLE } from "../../storage/entry.ts";
 import { Acks } from "./acks.ts";
 import type { NatsMessage } from "./client.ts";
-import { realNow } from "./clock.ts";
+import { realNow } from "../clock/clock.ts";
 import { deliveryInfoOf, lastNumberOf } from "./format.ts";
 import { GroupCursor, MAX_READY_MS } from "./group_cursor.ts";
 import { type ConsumerInfo, floorOf, lagOf } from "./jetstream.ts";

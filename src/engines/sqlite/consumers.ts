@@ -1,8 +1,7 @@
 import type { GroupSpec, StoredGroup, Subscriber } from "../../storage/engine.ts";
 import { selects } from "../../storage/selector.ts";
-import type { Database } from "./database.ts";
 import { type Exact, FORGET_CONSUMER, FORGET_PLACE, fromExact, toExact } from "./schema.ts";
-import type { Writer } from "./writer.ts";
+import type { SqliteStore } from "./store.ts";
 
 interface Row {
   id: number;
@@ -15,8 +14,8 @@ interface Row {
 /** Whose place a cursor's rows are about: a group, or one cursor of a lone subscription. */
 export class StoredConsumer {
   readonly id: number;
-  /** A group's topics as the file has them, if it does. Only `StoredConsumers` writes this. */
-  topics: GroupSpec["topics"] | undefined;
+  /** A group as the file has it, if it does. Only `StoredConsumers` writes this. */
+  stored: StoredGroup | undefined;
 
   constructor(id: number) {
     this.id = id;
@@ -28,93 +27,123 @@ export class StoredConsumer {
 
   /** Whether the file has it as a group that reads `topic`. */
   reads(topic: string): boolean {
-    return this.topics !== undefined && selects(this.topics, topic);
+    return this.stored !== undefined && selects(this.stored.topics, topic);
   }
 }
 
 /** The table of groups, and the ids of all consumers. */
 export class StoredConsumers {
-  readonly #db: Database;
-  readonly #writer: Writer;
+  readonly #store: SqliteStore;
   readonly #groups = new Map<string, StoredConsumer>();
-  #lastGroupId = 0;
-  #lastLoneId = 0;
+  /** The group that was last given an id. */
+  #newest: string | undefined;
 
-  constructor(db: Database, writer: Writer) {
-    this.#db = db;
-    this.#writer = writer;
+  constructor(store: SqliteStore) {
+    this.#store = store;
   }
 
   load(): StoredGroup[] {
-    return this.#db.all<Row>("SELECT * FROM groups ORDER BY id").map((row) => {
-      const spec = {
-        name: fromExact(row.name),
-        topics: JSON.parse(row.topics),
-        order: row.ordering,
-        paused: row.paused === 1,
-      };
-      const group = new StoredConsumer(this.#lastGroupId = row.id);
-      group.topics = spec.topics;
-      this.#groups.set(spec.name, group);
-      return spec;
-    });
+    return this.#store.db.all<Row>("SELECT * FROM groups ORDER BY id").map((row) => this.#add(row));
+  }
+
+  /** Reads one group again, which another broker may have made, changed or deleted. */
+  reload(name: string): StoredGroup | undefined {
+    const row = this.#store.db.get<Row>("SELECT * FROM groups WHERE name = ?", toExact(name));
+    if (row?.id !== this.#groups.get(name)?.id) this.forget(name);
+    return row && this.#add(row);
+  }
+
+  #add({ id, name: exact, topics, ordering: order, paused }: Row): StoredGroup {
+    const name = fromExact(exact);
+    const group = this.#groups.get(name) ?? new StoredConsumer(id);
+    this.#groups.set(name, group);
+    group.stored = { name, topics: JSON.parse(topics), order, paused: paused === 1 };
+    return group.stored;
+  }
+
+  get names(): string[] {
+    return [...this.#groups.keys()];
+  }
+
+  /** The group of that name, if the file has it. */
+  find(name: string): StoredConsumer | undefined {
+    const group = this.#groups.get(name);
+    return group?.stored && group;
+  }
+
+  forget(name: string): void {
+    const group = this.#groups.get(name);
+    if (group !== undefined) group.stored = undefined;
+    this.#groups.delete(name);
+  }
+
+  /** A group that failed to be stored must not keep its id, which another broker may be given. */
+  forgetUnstored(): void {
+    if (this.#newest !== undefined && !this.find(this.#newest)) this.forget(this.#newest);
+    this.#newest = undefined;
   }
 
   of({ group }: Subscriber): StoredConsumer {
-    return group ? this.#group(group.name) : new StoredConsumer(--this.#lastLoneId);
+    return group ? this.#group(group.name) : new StoredConsumer(this.#store.nextLoneId());
   }
 
   #group(name: string): StoredConsumer {
-    if (!this.#groups.has(name)) this.#groups.set(name, new StoredConsumer(++this.#lastGroupId));
-    return this.#groups.get(name)!;
+    const groups = this.#groups;
+    if (!groups.has(name)) {
+      groups.set(name, new StoredConsumer(this.#store.nextGroupId()));
+      this.#newest = name;
+    }
+    return groups.get(name)!;
   }
 
   /** Stores a group with its places on new topics, and without those on topics that have gone. */
   save({ name, topics, order, paused }: StoredGroup): void {
-    const db = this.#db;
+    const { db, writer } = this.#store;
     const group = this.#group(name);
-    const before = group.topics;
-    group.topics = topics;
+    const before = group.stored;
+    group.stored = { name, topics, order, paused };
     try {
-      this.#writer.commit(() => {
+      writer.commit(() => {
         db.run(
           `INSERT INTO groups (id, name, topics, ordering, paused) VALUES (?1, ?2, ?3, ?4, ?5)
-          ON CONFLICT (id) DO UPDATE SET topics = ?3, ordering = ?4, paused = ?5`,
+          ON CONFLICT (id) DO UPDATE SET topics = ?3, ordering = ?4, paused = ?5,
+            generation = generation + 1`,
           ...[group.id, toExact(name), JSON.stringify(topics), order, Number(paused)],
         );
         if (before !== undefined) this.#forgetOtherTopics(group);
       });
     } catch (error) {
-      group.topics = before;
+      group.stored = before;
       throw error;
     }
   }
 
   #forgetOtherTopics(group: StoredConsumer): void {
-    const places = this.#db.all<{ id: number; topic: Exact }>(
+    const { db } = this.#store;
+    const places = db.all<{ id: number; topic: Exact }>(
       "SELECT id, topic FROM positions JOIN partitions ON id = partition WHERE consumer = ?",
       group.id,
     );
     for (const { id, topic } of places) {
       if (group.reads(fromExact(topic))) continue;
-      for (const sql of FORGET_PLACE) this.#db.run(sql, id, group.id);
+      for (const sql of FORGET_PLACE) db.run(sql, id, group.id);
     }
   }
 
   delete(name: string): void {
     const group = this.#groups.get(name);
     if (group === undefined) return;
-    this.#groups.delete(name);
-    group.topics = undefined;
+    const { db, writer } = this.#store;
+    this.forget(name);
     // As a change, it outlasts a failed commit. Otherwise a later one could free the group's
     // backlog and leave the group.
-    this.#writer.add({
+    writer.add({
       save: () => {
-        this.#db.run("DELETE FROM groups WHERE id = ?", group.id);
-        for (const sql of FORGET_CONSUMER) this.#db.run(sql, group.id);
+        db.run("DELETE FROM groups WHERE id = ?", group.id);
+        for (const sql of FORGET_CONSUMER) db.run(sql, group.id);
       },
       saved(): void {},
     });
-    this.#writer.commit();
+    writer.commit();
   }
 }

@@ -61,8 +61,19 @@ function standingOf({ alone, solo }: Noted): number {
   return alone ? BLAMED : solo?.standing ?? PRESENT;
 }
 
+/** Counts a crash for the rows of `in_hand`, which a broker has left behind, inside a commit. */
+export function countCrash(db: Database): void {
+  const sql = "SELECT max(standing) AS highest FROM in_hand";
+  const { highest } = db.get<{ highest: number | null }>(sql)!;
+  if (highest === null) return;
+  db.run(`INSERT OR IGNORE INTO attempts (message, consumer, spent)
+    SELECT message, consumer, 0 FROM in_hand`);
+  db.run("UPDATE attempts SET solo = 0 WHERE solo");
+  db.run(COUNT_CRASH, CRASH, Number(highest === BLAMED));
+  db.run("DELETE FROM in_hand");
+}
+
 export class Crashes implements Change {
-  readonly #db: Database;
   readonly #writer: Writer;
   readonly #host: Host;
   /** The cursors that have suspects. */
@@ -73,23 +84,13 @@ export class Crashes implements Change {
   /** The one row, ended or not, whose standing is more than `PRESENT`. */
   #foremost: Noted | undefined;
 
-  constructor(db: Database, writer: Writer, host: Host) {
-    this.#db = db;
+  constructor(writer: Writer, host: Host) {
     this.#writer = writer;
     this.#host = host;
   }
 
-  /** Counts a crash for what the last broker had in hand, inside a commit. */
-  recover(): void {
-    const db = this.#db;
-    const sql = "SELECT max(standing) AS highest FROM in_hand";
-    const { highest } = db.get<{ highest: number | null }>(sql)!;
-    if (highest === null) return;
-    db.run(`INSERT OR IGNORE INTO attempts (message, consumer, spent)
-      SELECT message, consumer, 0 FROM in_hand`);
-    db.run("UPDATE attempts SET solo = 0 WHERE solo");
-    db.run(COUNT_CRASH, CRASH, Number(highest === BLAMED));
-    db.run("DELETE FROM in_hand");
+  get #db(): Database {
+    return this.#writer.notes;
   }
 
   /** Notes whether `cursor` has any suspects. */

@@ -7,7 +7,7 @@ import { decode } from "../codec/codec.ts";
 import type { StoredConsumer } from "./consumers.ts";
 import type { Suspicion } from "./crashes.ts";
 import type { SqlitePartition } from "./partition.ts";
-import { type FailedRow, loadPlace, PlaceWriter } from "./place.ts";
+import { type FailedRow, PlaceWriter, type StoredPlace } from "./place.ts";
 import { contentOf, type ContentRow, fromNullable, MAX_OFFSET, RANGE } from "./schema.ts";
 
 /** A page ends at whichever of these it reaches first. No more of a backlog is in memory. */
@@ -19,15 +19,19 @@ const SELECT_BYTES =
   `SELECT total(length(payload)) + total(length(headers)) + total(length(key)) AS bytes
   ${RANGE}`;
 
+interface Loader {
+  load(stub: Stub): Entry | undefined;
+}
+
 /** A message that waits for its retry in the file. */
 class SqliteStub implements Stub {
   readonly offset: number;
   readonly key: string | undefined;
   readonly spent: number;
   readonly backoff: Countdown | undefined;
-  readonly #cursor: SqliteCursor;
+  readonly #cursor: Loader;
 
-  constructor(cursor: SqliteCursor, { offset, key, spent, backoff }: Omit<Stub, "load">) {
+  constructor(cursor: Loader, { offset, key, spent, backoff }: Omit<Stub, "load">) {
     this.offset = offset;
     this.key = key;
     this.spent = spent;
@@ -40,6 +44,28 @@ class SqliteStub implements Stub {
   }
 }
 
+export function stubOf(cursor: Loader, [offset, key, spent, , , left]: FailedRow): Stub {
+  const backoff = left !== null && left > 0 ? new Countdown(left) : undefined;
+  return new SqliteStub(cursor, { offset, key: fromNullable(key), spent, backoff });
+}
+
+/** The entry that `stub` stands for. Throws if it cannot be read. */
+export function entryOf(log: SqlitePartition, stub: Stub, error: () => unknown): Entry {
+  const { offset, spent, backoff } = stub;
+  const entry = decodeRow(log, offset, fetchRow(log, offset));
+  return entry.spent === UNDECODABLE ? entry : { ...entry, spent, backoff, error: error() };
+}
+
+function fetchRow({ id, topic }: SqlitePartition, offset: number): ContentRow | undefined {
+  return topic.store.db.tuples<ContentRow>(SELECT, id, offset, id, offset)[0];
+}
+
+function decodeRow(log: SqlitePartition, offset: number, row: ContentRow | undefined): Entry {
+  const { ids, index, topic: { store, name, config } } = log;
+  if (row?.[0] !== offset) throw new Error(`offset ${offset} is missing`);
+  return decode(contentOf(row, ids.at(offset), name, index), store.codec, config.clone);
+}
+
 /** Reads a partition from the file, a page at a time, and tells the file what becomes of it. */
 export class SqliteCursor extends LocalCursor<SqlitePartition> {
   readonly #place: PlaceWriter;
@@ -49,87 +75,59 @@ export class SqliteCursor extends LocalCursor<SqlitePartition> {
   /** The size of the last page. */
   #rows = 8;
 
-  /** `reach` is given if the file has the position already. */
+  /** It starts at a new position, or goes on from a group's stored place. */
   constructor(
     log: SqlitePartition,
     subscriber: Subscriber,
     consumer: StoredConsumer,
-    position: number,
-    reach?: number,
+    from: number | StoredPlace,
   ) {
+    const [position, stored] = typeof from === "number" ? [from] : [from.frontier, from];
     super(log, subscriber, position);
-    this.#place = new PlaceWriter(log, consumer, position, reach ?? 0);
-    if (consumer.grouped && reach === undefined) this.#place.markUnsaved();
+    this.#place = new PlaceWriter(log, consumer, position, stored);
+    if (stored === undefined) return;
+    this.restore(stored.gaps, stored.failed.map((row) => stubOf(this, row)));
+    for (const [offset, , , crashes, solo] of stored.failed) {
+      if (crashes > 0) this.#suspects.set(offset, { crashes, solo: solo === 1 });
+    }
+    if (this.#suspects.size > 0) log.topic.store.crashes.setSuspicious(this, true);
   }
 
-  /** Returns a cursor that goes on where the group was. */
-  static restore(
-    log: SqlitePartition,
-    subscriber: Subscriber,
-    group: StoredConsumer,
-  ): SqliteCursor {
-    const { frontier, reach, gaps, failed } = loadPlace(log, group.id);
-    const cursor = new SqliteCursor(log, subscriber, group, frontier, reach);
-    cursor.restore(gaps, failed.map((row) => cursor.#stubOf(row)));
-    if (cursor.#suspects.size > 0) log.topic.store.crashes.setSuspicious(cursor, true);
-    return cursor;
-  }
-
-  /** Returns a cursor that takes over at `position`. From now on the file hears only of that one. */
-  moveTo(successor: Subscriber, position: number): SqliteCursor {
-    const cursor = new SqliteCursor(this.log, successor, this.#place.consumer, position);
-    cursor.#place.replace(this.#place);
-    return cursor;
-  }
-
-  #stubOf([offset, key, spent, crashes, solo, left]: FailedRow): Stub {
-    if (crashes > 0) this.#suspects.set(offset, { crashes, solo: solo === 1 });
-    const backoff = left !== null && left > 0 ? new Countdown(left) : undefined;
-    return new SqliteStub(this, {
-      offset,
-      key: fromNullable(key),
-      spent,
-      backoff,
-    });
+  get place(): PlaceWriter {
+    return this.#place;
   }
 
   // Reading.
 
   protected read(offset: number, inOrder: boolean): Entry | undefined {
+    const { log } = this;
     try {
-      return this.#decode(offset, inOrder ? this.#nextRow(offset) : this.#fetchRow(offset));
+      return decodeRow(log, offset, inOrder ? this.#nextRow(offset) : fetchRow(log, offset));
     } catch (cause) {
-      return this.#fail(cause);
+      return this.#fail(offset, cause);
     }
   }
 
-  load({ offset, spent, backoff }: Stub): Entry | undefined {
+  load(stub: Stub): Entry | undefined {
     try {
-      const entry = this.#decode(offset, this.#fetchRow(offset));
-      if (entry.spent === UNDECODABLE) return entry;
-      return { ...entry, spent, backoff, error: this.#place.errorOf(offset) };
+      return entryOf(this.log, stub, () => this.#place.errorOf(stub.offset));
     } catch (cause) {
-      return this.#fail(cause);
+      return this.#fail(stub.offset, cause);
     }
   }
 
-  #decode(offset: number, row: ContentRow | undefined): Entry {
-    const { ids, index, topic: { store, name, config } } = this.log;
-    if (row?.[0] !== offset) throw new Error(`offset ${offset} is missing`);
-    return decode(contentOf(row, ids.at(offset), name, index), store.codec, config.clone);
-  }
-
-  #fail(cause: unknown): undefined {
+  #fail(offset: number, cause: unknown): undefined {
     this.#page = [];
     RESOLVED.then(() => {
-      this.subscriber.fail(this.log.topic.store.db.failure("read", cause));
+      const { db } = this.log.topic.store;
+      if (this.stillNeeds(offset)) this.subscriber.fail(db.failure("read", cause));
       this.listener.wake(); // A member that joins later tries again.
     });
   }
 
-  #fetchRow(offset: number): ContentRow | undefined {
-    const { id, topic } = this.log;
-    return topic.store.db.tuples<ContentRow>(SELECT, id, offset, id, offset)[0];
+  /** `offset` could not be read. Returns `false` if that turns out not to matter. */
+  protected stillNeeds(_offset: number): boolean {
+    return true;
   }
 
   #nextRow(offset: number): ContentRow | undefined {

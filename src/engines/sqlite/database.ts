@@ -1,76 +1,59 @@
-import { statSync } from "node:fs";
 import { DatabaseSync, type SQLInputValue, type StatementSync } from "node:sqlite";
 import { show } from "../../base/show.ts";
-import { APPLICATION_ID, SCHEMA, VERSION } from "./schema.ts";
-import { UPGRADE } from "./upgrade.ts";
-
-/** The WAL is cut back to this after a large commit. */
-const WAL_BYTES = 16 * 2 ** 20;
-
-/**
- * Syncing a write that makes a file longer takes twice as long as one that does not. A WAL is
- * overwritten from its start after each checkpoint, so an early first one ends that sooner.
- */
-const SYNCED_WAL_PAGES = 200;
 
 const NUMBERED = /\?(\d+)/g;
 
-type Sync = "full" | "normal";
+export type Sync = "full" | "normal" | "off";
 
-/** The open file: its lock, its statements, and errors that name it. */
+interface Options {
+  /** The caller sets the pragma to this. */
+  readonly sync?: Sync;
+  readonly readOnly?: boolean;
+  /** For how many milliseconds a read, or `exec`, blocks while the file is locked. */
+  readonly patience?: number;
+}
+
+/** Not every runtime exposes SQLite's error code, so this goes by the wording of the message. */
+export function isLocked(error: unknown): boolean {
+  return /is locked|locking protocol/.test(String(error));
+}
+
+/** Tries `work` again while the file is locked, and blocks for about `ms` at most. */
+export function patiently<T>(ms: number, work: () => T): T {
+  for (let waited = 0;;) {
+    try {
+      return work();
+    } catch (error) {
+      if (waited >= ms || !isLocked(error)) throw error;
+    }
+    // At random, or two that each keep the other out would do so again.
+    const pause = 1 + Math.random() * Math.min(waited, 20);
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, pause);
+    waited += pause;
+  }
+}
+
+/** A connection to a file: its statements, its transactions, and errors that name the file. */
 export class Database {
-  readonly #path: string;
+  readonly path: string;
   readonly #db: DatabaseSync;
   readonly #sync: Sync;
+  readonly #patience: number;
   /** How commits are synced now. */
   #syncing: Sync;
+  #inTransaction = false;
   readonly #statements = new Map<string, { statement: StatementSync; numbers: number[] }>();
 
-  /** Writes nothing unless the file is ours, or new. */
-  constructor(path: string, sync: Sync) {
-    this.#path = path;
+  constructor(path: string, { sync = "full", readOnly = false, patience = 0 }: Options = {}) {
+    this.path = path;
     this.#sync = this.#syncing = sync;
-    let db: DatabaseSync | undefined;
-    try {
-      db = new DatabaseSync(path);
-      this.#db = db;
-      db.exec("PRAGMA locking_mode = EXCLUSIVE");
-      const setUp = [SCHEMA, UPGRADE, `PRAGMA user_version = ${VERSION};`][this.#identify()];
-      // On macOS only `fullfsync` reaches the disk. A temporary file would be made in another
-      // folder, which may not be writable.
-      db.exec(`PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY; PRAGMA journal_mode = WAL;
-        PRAGMA synchronous = ${sync}; PRAGMA journal_size_limit = ${WAL_BYTES}`);
-      if (sync === "full") db.exec(`PRAGMA wal_autocheckpoint = ${SYNCED_WAL_PAGES}`);
-      // A write takes the lock for good, and shows now if the file cannot be written.
-      db.exec(`BEGIN EXCLUSIVE; ${setUp} COMMIT`);
-    } catch (cause) {
-      db?.close();
-      throw this.failure("open", cause, hintFor(cause));
-    }
+    this.#patience = patience;
+    this.#db = new DatabaseSync(path, { readOnly });
+    this.#db.exec("PRAGMA busy_timeout = 0"); // Deno gives a read-only connection 5 s.
   }
 
-  /** Throws unless the file is ours. Returns its format, or 0 if it is still empty. */
-  #identify(): number {
-    const { id, version, objects, pages } = this.get<Record<string, number>>(
-      `SELECT application_id AS id, user_version AS version, page_count AS pages,
-        (SELECT count(*) FROM sqlite_schema) AS objects
-      FROM pragma_application_id, pragma_user_version, pragma_page_count`,
-    )!;
-    if (id === APPLICATION_ID && version! >= 1 && version! <= VERSION) return version!;
-    if (id === APPLICATION_ID) {
-      throw new Error(
-        `it has format ${version}, and this release reads format ${VERSION}: upgrade Sluice`,
-      );
-    }
-    // SQLite takes a file of one byte for an empty one.
-    const hasStrayByte = pages === 0 && statSync(this.#path, { throwIfNoEntry: false })?.size;
-    if (id || version || objects || hasStrayByte) throw new Error("it is not a Sluice store");
-    return 0;
-  }
-
-  failure(action: string, cause: unknown, hint = ""): Error {
-    const reason = cause instanceof Error ? cause.message : show(cause);
-    return new Error(`Cannot ${action} ${show(this.#path)}: ${reason}${hint}`, { cause });
+  failure(action: string, cause: unknown): Error {
+    return failure(action, this.path, cause);
   }
 
   /**
@@ -88,29 +71,38 @@ export class Database {
     return [statement, numbers.length === 0 ? values : numbers.map((n) => values[n - 1]!)];
   }
 
+  exec(sql: string): void {
+    patiently(this.#patience, () => this.#db.exec(sql));
+  }
+
   /** Returns the number of rows that changed. */
   run(sql: string, ...values: SQLInputValue[]): number {
     const [statement, args] = this.#prepare(sql, values);
     return Number(statement.run(...args).changes);
   }
 
-  get<Row>(sql: string, ...values: SQLInputValue[]): Row | undefined {
+  /** Returns the rowid of the new row. */
+  insert(sql: string, ...values: SQLInputValue[]): number {
     const [statement, args] = this.#prepare(sql, values);
-    return statement.get(...args) as Row | undefined;
+    return Number(statement.run(...args).lastInsertRowid);
+  }
+
+  get<Row>(sql: string, ...values: SQLInputValue[]): Row | undefined {
+    return this.#query(sql, values, (statement, args) => statement.get(...args)) as Row | undefined;
   }
 
   all<Row>(sql: string, ...values: SQLInputValue[]): Row[] {
-    const [statement, args] = this.#prepare(sql, values);
-    return statement.all(...args) as Row[];
+    return this.#query(sql, values, (statement, args) => statement.all(...args)) as Row[];
   }
 
   /** Like `all`, with each row as an array, which is much cheaper to make and to read. */
   tuples<Row>(sql: string, ...values: SQLInputValue[]): Row[] {
-    const [prepared, args] = this.#prepare(sql, values);
-    const statement: StatementSync & { setReturnArrays?(on: boolean): void } = prepared;
-    if (!statement.setReturnArrays) return statement.all(...args).map(Object.values) as Row[];
-    statement.setReturnArrays(true);
-    return statement.all(...args) as Row[];
+    return this.#query(sql, values, allAsArrays) as Row[];
+  }
+
+  /** A writer does not keep readers out, but the recovery after its crash does, for a moment. */
+  #query(sql: string, values: SQLInputValue[], run: typeof allAsArrays): unknown {
+    return patiently(this.#patience, () => run(...this.#prepare(sql, values)));
   }
 
   read<T>(work: () => T): T {
@@ -121,27 +113,72 @@ export class Database {
     }
   }
 
+  /** All that `work` reads is of one moment, whatever others commit. */
+  snapshot<T>(work: () => T): T {
+    if (this.#inTransaction) return work();
+    this.#begin("BEGIN");
+    try {
+      return work();
+    } finally {
+      this.rollback();
+    }
+  }
+
+  /** Begins the transaction that the next `write` commits, unless another connection is writing. */
+  tryLock(unsynced: boolean): boolean {
+    try {
+      this.#setSync(unsynced);
+      this.#begin("BEGIN IMMEDIATE");
+      return true;
+    } catch (cause) {
+      if (isLocked(cause)) return false;
+      throw this.failure("write to", cause);
+    }
+  }
+
+  get inTransaction(): boolean {
+    return this.#inTransaction;
+  }
+
   /**
    * All of `work` is stored, or none. A `single` statement is a transaction by itself. What is
    * `unsynced` only has to survive a crash of the process.
    */
   write(work: () => void, { single = false, unsynced = false } = {}): void {
     try {
-      const sync = unsynced ? "normal" : this.#sync;
-      if (sync !== this.#syncing) this.#db.exec(`PRAGMA synchronous = ${sync}`);
-      this.#syncing = sync;
-      if (single) return work();
-      this.run("BEGIN");
+      if (!this.#inTransaction) {
+        this.#setSync(unsynced);
+        if (single) return work();
+        this.#begin("BEGIN");
+      }
       work();
       this.run("COMMIT");
+      this.#inTransaction = false;
     } catch (cause) {
-      try {
-        this.#db.exec("ROLLBACK");
-      } catch {
-        // After some failures, such as a full disk, SQLite has rolled back already.
-      }
+      this.rollback();
       throw this.failure("write to", cause);
     }
+  }
+
+  #setSync(unsynced: boolean): void {
+    const sync = unsynced && this.#sync === "full" ? "normal" : this.#sync;
+    if (sync !== this.#syncing) this.#db.exec(`PRAGMA synchronous = ${sync}`);
+    this.#syncing = sync;
+  }
+
+  #begin(sql: string): void {
+    this.run(sql);
+    this.#inTransaction = true;
+  }
+
+  /** Ends the transaction, if there is one. */
+  rollback(): void {
+    try {
+      if (this.#inTransaction) this.run("ROLLBACK");
+    } catch {
+      // After some failures, such as a full disk, SQLite has rolled back already.
+    }
+    this.#inTransaction = false;
   }
 
   close(): void {
@@ -149,11 +186,16 @@ export class Database {
   }
 }
 
-/** Not every runtime exposes SQLite's error code, so this goes by the wording of the message. */
-function hintFor(cause: unknown): string {
-  const text = String(cause);
-  if (text.includes("is locked")) return " (another broker or program has it open)";
-  if (text.includes("malformed")) return " (it is truncated or damaged: restore it from a copy)";
-  if (!/unable to open|readonly|disk I\/O/.test(text)) return "";
-  return " (the file and its folder must be writable, and the folder must exist)";
+export function failure(action: string, path: string, cause: unknown, hint = ""): Error {
+  const reason = cause instanceof Error ? cause.message : show(cause);
+  return new Error(`Cannot ${action} ${show(path)}: ${reason}${hint}`, { cause });
+}
+
+function allAsArrays(
+  statement: StatementSync & { setReturnArrays?(on: boolean): void },
+  args: SQLInputValue[],
+): unknown {
+  if (!statement.setReturnArrays) return statement.all(...args).map(Object.values);
+  statement.setReturnArrays(true);
+  return statement.all(...args);
 }

@@ -19,22 +19,30 @@ const COLUMNS = "number, attempts, failed_at, error, offset, timestamp, key, hea
 type Row = [number, number, number, string, ...ContentRow];
 type RefRow = [messageId: string, topic: Exact, subscription: Exact, id: number];
 
-function keyOf({ id, subscription }: LetterRef): [string, Exact] {
+export function keyOf({ id, subscription }: LetterRef): [string, Exact] {
   return [id, toExact(subscription)];
 }
 
 export class SqliteLetters implements LetterStore {
   readonly #store: SqliteStore;
+  readonly #onWrite: ((letters: readonly LetterRef[]) => void) | undefined;
   #count: number | undefined;
 
-  constructor(store: SqliteStore) {
+  /** `onWrite` is called inside each commit that stores or deletes letters. */
+  constructor(store: SqliteStore, onWrite?: (letters: readonly LetterRef[]) => void) {
     this.#store = store;
+    this.#onWrite = onWrite;
   }
 
   count(): number {
     const { db } = this.#store;
     this.#count ??= db.read(() => db.get<{ n: number }>("SELECT count(*) n FROM letters")!.n);
     return this.#count;
+  }
+
+  /** Another broker has changed the table. */
+  changed(): void {
+    this.#count = undefined;
   }
 
   put(letter: Letter, capacity: number): boolean {
@@ -44,7 +52,8 @@ export class SqliteLetters implements LetterStore {
     const before = this.count();
     const replaces = db.read(() => db.get(`SELECT 1 ${BY_KEY}`, ...key)) !== undefined;
     if (!replaces && before >= capacity) return false;
-    writer.commit(() =>
+    writer.commit(() => {
+      this.#onWrite?.([refOf(letter)]);
       db.run(
         "REPLACE INTO letters VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         ...key,
@@ -58,8 +67,8 @@ export class SqliteLetters implements LetterStore {
         toNullable(entry.key),
         encodeHeaders(entry.headers),
         entry.encoded!,
-      )
-    );
+      );
+    });
     this.#count = replaces ? before : before + 1;
     return true;
   }
@@ -103,6 +112,7 @@ export class SqliteLetters implements LetterStore {
     const before = this.count();
     let deleted = 0;
     writer.commit(() => {
+      this.#onWrite?.(letters);
       for (const letter of letters) deleted += db.run(`DELETE ${BY_KEY}`, ...keyOf(letter));
     });
     this.#count = before - deleted;

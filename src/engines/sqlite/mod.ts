@@ -24,12 +24,12 @@
  */
 
 import { fileURLToPath } from "node:url";
-import { check, checkOptions, type Rule, type Rules } from "../../base/check.ts";
+import { BOOLEAN, check, checkOptions, type Rule, type Rules } from "../../base/check.ts";
 import { oneOf } from "../../base/rules.ts";
 import { type Engine, OPEN } from "../../storage/engine.ts";
 import { CODEC, type Codec } from "../codec/codec.ts";
-import { Database } from "./database.ts";
-import { SqliteStore } from "./store.ts";
+import { OwnedStore } from "./owned.ts";
+import { SharedStore } from "./shared/store.ts";
 
 export type { Codec };
 
@@ -42,9 +42,14 @@ export interface SqliteOptions {
    * only a crash of the process.
    */
   sync?: "full" | "normal" | undefined;
+  /**
+   * Lets any number of brokers use the file at once, in processes or threads of one machine. All of
+   * them have to set it, and the file has to be on a local disk.
+   */
+  shared?: boolean | undefined;
 }
 
-const OPTIONS: Rules = { codec: CODEC, sync: oneOf("full", "normal") };
+const OPTIONS: Rules = { codec: CODEC, sync: oneOf("full", "normal"), shared: BOOLEAN };
 const PATH: Rule = {
   allowed: "a file's path or file: URL",
   is: (path) =>
@@ -54,15 +59,16 @@ const PATH: Rule = {
 };
 
 /**
- * An engine that keeps everything in the file at `path`, which one broker owns at a time.
- * `new Broker` opens or creates the file, and throws if it cannot.
+ * An engine that keeps everything in the file at `path`, which one broker owns at a time unless it
+ * is `shared`. `new Broker` opens or creates the file, and throws if it cannot.
  */
 export function sqlite(path: string | URL, options?: SqliteOptions): Engine {
   check(path, PATH, "the path", "use SQLite");
   checkOptions(options, OPTIONS, "use SQLite");
-  const { codec, sync = "full" } = options ?? {};
+  const { codec, sync = "full", shared } = options ?? {};
   const file = fileOf(path);
-  return { [OPEN]: (host) => new SqliteStore(new Database(file, sync), codec, host) };
+  const Store = shared ? SharedStore : OwnedStore;
+  return { [OPEN]: (host) => new Store(file, sync, codec, host) };
 }
 
 /** Some runtimes' SQLite reads a name that starts with "file:" as a URL, and others' does not. */

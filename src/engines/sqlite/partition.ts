@@ -3,13 +3,16 @@
 //   Before that it has only those that a row of `unsettled` names.
 // - Staged publishes get their offsets in the commit, so one that fails uses none.
 
+import type { LocalCursor } from "../../log/cursor.ts";
 import { LocalPartition } from "../../log/partition.ts";
 import type { Subscriber } from "../../storage/engine.ts";
 import type { Entry } from "../../storage/entry.ts";
 import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { encodeHeaders } from "../codec/codec.ts";
+import type { StoredConsumer } from "./consumers.ts";
 import { SqliteCursor } from "./cursor.ts";
 import { insertKeys } from "./keys.ts";
+import { loadPlace, type PlaceWriter, type Position, type StoredPlace } from "./place.ts";
 import { DELETE_STEP, insertOf, insertRows } from "./rows.ts";
 import type { DueEntry } from "./schedule.ts";
 import { FORGET_PARTITION, MAX_OFFSET, RANGE, ROWID, toNullable } from "./schema.ts";
@@ -31,10 +34,12 @@ export interface PartitionRow {
 
 export class SqlitePartition extends LocalPartition implements Change {
   declare readonly topic: SqliteTopic;
+  /** Trimming can be done again, and a new row comes with the publish that needs it. */
+  readonly fleeting = true;
   #id: number | undefined;
   #stored = false;
   /** The staged publishes: those that have room, and wait for the next commit. */
-  readonly #publishes: PendingPublish[] = [];
+  protected readonly publishes: PendingPublish[] = [];
   /** How many of them the last commit inserted. More can be staged before `conclude` is called. */
   #inserted = 0;
   #trimmed = 0;
@@ -44,8 +49,18 @@ export class SqlitePartition extends LocalPartition implements Change {
     return this.#id ??= this.topic.store.freePartitionId();
   }
 
+  /** Whether the file has its row. */
+  get stored(): boolean {
+    return this.#stored;
+  }
+
+  /** Has the next commit choose the id of a row that is not stored. */
+  protected dropId(): void {
+    this.#id = undefined;
+  }
+
   get staged(): number {
-    return this.#publishes.length;
+    return this.publishes.length;
   }
 
   load({ id, start, trimmed, clock_falls }: PartitionRow): void {
@@ -63,20 +78,20 @@ export class SqlitePartition extends LocalPartition implements Change {
     const { writer } = this.topic.store;
     publish ??= new PendingPublish(entry, options);
     if (!this.#stored) writer.add(this);
-    this.#publishes.push(publish);
-    if (this.#publishes.length === 1) writer.append(this);
+    this.publishes.push(publish);
+    if (this.publishes.length === 1) writer.append(this);
     return publish;
   }
 
   /** Stamps and inserts the staged publishes, inside a commit. */
   insert(now: number): void {
-    const total = this.#publishes.length;
+    const total = this.publishes.length;
     this.#inserted = total;
     if (this.end + total > MAX_OFFSET) throw new RangeError("a partition is out of offsets");
     const { db, scheduled } = this.topic.store;
     const withKeys: Entry[] = [];
     insertRows(db, INSERT, total, (index, values) => {
-      const entry: DueEntry = this.#publishes[index]!.entry;
+      const entry: DueEntry = this.publishes[index]!.entry;
       this.stamp(entry, this.end + index, now);
       const { offset, timestamp, key, headers, encoded } = entry;
       values.push(this.id, offset, timestamp, toNullable(key), encodeHeaders(headers), encoded!);
@@ -89,7 +104,7 @@ export class SqlitePartition extends LocalPartition implements Change {
   /** Whether `insert` would run just one statement, which needs no transaction around it. */
   get takesOneStatement(): boolean {
     if (this.staged !== 1) return false;
-    const { idempotencyKey, sequence }: DueEntry = this.#publishes[0]!.entry;
+    const { idempotencyKey, sequence }: DueEntry = this.publishes[0]!.entry;
     return idempotencyKey === undefined && sequence === undefined;
   }
 
@@ -98,8 +113,8 @@ export class SqlitePartition extends LocalPartition implements Change {
     if (error) {
       this.unstage(() => error);
     } else {
-      const publishes = this.#publishes.splice(0, this.#inserted);
-      if (this.#publishes.length > 0) this.topic.store.writer.append(this);
+      const publishes = this.publishes.splice(0, this.#inserted);
+      if (this.publishes.length > 0) this.topic.store.writer.append(this);
       for (const publish of publishes) publish.resolve();
       this.grow(publishes.length);
     }
@@ -108,7 +123,7 @@ export class SqlitePartition extends LocalPartition implements Change {
 
   /** Rejects the staged publishes. */
   unstage(error: () => Error): void {
-    const publishes = this.#publishes.splice(0);
+    const publishes = this.publishes.splice(0);
     for (const publish of publishes) publish.reject(error());
     if (publishes.length > 0) this.wake();
   }
@@ -117,13 +132,16 @@ export class SqlitePartition extends LocalPartition implements Change {
     const { store: { db }, host } = this.topic;
     try {
       const sql = `SELECT timestamp FROM messages WHERE id = ${ROWID}`;
-      const row = db.get<{ timestamp: number }>(sql, this.id, offset);
-      if (row === undefined) throw new Error(`offset ${offset} is missing`);
-      return row.timestamp;
+      return db.get<{ timestamp: number }>(sql, this.id, offset)?.timestamp ?? this.missing(offset);
     } catch (cause) {
       host.report(db.failure("read", cause));
       return Date.now(); // Taking it for new means that retention keeps it.
     }
+  }
+
+  /** The timestamp of a message that the file does not have. */
+  protected missing(offset: number): number {
+    throw new Error(`offset ${offset} is missing`);
   }
 
   protected discard(): void {
@@ -176,17 +194,47 @@ export class SqlitePartition extends LocalPartition implements Change {
     for (const sql of FORGET_PARTITION) this.topic.store.db.run(sql, this.id);
   }
 
-  protected createCursor(subscriber: Subscriber, position: number, moved: boolean): SqliteCursor {
+  // The places of consumers.
+
+  /** Writes a group's row, inside a commit. Returns whether the rest of its place is to follow. */
+  savePosition({ consumer }: PlaceWriter, { frontier, gaps, reach }: Position): boolean {
+    const sql = `REPLACE INTO positions (partition, consumer, frontier, gaps, reach)
+      VALUES (?, ?, ?, ?, ?)`;
+    this.topic.store.db.run(sql, this.id, consumer.id, frontier, gaps, reach);
+    return true;
+  }
+
+  /** Stores a group's reach at once. */
+  noteReach({ consumer }: PlaceWriter, reach: number): void {
+    const { db, writer } = this.topic.store;
+    const sql = "UPDATE positions SET reach = ? WHERE partition = ? AND consumer = ?";
+    writer.note(() => db.run(sql, reach, this.id, consumer.id), true);
+  }
+
+  protected createCursor(subscriber: Subscriber, position: number, moved: boolean): LocalCursor {
     const { store, name } = this.topic;
     const consumer = store.consumers.of(subscriber);
-    if (moved) {
-      const cursors = this.cursors() as readonly SqliteCursor[];
-      const old = cursors.find((cursor) => cursor.subscriber.group === subscriber.group)!;
-      return old.moveTo(subscriber, position);
+    if (!moved && consumer.reads(name)) return this.resume(subscriber, consumer);
+    const cursor = this.newCursor(subscriber, consumer, position);
+    if (!moved) return cursor;
+    cursor.place.replace();
+    for (const old of this.cursors()) {
+      if (old instanceof SqliteCursor && old.place.consumer === consumer) old.place.abandon();
     }
-    if (!consumer.reads(name) || this.end === 0) {
-      return new SqliteCursor(this, subscriber, consumer, position);
-    }
-    return store.db.read(() => SqliteCursor.restore(this, subscriber, consumer));
+    return cursor;
+  }
+
+  /** Returns a cursor that goes on where a stored group was. */
+  protected resume(subscriber: Subscriber, group: StoredConsumer): LocalCursor {
+    const from = this.end === 0 ? 0 : this.topic.store.db.read(() => loadPlace(this, group.id));
+    return this.newCursor(subscriber, group, from);
+  }
+
+  protected newCursor(
+    subscriber: Subscriber,
+    consumer: StoredConsumer,
+    from: number | StoredPlace,
+  ): SqliteCursor {
+    return new SqliteCursor(this, subscriber, consumer, from);
   }
 }

@@ -37,6 +37,13 @@ export interface StoredPlace {
   readonly failed: FailedRow[];
 }
 
+/** A group's row of `positions`. */
+export interface Position {
+  readonly frontier: number;
+  readonly gaps: number;
+  readonly reach: number;
+}
+
 export function loadPlace(log: SqlitePartition, consumer: number): StoredPlace {
   const { db } = log.topic.store;
   const key = [log.id, consumer];
@@ -44,17 +51,33 @@ export function loadPlace(log: SqlitePartition, consumer: number): StoredPlace {
     "SELECT frontier, reach FROM positions WHERE partition = ? AND consumer = ?",
     ...key,
   ) ?? {};
-  const gaps = `SELECT message & ${MAX_OFFSET} FROM unsettled WHERE ${OWN} ORDER BY message`;
-  // If the clock has been set back, a backoff starts again rather than last that much longer.
-  const failed = `SELECT message & ${MAX_OFFSET}, key, spent, crashes, solo,
-    retry_at - max(?3, failed_at)
-    FROM attempts JOIN messages ON id = message WHERE ${OWN}`;
   return {
     frontier: Math.min(Math.max(frontier, log.start), log.end),
     reach,
-    gaps: db.tuples<[number]>(gaps, ...key).map(([offset]) => offset),
-    failed: db.tuples<FailedRow>(failed, ...key, Date.now()),
+    gaps: loadGaps(log, consumer),
+    failed: loadFailures(log, consumer),
   };
+}
+
+/** The oldest first. */
+export function loadGaps(log: SqlitePartition, consumer: number, limit = -1): number[] {
+  const sql =
+    `SELECT message & ${MAX_OFFSET} FROM unsettled WHERE ${OWN} ORDER BY message LIMIT ?3`;
+  return log.topic.store.db.tuples<[number]>(sql, log.id, consumer, limit).map(([gap]) => gap);
+}
+
+export function loadFailures(log: SqlitePartition, consumer: number): FailedRow[] {
+  // If the clock has been set back, a backoff starts again rather than last that much longer.
+  const sql = `SELECT message & ${MAX_OFFSET}, key, spent, crashes, solo,
+    retry_at - max(?3, failed_at)
+    FROM attempts JOIN messages ON id = message WHERE ${OWN}`;
+  return log.topic.store.db.tuples<FailedRow>(sql, log.id, consumer, Date.now());
+}
+
+export function loadError(log: SqlitePartition, consumer: number, offset: number): unknown {
+  const sql = `SELECT error FROM attempts WHERE message = ${ROWID} AND consumer = ?`;
+  const row = log.topic.store.db.get<{ error: string | null }>(sql, log.id, offset, consumer);
+  return unpackThrown(JSON.parse(row?.error ?? "null"));
 }
 
 /** Gathers the changes to a cursor's place, and saves them at the next commit. */
@@ -62,6 +85,9 @@ export class PlaceWriter implements Change {
   readonly log: SqlitePartition;
   readonly consumer: StoredConsumer;
   #frontier: number;
+  #gaps: number;
+  /** Whether the file has yet to get its row. */
+  #isNew: boolean;
   readonly #reach: Reach;
   // The changes that the file has yet to learn of.
   readonly #opened = new Set<number>();
@@ -74,11 +100,36 @@ export class PlaceWriter implements Change {
   #replaces = false;
   #replaced = false;
 
-  constructor(log: SqlitePartition, consumer: StoredConsumer, frontier: number, reach: number) {
+  constructor(
+    log: SqlitePartition,
+    consumer: StoredConsumer,
+    frontier: number,
+    stored?: StoredPlace,
+  ) {
     this.log = log;
     this.consumer = consumer;
     this.#frontier = frontier;
-    this.#reach = new Reach(reach);
+    this.#gaps = stored?.gaps.length ?? 0;
+    this.#isNew = stored === undefined;
+    this.#reach = new Reach(stored?.reach ?? 0);
+    if (consumer.grouped && this.#isNew) this.markUnsaved();
+  }
+
+  get fleeting(): boolean {
+    return !this.consumer.grouped;
+  }
+
+  get isNew(): boolean {
+    return this.#isNew;
+  }
+
+  get abandoned(): boolean {
+    return this.#replaced;
+  }
+
+  /** The `reach` that a clean stop would leave. */
+  get reachAtStop(): number {
+    return this.#reach.toWatch;
   }
 
   /** Whether the file is to have its rows. A new group has cursors before it is stored. */
@@ -87,9 +138,14 @@ export class PlaceWriter implements Change {
     return !deleted && (!this.consumer.grouped || this.consumer.reads(name));
   }
 
-  /** The group has been moved here from `old`, whose rows the next commit deletes. */
-  replace(old: PlaceWriter): void {
-    this.#replaces = old.#replaced = true;
+  /** The group has been moved here, so the next commit deletes the rows of its earlier place. */
+  replace(): void {
+    this.#replaces = true;
+  }
+
+  /** Another place has taken over, so the file hears no more of this one. */
+  abandon(): void {
+    this.#replaced = true;
   }
 
   moveTo(frontier: number): void {
@@ -101,12 +157,15 @@ export class PlaceWriter implements Change {
   gapOpened(offset: number): void {
     if (this.#closed) return;
     this.#opened.add(offset);
+    this.#gaps++;
     if (this.consumer.grouped) this.markUnsaved();
     else this.log.topic.store.writer.addLazily(this);
   }
 
   gapClosed(offset: number): void {
-    if (this.#closed || this.#opened.delete(offset)) return;
+    if (this.#closed) return;
+    this.#gaps--;
+    if (this.#opened.delete(offset)) return;
     this.#closedGaps.push(offset);
     this.markUnsaved();
   }
@@ -127,11 +186,8 @@ export class PlaceWriter implements Change {
   }
 
   errorOf(offset: number): unknown {
-    const json = this.#attempts.get(offset)?.[3] ?? this.log.topic.store.db.get<{ error: string }>(
-      `SELECT error FROM attempts WHERE message = ${ROWID} AND consumer = ?`,
-      ...[this.log.id, offset, this.consumer.id],
-    )?.error;
-    return unpackThrown(JSON.parse(json ?? "null"));
+    const json = this.#attempts.get(offset)?.[3];
+    return json ? unpackThrown(JSON.parse(json)) : loadError(this.log, this.consumer.id, offset);
   }
 
   /** `count` messages are about to be handed over. Returns whether a crash has made them suspect. */
@@ -140,11 +196,7 @@ export class PlaceWriter implements Change {
     if (!this.#reach.running) this.log.topic.store.setDelivering(this, true);
     const watched = this.#reach.deliver(count);
     const reach = this.#reach.extend();
-    if (reach !== undefined) {
-      const { db, writer } = this.log.topic.store;
-      const sql = "UPDATE positions SET reach = ? WHERE partition = ? AND consumer = ?";
-      writer.note(() => db.run(sql, reach, this.log.id, this.consumer.id), true);
-    }
+    if (reach !== undefined) this.log.noteReach(this, reach);
     return watched;
   }
 
@@ -166,7 +218,7 @@ export class PlaceWriter implements Change {
   }
 
   markUnsaved(): void {
-    if (this.#unsaved || this.#closed) return;
+    if (this.#unsaved || this.#closed || this.#replaced) return;
     this.#unsaved = true;
     this.log.topic.store.writer.add(this);
   }
@@ -177,11 +229,8 @@ export class PlaceWriter implements Change {
     const { id, grouped } = this.consumer;
     const key = [this.log.id, id];
     if (this.#replaces) FORGET_PLACE.forEach((sql) => db.run(sql, ...key));
-    if (grouped) {
-      const sql =
-        "REPLACE INTO positions (partition, consumer, frontier, reach) VALUES (?, ?, ?, ?)";
-      db.run(sql, ...key, this.#frontier, this.#reach.next);
-    }
+    const position = { frontier: this.#frontier, gaps: this.#gaps, reach: this.#reach.next };
+    if (grouped && !this.log.savePosition(this, position)) return;
     const runFor = (offsets: number[], sql: string) => {
       if (offsets.length > 0) db.run(sql, ...key, JSON.stringify(offsets));
     };
@@ -198,10 +247,10 @@ export class PlaceWriter implements Change {
   saved(): void {
     this.#unsaved = false;
     if (!this.#belongs) {
-      if (!this.log.topic.deleted) this.markUnsaved();
+      if (this.#isNew && !this.log.topic.deleted) this.markUnsaved();
       return;
     }
-    this.#replaces = false;
+    this.#replaces = this.#isNew = false;
     this.#reach.committed();
     this.#closedGaps = [];
     this.#forgotten = [];

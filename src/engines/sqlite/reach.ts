@@ -35,6 +35,10 @@ export class Reach {
     return this.#running;
   }
 
+  get toWatch(): number {
+    return this.#toWatch;
+  }
+
   /** `count` messages are about to be handed over. Returns whether they are to be watched. */
   deliver(count: number): boolean {
     this.#running = true;

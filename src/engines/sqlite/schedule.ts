@@ -45,21 +45,32 @@ export class SqliteSchedule extends LocalSchedule<Item> {
 
   async add({ id, at, entry }: Scheduled): Promise<void> {
     const { topic, dueBy } = this;
-    const { store: { db, scheduled }, exact, host: { maxScheduled } } = topic;
+    const { store, exact, host: { maxScheduled } } = topic;
+    const { db, scheduled } = store;
     topic.prepare(entry);
     topic.checkSize("the id", toExact(id));
     const added = await scheduled.write(topic, () => {
+      if (topic.deleted) return false;
       const replaced = scheduled.delete(`${BY_ID} AND at > ?`, exact, toExact(id), dueBy);
       if (replaced === 0 && scheduled.count >= maxScheduled) return false;
       const { idempotencyKey, key, headers, encoded } = entry;
       scheduled.inserted(db.run(
-        "INSERT INTO scheduled VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
-        ...[exact, toExact(id), at, toNullable(idempotencyKey), toNullable(key)],
+        "INSERT INTO scheduled VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        ...[
+          store.nextSequence(),
+          exact,
+          toExact(id),
+          at,
+          toNullable(idempotencyKey),
+          toNullable(key),
+        ],
         ...[encodeHeaders(headers), encoded!],
       ));
       return true;
     });
-    if (!added) throw tooManyScheduled(topic.name, maxScheduled);
+    if (added) return;
+    if (!topic.deleted) throw tooManyScheduled(topic.name, maxScheduled);
+    await topic.successor("schedule for").schedule.add({ id, at, entry });
   }
 
   protected remove(id: string): Promise<boolean> {

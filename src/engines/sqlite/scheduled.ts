@@ -13,10 +13,11 @@ export class ScheduledTable {
   readonly #db: Database;
   readonly #writer: Writer;
   #writes: Write[] = [];
-  /** The topics that they are for. */
   #topics = new Set<SqliteTopic>();
   /** Unset until it is needed, and after a commit has failed. */
   #count: number | undefined;
+  /** By how much the commit that is under way changes that. */
+  #change = 0;
 
   constructor(db: Database, writer: Writer) {
     this.#db = db;
@@ -35,6 +36,11 @@ export class ScheduledTable {
   /** Whether writes wait for the next commit. */
   get staging(): boolean {
     return this.#writes.length > 0;
+  }
+
+  /** The topics that they are for. */
+  get topics(): ReadonlySet<SqliteTopic> {
+    return this.#topics;
   }
 
   stagesFor(topic: SqliteTopic): boolean {
@@ -68,7 +74,20 @@ export class ScheduledTable {
   }
 
   inserted(count: number): void {
-    if (this.#count !== undefined) this.#count += count;
+    this.#change += count;
+    this.changedElsewhere(count);
+  }
+
+  /** Returns by how many rows this commit has changed the table. */
+  takeChange(): number {
+    const change = this.#change;
+    this.#change = 0;
+    return change;
+  }
+
+  /** Other brokers have changed the table by `count` rows, or by an unknown number. */
+  changedElsewhere(count: number | undefined): void {
+    if (this.#count !== undefined) this.#count = count === undefined ? count : this.#count + count;
   }
 
   runWrites(): void {
@@ -78,6 +97,7 @@ export class ScheduledTable {
   // After a commit.
 
   rolledBack(): void {
+    this.#change = 0;
     this.#count = undefined;
   }
 

@@ -19,6 +19,10 @@ export const ROWID = `(? << ${OFFSET_BITS} | ?)`;
 export const RANGE = `FROM messages WHERE id BETWEEN ${ROWID} AND ${ROWID}`;
 export const MAX_OFFSET = 2 ** OFFSET_BITS - 1;
 
+export const IN_HAND = `CREATE TABLE in_hand (
+  message INTEGER, consumer INTEGER, standing INTEGER NOT NULL, PRIMARY KEY (message, consumer)
+) WITHOUT ROWID;`;
+
 /** A `consumer` is a group's id, or is negative for a subscription that ends with its broker. */
 export const SCHEMA = `
   CREATE TABLE topics (
@@ -47,7 +51,8 @@ export const SCHEMA = `
   );
   CREATE TABLE positions (
     partition INTEGER, consumer INTEGER, frontier INTEGER NOT NULL, reach INTEGER NOT NULL,
-    owner INTEGER, PRIMARY KEY (partition, consumer)
+    gaps INTEGER NOT NULL DEFAULT 0, owner INTEGER, assignee INTEGER,
+    PRIMARY KEY (partition, consumer)
   ) WITHOUT ROWID;
   CREATE TABLE unsettled (
     message INTEGER, consumer INTEGER, PRIMARY KEY (message, consumer)
@@ -58,9 +63,7 @@ export const SCHEMA = `
     failed_at INTEGER, retry_at REAL, error TEXT,
     UNIQUE (message, consumer)
   );
-  CREATE TABLE in_hand (
-    message INTEGER, consumer INTEGER, standing INTEGER NOT NULL, PRIMARY KEY (message, consumer)
-  ) WITHOUT ROWID;
+  ${IN_HAND}
   CREATE TRIGGER settled AFTER DELETE ON unsettled BEGIN
     DELETE FROM messages WHERE id = old.message
       AND id & ${MAX_OFFSET} < (
@@ -79,12 +82,26 @@ export const SCHEMA = `
     number INTEGER NOT NULL, offset INTEGER NOT NULL, timestamp INTEGER NOT NULL,
     PRIMARY KEY (topic, sequence), UNIQUE (topic, key)
   ) WITHOUT ROWID;
-  CREATE TABLE brokers (id INTEGER PRIMARY KEY AUTOINCREMENT, token TEXT NOT NULL);
+
+  CREATE TABLE brokers (id INTEGER PRIMARY KEY, token TEXT NOT NULL);
   CREATE TABLE members (
-    consumer INTEGER, broker INTEGER, name NOT NULL, topics TEXT NOT NULL, count INTEGER NOT NULL,
-    skips INTEGER NOT NULL, generation INTEGER NOT NULL, PRIMARY KEY (consumer, broker)
+    broker INTEGER NOT NULL, subscription INTEGER NOT NULL, consumer INTEGER NOT NULL,
+    name NOT NULL, topic, pattern, skips INTEGER NOT NULL, generation INTEGER NOT NULL
+  );
+  CREATE INDEX members_by_broker ON members (broker, subscription);
+  CREATE INDEX members_by_topic ON members (consumer, topic);
+  CREATE TABLE holds (
+    partition INTEGER, broker INTEGER, skips INTEGER, frontier INTEGER NOT NULL,
+    progress INTEGER NOT NULL, name NOT NULL, PRIMARY KEY (partition, broker, skips)
   ) WITHOUT ROWID;
-  CREATE TABLE redrives (letter INTEGER PRIMARY KEY, broker INTEGER NOT NULL);
+  CREATE TABLE redrives (
+    message_id TEXT, subscription, broker INTEGER NOT NULL, PRIMARY KEY (message_id, subscription)
+  ) WITHOUT ROWID;
+  CREATE TABLE changes (
+    version INTEGER PRIMARY KEY, items TEXT NOT NULL, scheduled INTEGER NOT NULL
+  );
+  CREATE TABLE counters (partition INTEGER, consumer INTEGER, sequence INTEGER);
+  INSERT INTO counters VALUES (0, 0, 0);
 
   PRAGMA application_id = ${APPLICATION_ID};
   PRAGMA user_version = ${VERSION};
@@ -110,6 +127,7 @@ export const FORGET_PARTITION: string[] = [
   `DELETE FROM messages WHERE ${inPartition("id")}`,
   ...PLACES.map((table) => `DELETE FROM ${table} WHERE ${inPartition("message")}`),
   "DELETE FROM positions WHERE partition = ?1",
+  "DELETE FROM holds WHERE partition = ?1",
   "DELETE FROM partitions WHERE id = ?1",
 ];
 

@@ -1,63 +1,56 @@
 import type { StatedConfig } from "../../storage/config.ts";
-import type { AgingTopic, Host, Store, StoredGroup, Topic } from "../../storage/engine.ts";
+import type {
+  AgingTopic,
+  Host,
+  LetterStore,
+  MaybePromise,
+  Store,
+  StoredGroup,
+  Topic,
+} from "../../storage/engine.ts";
 import type { Entry } from "../../storage/entry.ts";
 import { type Codec, renew } from "../codec/codec.ts";
 import { StoredConsumers } from "./consumers.ts";
 import { Crashes } from "./crashes.ts";
 import type { Database } from "./database.ts";
-import { SqliteLetters } from "./letters.ts";
 import type { PlaceWriter } from "./place.ts";
 import type { ScheduledTable } from "./scheduled.ts";
 import { type Exact, fromExact, MAX_PARTITIONS, OFFSET_BITS } from "./schema.ts";
-import { SqliteTopic } from "./topic.ts";
-import { Writer } from "./writer.ts";
+import type { Writer } from "./writer.ts";
 
-/** One open file, and what its topics share. */
-export class SqliteStore implements Store {
+/** One open file, and what its topics share. `OwnedStore` and `SharedStore` are its two modes. */
+export abstract class SqliteStore implements Store {
   readonly durable = true;
   readonly db: Database;
   readonly writer: Writer;
   readonly scheduled: ScheduledTable;
   readonly codec: Codec | undefined;
   readonly host: Host;
-  readonly letters: SqliteLetters;
   readonly consumers: StoredConsumers;
   readonly crashes: Crashes;
   /** The places that have to be told of a stop for it to count as clean. */
   readonly #delivering = new Set<PlaceWriter>();
-  /** Where the search for a free partition id starts. */
-  #nextId = 0;
 
   constructor(db: Database, codec: Codec | undefined, host: Host) {
     this.db = db;
-    this.writer = new Writer(db, host);
-    this.scheduled = this.writer.scheduled;
     this.codec = codec;
-    this.letters = new SqliteLetters(this);
     this.host = host;
-    this.consumers = new StoredConsumers(db, this.writer);
-    this.crashes = new Crashes(db, this.writer, host);
-    try {
-      this.writer.commit(() => this.#recover());
-    } catch (error) {
-      db.close();
-      throw error;
-    }
+    this.writer = this.createWriter();
+    this.scheduled = this.writer.scheduled;
+    this.consumers = new StoredConsumers(this);
+    this.crashes = new Crashes(this.writer, host);
   }
 
-  /** Clears up after the last broker. */
-  #recover(): void {
-    const { db } = this;
-    db.run("DELETE FROM unsettled WHERE consumer < 0");
-    db.run("DELETE FROM attempts WHERE consumer < 0");
-    this.crashes.recover();
-  }
-
-  topic(name: string, stated: StatedConfig): Topic {
-    // After a failed commit the file is behind, and may still have a topic that is deleted.
-    if (this.writer.behind) this.writer.commit();
-    return this.db.read(() => new SqliteTopic(this, name, stated));
-  }
+  abstract readonly letters: LetterStore;
+  abstract topic(name: string, stated: StatedConfig): Topic;
+  abstract close(): MaybePromise<void>;
+  protected abstract createWriter(): Writer;
+  /** A number for a new partition. It is taken modulo the limit, and passed over if that is in use. */
+  protected abstract nextPartitionId(): number;
+  abstract nextGroupId(): number;
+  abstract nextLoneId(): number;
+  /** For a row of `scheduled`. `null` leaves it to SQLite. */
+  abstract nextSequence(): number | null;
 
   topicNames(pattern: string): string[] {
     const { db } = this;
@@ -119,18 +112,20 @@ export class SqliteStore implements Store {
 
   freePartitionId(): number {
     const { db } = this;
-    this.#nextId ||= db.get<{ id: number }>("SELECT max(id) AS id FROM partitions")!.id;
     for (let tries = 0; tries < MAX_PARTITIONS; tries++) {
-      const id = this.#nextId++ % MAX_PARTITIONS;
+      const id = this.nextPartitionId() % MAX_PARTITIONS;
       if (!db.get("SELECT 1 FROM partitions WHERE id = ?", id)) return id;
     }
     throw new RangeError(`a file holds at most ${MAX_PARTITIONS} partitions`);
   }
 
-  close(): void {
+  /** Has the next commit say that this broker has stopped cleanly. */
+  protected stopDelivering(): void {
     this.crashes.release();
     for (const place of this.#delivering) place.stop();
-    this.writer.close();
+  }
+
+  protected closeFile(): void {
     try {
       this.db.close();
     } catch (cause) {

@@ -8,7 +8,7 @@ import {
   type StatedConfig,
   type TopicConfig,
 } from "../../storage/config.ts";
-import type { StartPosition, Subscriber } from "../../storage/engine.ts";
+import type { StartPosition, Subscriber, Topic } from "../../storage/engine.ts";
 import { type Entry, type KeyUse, NO_HEADERS } from "../../storage/entry.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
@@ -37,48 +37,95 @@ const STORED = [
 
 type Row = { epoch: string; created: number } & Record<typeof STORED[number], number | null>;
 
+/** What a topic's row and the options that a broker has stated come to. */
+interface Resolved {
+  readonly config: TopicConfig;
+  /** Unset if the file does not have the topic. */
+  readonly epoch: string | undefined;
+  readonly saved: boolean;
+  readonly conflict: RangeError | undefined;
+}
+
+export function resolve({ db }: SqliteStore, name: string, stated: StatedConfig): Resolved {
+  const row = db.get<Row>(
+    `SELECT epoch, created, partitions, capacity, retain_messages AS retainMessages,
+      retain_age AS retainAge, max_waiting AS maxWaiting, idempotency_age AS idempotencyAge,
+      idempotency_keys AS idempotencyKeys FROM topics WHERE name = ?`,
+    toExact(name),
+  );
+  const stored = row && Object.fromEntries(STORED.map((key) => [key, row[key] ?? Infinity]));
+  const before = { ...DEFAULT_CONFIG, ...stored, created: row?.created === 1 };
+  const changes = changesOf(stated, before);
+  const conflict = row && conflictWith(name, changes, before.partitions);
+  const config = conflict ? before : { ...before, ...changes };
+  const saved = STORED.every((key) => stored?.[key] === config[key]);
+  return { config, epoch: row?.epoch, saved, conflict };
+}
+
 export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
   readonly losesDataIfForgotten = false;
   readonly store: SqliteStore;
-  readonly epoch: string;
   /** Its name as the file has it. */
   readonly exact: Exact;
+  #epoch: string;
   #deleted = false;
-  /** Whether the file has it as it is configured. */
+  /** Whether the file has it at all, and whether as it is configured. */
+  #stored: boolean;
   #saved: boolean;
   #conflict: RangeError | undefined;
 
   /** Reads what is stored of it, and changes nothing. */
   constructor(store: SqliteStore, name: string, stated: StatedConfig) {
-    const exact = toExact(name);
-    const row = store.db.get<Row>(
-      `SELECT epoch, created, partitions, capacity, retain_messages AS retainMessages,
-        retain_age AS retainAge, max_waiting AS maxWaiting, idempotency_age AS idempotencyAge,
-        idempotency_keys AS idempotencyKeys FROM topics WHERE name = ?`,
-      exact,
-    );
-    const stored = row && Object.fromEntries(STORED.map((key) => [key, row[key] ?? Infinity]));
-    const before = { ...DEFAULT_CONFIG, ...stored, created: row?.created === 1 };
-    const changes = changesOf(stated, before);
-    const conflict = row && conflictWith(name, changes, before.partitions);
-    super(name, conflict ? before : { ...before, ...changes }, store.host);
+    const { config, epoch, saved, conflict } = resolve(store, name, stated);
+    super(name, config, store.host);
     this.store = store;
-    this.exact = exact;
-    this.epoch = row?.epoch ?? randomToken();
+    this.exact = toExact(name);
+    this.#epoch = epoch ?? randomToken();
+    this.#stored = epoch !== undefined;
+    this.#saved = saved;
     this.#conflict = conflict;
-    this.#saved = STORED.every((key) => stored?.[key] === this.config[key]);
-    if (row === undefined) return;
+    if (epoch === undefined) return;
     const sql = "SELECT * FROM partitions WHERE topic = ?";
-    for (const partition of store.db.all<PartitionRow>(sql, exact)) {
+    for (const partition of store.db.all<PartitionRow>(sql, this.exact)) {
       const log = this.createPartition(partition.number);
       this.logs[partition.number] = log;
       log.load(partition);
     }
   }
 
+  get epoch(): string {
+    return this.#epoch;
+  }
+
+  protected get stored(): boolean {
+    return this.#stored;
+  }
+
+  protected get upToDate(): boolean {
+    return this.#saved;
+  }
+
+  /** Goes by a row that another broker has written. */
+  protected adopt({ config, epoch, saved, conflict }: Resolved): void {
+    this.#epoch = epoch!;
+    this.#stored = true;
+    this.#saved = saved;
+    this.#conflict = conflict;
+    this.applyConfig(config);
+  }
+
   /** Nothing of a deleted topic is saved any more. */
   get deleted(): boolean {
     return this.#deleted;
+  }
+
+  protected markDeleted(): void {
+    this.#deleted = true;
+  }
+
+  /** Returns the topic that takes over a call that this one was deleted under, or throws. */
+  successor(action: string): Topic {
+    throw new Error(`${cannot(action, this.name)}: the topic was deleted`);
   }
 
   protected createPartition(index: number): SqlitePartition {
@@ -148,6 +195,7 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
   protected override saveConfig(config: TopicConfig): void {
     this.store.writer.commit(() => this.#write(config));
     this.#conflict = undefined;
+    this.saved();
   }
 
   save(): void {
@@ -155,7 +203,7 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
   }
 
   saved(): void {
-    this.#saved = true;
+    this.#stored = this.#saved = true;
   }
 
   #write(config: TopicConfig): void {
@@ -197,13 +245,18 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
   }
 
   override forget(): void {
+    if (this.dispensable) this.#erase();
+    // At once, since the topic may be read from the file again in this very turn.
+    this.store.writer.flush();
+  }
+
+  /** Whether it has nothing to remember, once its messages are settled. */
+  protected get dispensable(): boolean {
     const { db } = this.store;
     const sql = `SELECT 1 FROM scheduled WHERE topic = ?1
       UNION ALL SELECT 1 FROM idempotency_keys WHERE topic = ?1 LIMIT 1`;
-    const keepsMore = () => db.read(() => db.get(sql, this.exact)) !== undefined;
-    if (this.config.retainMessages === 0 && !this.config.created && !keepsMore()) this.#erase();
-    // At once, since the topic may be read from the file again in this very turn.
-    this.store.writer.flush();
+    return this.config.retainMessages === 0 && !this.config.created &&
+      db.read(() => db.get(sql, this.exact)) === undefined;
   }
 
   delete(): void {
@@ -213,14 +266,16 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
   }
 
   #erase(): void {
-    const { db, writer, scheduled } = this.store;
-    const save = () => {
-      this.logs.forEach((log) => log.erase());
-      scheduled.delete("FROM scheduled WHERE topic = ?", this.exact);
-      db.run("DELETE FROM idempotency_keys WHERE topic = ?", this.exact);
-      db.run("DELETE FROM topics WHERE name = ?", this.exact);
-    };
     this.#deleted = true;
-    writer.add({ save, saved(): void {} });
+    this.store.writer.add({ save: () => this.deleteRows(), saved(): void {} });
+  }
+
+  /** Inside a commit. */
+  protected deleteRows(): void {
+    const { db, scheduled } = this.store;
+    this.logs.forEach((log) => log.erase());
+    scheduled.delete("FROM scheduled WHERE topic = ?", this.exact);
+    db.run("DELETE FROM idempotency_keys WHERE topic = ?", this.exact);
+    db.run("DELETE FROM topics WHERE name = ?", this.exact);
   }
 }

@@ -10,7 +10,7 @@ import { encodedEntry } from "../../../storage/entry.ts";
 import { randomToken } from "../../../storage/ids.ts";
 import { partitionOf } from "../../../storage/partitioner.ts";
 import { PendingPublish } from "../../../storage/publish_queue.ts";
-import { realNow, startRealTimer } from "../clock.ts";
+import { realNow, startRealTimer } from "../../clock/clock.ts";
 import { ACK_WAIT_MS } from "../consumers.ts";
 import type { Partition } from "../partition.ts";
 import type { NatsEntry } from "../round.ts";

@@ -1,7 +1,7 @@
 // Only the topic can tell whether a lost broker has published a message that it had claimed. So before
 // a purge takes that evidence away, what such brokers have left half done is finished.
 
-import { realNow } from "../clock.ts";
+import { realNow } from "../../clock/clock.ts";
 import { ACK_WAIT_MS, mapFew } from "../consumers.ts";
 import type { NatsTopic } from "../topic.ts";
 import { type Claim, msgIdOf } from "./messages.ts";

@@ -2,7 +2,7 @@
 // they also look at the timers for themselves, after reconnecting and twice a minute.
 
 import type { Cancel } from "../../../base/queue.ts";
-import { realNow, startBackgroundTimer } from "../clock.ts";
+import { realNow, startBackgroundTimer } from "../../clock/clock.ts";
 import { mapFew } from "../consumers.ts";
 import type { NatsContext } from "../context.ts";
 import { Denied } from "../errors.ts";

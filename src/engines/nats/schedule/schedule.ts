@@ -5,7 +5,7 @@
 import type { Cancel } from "../../../base/queue.ts";
 import type { Schedule } from "../../../storage/engine.ts";
 import type { Scheduled } from "../../../storage/entry.ts";
-import { startBackgroundTimer } from "../clock.ts";
+import { startBackgroundTimer } from "../../clock/clock.ts";
 import type { NatsContext } from "../context.ts";
 import { bodyOf } from "../format.ts";
 import type { NatsTopic } from "../topic.ts";

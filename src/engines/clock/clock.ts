@@ -1,6 +1,7 @@
-// The server runs on real time, so the engine's timeouts and heartbeats have to as well. The global
-// timers and `performance` may be fake even at load, as with Jest's `enableGlobally`, so these come
-// from the runtime's own modules. Sinon fakes those too, and so has to be installed after load.
+// A server and other processes run on real time, so an engine's timeouts and polls have to as well.
+// The global timers and `performance` may be fake even at load, as with Jest's `enableGlobally`, so
+// these come from the runtime's own modules. Sinon fakes those too, and so has to be installed after
+// load.
 
 import { performance } from "node:perf_hooks";
 import { clearTimeout, setTimeout } from "node:timers";

@@ -1,0 +1,75 @@
+// Brings a broker up to date with what the feed says that others have changed.
+
+import { show } from "../../../base/show.ts";
+import { type Exact, fromExact } from "../schema.ts";
+import type { Item, News } from "./feed.ts";
+import type { SharedStore } from "./store.ts";
+import type { SharedTopic } from "./topic.ts";
+
+/** It has to run in one snapshot of the file. Running it again does no harm. */
+export function applyNews(store: SharedStore, news: News): void {
+  const { brokers, letters, scheduled, host: { mirror } } = store;
+  let items = news.items ?? everything(store);
+  const has = (kind: Item[0]) => items.some((item) => item[0] === kind);
+  const named = (...kinds: Item[0][]) =>
+    new Set(items.flatMap(([kind, name]) => kinds.includes(kind) ? name! : []));
+  const topicOf = (name: string) => mirror.topic(name) as SharedTopic | undefined;
+
+  if (has("brokers") && !brokers.reload()) {
+    takenForDead(store);
+    items = everything(store);
+  }
+  // Deletions come first, so that nothing after them is taken for the topic or group that is gone.
+  for (const name of named("topic")) topicOf(name)?.refresh();
+  for (const name of named("group")) followGroup(store, name);
+  const partitions = items.filter((item) => item.length === 3);
+  for (const [name, some] of Map.groupBy(partitions, ([, name]) => name)) {
+    topicOf(name)?.refreshPartitions(new Set(some.map(([, , number]) => number)));
+  }
+  for (const name of named("schedule")) topicOf(name)?.schedule.plan();
+  for (const name of named("work", "schedule")) {
+    if (!topicOf(name)) mirror.offer(name);
+  }
+  if (has("letters")) letters.changed();
+  if (has("redrives")) letters.takeRequests();
+  scheduled.changedElsewhere(news.items && news.scheduled);
+}
+
+/** What may have changed, for a broker that has missed some of the feed. */
+function everything(store: SharedStore): Item[] {
+  const { db, consumers, host: { mirror } } = store;
+  const groups = db.tuples<[Exact]>("SELECT name FROM groups").map(([name]) => fromExact(name));
+  const open = mirror.topics().map(({ name }) => name);
+  return [
+    ["brokers"],
+    ["letters"],
+    ["redrives"],
+    ...[...consumers.names, ...groups].map((name): Item => ["group", name]),
+    ...open.map((name): Item => ["topic", name]),
+    ...store.topicNames(">").map((name): Item => ["schedule", name]),
+  ];
+}
+
+function followGroup({ consumers, members, host: { mirror } }: SharedStore, name: string): void {
+  const before = consumers.find(name);
+  const group = consumers.reload(name);
+  if (before !== undefined && before !== consumers.find(name)) mirror.groupDeleted(name);
+  if (group === undefined) return;
+  mirror.groupStored(group);
+  members.renew(name);
+}
+
+/** Groups carry on from what is stored, once the broker is listed again. Lone subscriptions cannot. */
+function takenForDead({ db, members, host }: SharedStore): void {
+  const error = new Error(
+    `Another broker took this one for dead, so it may have missed messages: its file beside ` +
+      `${show(db.path)} was deleted, or this process opened it without SQLite`,
+  );
+  host.report(error);
+  for (const { subscribers } of host.mirror.topics()) {
+    for (const subscriber of [...subscribers]) {
+      if (!subscriber.group) subscriber.fail(error);
+    }
+  }
+  members.renew();
+}

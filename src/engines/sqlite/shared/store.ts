@@ -1,0 +1,288 @@
+// A file that several brokers use as equals. Each keeps in memory what a sole owner would, and the rest
+// of this folder keeps that true:
+//
+//   writer, lock       Every commit takes the lock without blocking, and first catches up.
+//   feed, news, poller What has changed, and how a broker finds out.
+//   brokers, side_file Who is alive. `leftovers` removes those that are not.
+//   members, balance   Who reads what, and who should have each partition of a group.
+//   ownership, standby Handing a partition over, and following one that is read elsewhere.
+//   holds              What lone subscriptions keep in the log.
+
+import { RESOLVED } from "../../../base/pace.ts";
+import type { Cancel } from "../../../base/queue.ts";
+import type { StatedConfig } from "../../../storage/config.ts";
+import type { Host, MaybePromise, StoredGroup } from "../../../storage/engine.ts";
+import type { LetterRef } from "../../../storage/entry.ts";
+import type { Membership, Peers } from "../../../storage/peers.ts";
+import type { Codec } from "../../codec/codec.ts";
+import { isLocked, type Sync } from "../database.ts";
+import { openFailure, openShared } from "../open.ts";
+import { SqliteStore } from "../store.ts";
+import { rebalance, Shares } from "./balance.ts";
+import { Brokers } from "./brokers.ts";
+import { Confirmations } from "./confirmations.ts";
+import { Feed } from "./feed.ts";
+import { LONE_IDS } from "./leftovers.ts";
+import { SharedLetters } from "./letters.ts";
+import { Members } from "./members.ts";
+import { applyNews } from "./news.ts";
+import type { Ownership } from "./ownership.ts";
+import type { FrozenEnds, SharedPartition } from "./partition.ts";
+import { Poller } from "./poller.ts";
+import { SharedTopic } from "./topic.ts";
+import { SharedWriter } from "./writer.ts";
+
+export class SharedStore extends SqliteStore implements Peers {
+  declare readonly writer: SharedWriter;
+  readonly peers: Peers = this;
+  readonly letters: SharedLetters = new SharedLetters(this);
+  readonly members: Members = new Members(this);
+  readonly feed: Feed;
+  readonly brokers: Brokers;
+  /** The partitions that the next commit may have to claim or release. */
+  readonly ownerships: Set<Ownership> = new Set();
+  /** The topics that were evicted or deleted since the last commit, which the file does not show. */
+  readonly retired: Map<string, SharedTopic> = new Map();
+  readonly #confirmations: Confirmations = new Confirmations(this);
+  readonly #poller: Poller;
+  /** The topics in which dead brokers held messages. */
+  readonly #freed = new Set<string>();
+  #frozen: Map<SharedPartition, FrozenEnds> | undefined;
+  #drains = 0;
+  /** How many publishes and calls wait for other brokers. */
+  #waiting = 0;
+  #lastLoneId = 0;
+  #failing = false;
+  /** Set for the last commit, and from then on. */
+  #closed = false;
+
+  constructor(path: string, sync: Sync, codec: Codec | undefined, host: Host) {
+    const db = openShared(path, sync);
+    super(db, codec, host);
+    try {
+      this.feed = new Feed(db);
+      this.brokers = new Brokers(db);
+      // If another broker is writing, the first commit does it instead.
+      if (db.tryLock(true)) this.updateBrokers();
+      else this.writer.nudge();
+    } catch (error) {
+      this.writer.close();
+      db.close();
+      throw openFailure(path, (error as Error).cause ?? error);
+    }
+    this.#poller = new Poller(() => this.#look(), () => this.#check());
+  }
+
+  protected createWriter(): SharedWriter {
+    return new SharedWriter(this);
+  }
+
+  topic(name: string, stated: StatedConfig): SharedTopic {
+    const { db } = this;
+    return db.read(() => db.snapshot(() => new SharedTopic(this, name, stated)));
+  }
+
+  override saveGroup(group: StoredGroup): void {
+    this.feed.tell("group", group.name);
+    this.members.renew(group.name);
+    super.saveGroup(group);
+  }
+
+  override deleteGroup(name: string): void {
+    this.feed.tell("group", name);
+    super.deleteGroup(name);
+  }
+
+  // Ids are never reused, since a broker that has yet to hear of a deletion may still use the old one.
+
+  #next(counter: string): number {
+    const sql = `UPDATE counters SET ${counter} = ${counter} + 1 RETURNING ${counter}`;
+    return this.db.tuples<[number]>(sql)[0]![0];
+  }
+
+  protected nextPartitionId(): number {
+    return this.#next("partition");
+  }
+
+  nextGroupId(): number {
+    return this.#next("consumer");
+  }
+
+  nextSequence(): number {
+    return this.#next("sequence");
+  }
+
+  nextLoneId(): number {
+    return -this.brokers.id * LONE_IDS - ++this.#lastLoneId;
+  }
+
+  // Catching up.
+
+  catchUp(): void {
+    const { db, feed, writer } = this;
+    if (writer.busy || db.inTransaction || this.#closed) return;
+    try {
+      if (feed.hasNews) db.snapshot(() => this.readNews());
+      this.#failing = false;
+    } catch (cause) {
+      if (!this.#failing && !isLocked(cause)) this.host.report(db.failure("read", cause));
+      this.#failing = true;
+    }
+  }
+
+  /** Inside a transaction. Returns `false` if the list of brokers has to be put right first. */
+  readNews(): boolean {
+    if (!this.feed.read((news) => applyNews(this, news))) return true;
+    this.#poller.active();
+    this.#confirmations.review();
+    for (const name of this.#freed) {
+      (this.host.mirror.topic(name) ?? this.topic(name, { defaults: {}, own: {} })).expire();
+      this.writer.nudge();
+    }
+    this.#freed.clear();
+    return !this.brokers.outdated;
+  }
+
+  #look(): void {
+    this.catchUp();
+    // Two brokers that drain may each be waiting for room that only the other can make.
+    if (this.#frozen && this.#waiting > 0) this.#thaw();
+  }
+
+  #check(): void {
+    const { brokers, writer } = this;
+    brokers.probe();
+    if (brokers.outdated || writer.behind) writer.nudge();
+    this.letters.returnUnwanted();
+  }
+
+  updateBrokers(): void {
+    for (const [kind, topic] of this.brokers.update()) {
+      if (kind === "progress") this.#freed.add(topic);
+    }
+  }
+
+  countWaiting(change: number): void {
+    this.#waiting += change;
+    this.#poller.setAttentive(this.#waiting > 0 || this.members.any);
+  }
+
+  // What each commit includes.
+
+  beforeCommit(): void {
+    const { db, feed, scheduled, ownerships, host: { mirror } } = this;
+    for (const group of this.members.save()) {
+      for (const { topic, number } of rebalance(db, group)) {
+        feed.tell("work", topic, number);
+        const partition = (mirror.topic(topic) as SharedTopic | undefined)?.partition(number);
+        if (partition) ownerships.add(partition.ownership);
+      }
+    }
+    const shares = new Map<number, Shares>();
+    const sharesOf = (group: number) =>
+      shares.get(group) ?? shares.set(group, new Shares(db, group)).get(group)!;
+    for (const ownership of ownerships) ownership.settle(sharesOf);
+    for (const { name } of scheduled.topics) feed.tell("schedule", name);
+    if (this.#closed) this.brokers.leave().forEach((item) => feed.tell(...item));
+    feed.write(scheduled.takeChange());
+  }
+
+  /** Returns what has to wait until the rest of the broker has heard of the commit. */
+  committed(): () => void {
+    const { db, ownerships, retired, host: { mirror } } = this;
+    const [settled, names] = [[...ownerships], [...retired.keys()]];
+    ownerships.clear();
+    retired.clear();
+    this.feed.committed();
+    this.members.saved();
+    this.#poller.active();
+    this.countWaiting(0);
+    return () => {
+      if (this.#closed) return;
+      for (const ownership of settled) ownership.settled();
+      // Those that were opened again meanwhile have read rows that are now out of date.
+      for (const name of names) {
+        const topic = mirror.topic(name) as SharedTopic | undefined;
+        if (topic) db.snapshot(() => topic.refresh());
+      }
+    };
+  }
+
+  // What the broker calls.
+
+  exclusively<T>(work: () => T, lasting = true): MaybePromise<T> {
+    if (this.writer.staging) this.writer.commitPublishes();
+    return this.writer.command(work, lasting);
+  }
+
+  limitWaits(deadline: AbortSignal): void {
+    deadline.addEventListener("abort", () => this.writer.lock.giveUpSoon());
+  }
+
+  membersChanged(consumer: Membership): void {
+    this.members.changed(consumer);
+    this.countWaiting(0);
+    // Later, since the member has yet to let go of its letters.
+    RESOLVED.then(() => this.letters.returnUnwanted());
+  }
+
+  readElsewhere(name: string): boolean {
+    const { db, brokers, consumers, members } = this;
+    const { id } = consumers.find(name)!;
+    const sql = "SELECT DISTINCT owner FROM positions WHERE consumer = ? AND owner != ?";
+    const owners = db.read(() => db.tuples<[number]>(sql, id, brokers.id)).map(([owner]) => owner);
+    return [...members.othersIn(id), ...owners].some((broker) => brokers.isAlive(broker));
+  }
+
+  heard(group: string): MaybePromise<void> {
+    return this.#confirmations.await(group);
+  }
+
+  redrive(letters: readonly LetterRef[]): MaybePromise<number> {
+    return this.writer.command(() => this.letters.redrive(letters), false);
+  }
+
+  /** During a drain: the partitions that have grown since it began. */
+  get frozen(): Map<SharedPartition, FrozenEnds> | undefined {
+    return this.#frozen;
+  }
+
+  freezeEnds(): Cancel & { known: Promise<unknown> } {
+    this.catchUp();
+    this.#drains++;
+    this.#thaw();
+    const { writer } = this;
+    const called = writer.hasCommands ? writer.command(() => {}, false) : undefined;
+    return {
+      known: Promise.resolve(called).catch(() => {}),
+      cancel: () => {
+        this.#drains--;
+        if (this.#drains === 0) this.#thaw();
+      },
+    };
+  }
+
+  /** Lets cursors see all that there is now. */
+  #thaw(): void {
+    const partitions = [...this.#frozen?.keys() ?? []];
+    this.#frozen = this.#drains > 0 ? new Map() : undefined;
+    for (const partition of partitions) partition.wake();
+  }
+
+  async close(): Promise<void> {
+    const { writer } = this;
+    this.#poller.stop();
+    this.#confirmations.close();
+    this.stopDelivering();
+    while (writer.staging || writer.hasCommands) await writer.planned;
+    try {
+      await writer.command(() => this.#closed = true);
+    } catch (error) {
+      this.host.report(error);
+    }
+    this.#closed = true;
+    this.brokers.unlock();
+    writer.close();
+    this.closeFile();
+  }
+}

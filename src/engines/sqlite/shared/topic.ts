@@ -1,0 +1,218 @@
+import type { StatedConfig } from "../../../storage/config.ts";
+import type {
+  GroupState,
+  MaybePromise,
+  StartPosition,
+  Subscriber,
+  TopicState,
+} from "../../../storage/engine.ts";
+import type { Receipt } from "../../../storage/entry.ts";
+import type { PendingPublish } from "../../../storage/publish_queue.ts";
+import type { PartitionRow } from "../partition.ts";
+import { resolve, SqliteTopic } from "../topic.ts";
+import { SharedPartition } from "./partition.ts";
+import type { SharedStore } from "./store.ts";
+
+/** A topic that other brokers may make, configure, publish to and delete too. */
+export class SharedTopic extends SqliteTopic {
+  declare readonly store: SharedStore;
+  declare protected readonly logs: SharedPartition[];
+  /** The options that this broker has yet to store. */
+  #stated: StatedConfig;
+  #evicted = false;
+  #deletedElsewhere = false;
+
+  constructor(store: SharedStore, name: string, stated: StatedConfig) {
+    super(store, name, stated);
+    this.#stated = stated;
+    if (this.upToDate) this.saved();
+  }
+
+  /** Only a topic that is open hears of what others do. */
+  get open(): boolean {
+    return this.host.mirror.topic(this.name) === this;
+  }
+
+  get evicted(): boolean {
+    return this.#evicted;
+  }
+
+  protected override createPartition(index: number): SharedPartition {
+    return new SharedPartition(this, index);
+  }
+
+  partition(index: number): SharedPartition | undefined {
+    return this.logs[index];
+  }
+
+  // Following the file.
+
+  /** Another broker has made, configured or deleted it. */
+  refresh(): void {
+    const { name, config, epoch } = this;
+    const resolved = resolve(this.store, name, this.#stated);
+    if (this.stored && resolved.epoch !== epoch) return this.#giveWay();
+    if (resolved.epoch === undefined) return;
+    // If two brokers start on a topic at once, the first to commit has made it.
+    const change = resolved.config.partitions - config.partitions;
+    const rerouted = change !== 0 || resolved.conflict ? this.#takePublishes() : [];
+    this.adopt(resolved);
+    if (resolved.saved) this.saved();
+    if (epoch !== this.epoch) this.logs.forEach((log) => log.renewIds());
+    if (change !== 0) this.host.mirror.topicResized(this, change);
+    this.refreshPartitions();
+    this.#resubmit(rerouted);
+  }
+
+  /** Reads the partitions of these numbers again, or all. */
+  refreshPartitions(numbers?: Iterable<number>): void {
+    const { store: { db }, exact } = this;
+    const sql = "SELECT * FROM partitions WHERE topic = ?";
+    const rows = numbers === undefined
+      ? db.all<PartitionRow>(sql, exact)
+      : [...numbers].flatMap((n) => db.all<PartitionRow>(`${sql} AND number = ?`, exact, n));
+    for (const row of rows) (this.logs[row.number] ?? this.openPartition(row.number)).refresh(row);
+  }
+
+  /** Publishes that have room go on to a new topic, since they may have come after the deletion. */
+  #giveWay(): void {
+    const staged = this.logs.flatMap((log) => log.takeStaged());
+    this.#deletedElsewhere = true;
+    this.markDeleted();
+    this.host.mirror.topicDeleted(this.name);
+    if (staged.length > 0) this.successor("publish to").#resubmit(staged);
+  }
+
+  override successor(action: string): SharedTopic {
+    const replaced = this.#deletedElsewhere && !this.open;
+    return (replaced ? this.host.mirror.open(this.name) : super.successor(action)) as SharedTopic;
+  }
+
+  #takePublishes(): PendingPublish[] {
+    return this.logs.flatMap((log) => {
+      const publishes = log.takeStaged();
+      for (let next; (next = log.queue.shift());) publishes.push(next);
+      return publishes;
+    });
+  }
+
+  #resubmit(publishes: readonly PendingPublish[]): void {
+    for (const publish of publishes) {
+      try {
+        this.prepare(publish.entry);
+        const index = this.route(publish.entry.key);
+        (this.logs[index] ?? this.openPartition(index)).resubmit(publish);
+      } catch (error) {
+        publish.reject(error);
+      }
+    }
+  }
+
+  protected override openPartition(index: number): SharedPartition {
+    return super.openPartition(index) as SharedPartition;
+  }
+
+  /** Another broker has moved a group that was being read here. */
+  reconnect(subscriber: Subscriber): void {
+    if (!this.subscribers.has(subscriber)) return;
+    subscriber.moved((successor) => void this.subscribe(successor, "latest", false));
+  }
+
+  // What the broker calls.
+
+  /** Until it is stored its epoch is a guess. The commit asks again. */
+  override recall(key: string): Receipt | undefined {
+    return this.stored ? super.recall(key) : undefined;
+  }
+
+  override countWaiting(change: number): void {
+    super.countWaiting(change);
+    this.store.countWaiting(change);
+  }
+
+  protected override connect(subscriber: Subscriber, from: StartPosition, named: boolean): void {
+    const { writer, retired } = this.store;
+    if (writer.inCommand) {
+      // Others have to get the same partitions, and a deletion has to show.
+      if (!this.stored) writer.add(this);
+      return super.connect(subscriber, from, named);
+    }
+    const earlier = retired.get(this.name);
+    const settled = earlier?.evicted && earlier.epoch === this.epoch ? earlier : undefined;
+    this.logs.forEach((log) => log.rejoin(subscriber, settled?.partition(log.index)?.end ?? 0));
+  }
+
+  override configure(stated: () => StatedConfig): MaybePromise<void> {
+    return this.store.exclusively(() => {
+      if (this.deleted) return void this.successor("create topic").#configure(stated);
+      this.#configure(stated);
+    });
+  }
+
+  #configure(stated: () => StatedConfig): void {
+    this.store.feed.tell("topic", this.name);
+    super.configure(stated);
+  }
+
+  override describe(): TopicState {
+    const { consumers, members } = this.store;
+    const groups = [...this.subscribers].flatMap(({ group }): GroupState[] => {
+      const stored = group && consumers.find(group.name);
+      const brokers = stored ? members.othersIn(stored.id).length : 0;
+      if (brokers === 0) return [];
+      const { name, paused } = stored!.stored!;
+      const cursors = this.logs.flatMap((log) => log.cursors())
+        .filter(({ subscriber }) => subscriber.group === group);
+      const lag = cursors.reduce((sum, { end, progress }) => sum + end - progress, 0);
+      const oldest = Math.min(...cursors.map(({ oldestAt }) => oldestAt ?? Infinity));
+      return [{ name, lag, paused, oldestAt: oldest === Infinity ? null : oldest, brokers }];
+    });
+    return { ...super.describe(), groups };
+  }
+
+  override forget(): void {
+    if (this.deleted) return;
+    const { brokers, retired, writer } = this.store;
+    this.#evicted = true;
+    retired.set(this.name, this);
+    // Another broker may have it open, and would take this for a deletion.
+    const save = () => {
+      const unused = brokers.alone && !this.host.mirror.topic(this.name);
+      if (!unused || retired.get(this.name) !== this || !this.#dispensableStill) return;
+      this.markDeleted();
+      this.deleteRows();
+    };
+    writer.add({ fleeting: true, save, saved(): void {} });
+  }
+
+  /** It is read again, since it has heard nothing since it was evicted. */
+  get #dispensableStill(): boolean {
+    const now = this.store.topic(this.name, { defaults: {}, own: {} });
+    return now.epoch === this.epoch && now.dispensable &&
+      now.logs.every(({ index, end }) => end === this.logs[index]?.end);
+  }
+
+  override delete(): void {
+    this.store.retired.set(this.name, this);
+    super.delete();
+  }
+
+  // Saving.
+
+  override save(): void {
+    // One that is no longer open has not heard whether another broker has stored it since.
+    if (!this.open) return;
+    this.store.feed.tell("topic", this.name);
+    super.save();
+  }
+
+  override saved(): void {
+    super.saved();
+    this.#stated = { defaults: {}, own: { clone: this.config.clone } };
+  }
+
+  protected override deleteRows(): void {
+    this.store.feed.tell("topic", this.name);
+    super.deleteRows();
+  }
+}
