@@ -1,3 +1,4 @@
+import { RESOLVED } from "../base/pace.ts";
 import type { Cancel } from "../base/queue.ts";
 import { itemsOf, type SmallSet, withItem, withoutItem } from "../base/small_set.ts";
 import type { Cursor, GroupSpec, Subscriber, Topic } from "../storage/engine.ts";
@@ -234,7 +235,8 @@ export class Assignment implements Subscriber {
     return {
       cancel(): void {
         stopped.delete(cursor);
-        for (const lane of lanes) lane.wake();
+        // Later, since a member may take a message at once, and the engine is inside a commit.
+        RESOLVED.then(() => lanes.forEach((lane) => lane.wake()));
       },
     };
   }

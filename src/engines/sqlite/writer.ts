@@ -92,7 +92,7 @@ export class Writer {
     }
     this.#failing = false;
     this.#behind = false;
-    this.changes.clear();
+    for (const change of changes) this.changes.delete(change);
     for (const change of changes) change.saved();
   }
 

@@ -5,7 +5,7 @@
 import { selects } from "../../../storage/selector.ts";
 import type { Database } from "../database.ts";
 import { type Exact, fromExact } from "../schema.ts";
-import { selectorOf, type Wants } from "./members.ts";
+import { ABSENT, selectorOf, type Wants } from "./members.ts";
 
 const ASSIGN = "UPDATE positions SET assignee = ? WHERE partition = ? AND consumer = ?";
 
@@ -20,8 +20,9 @@ export class Shares {
   constructor(db: Database, group: number) {
     this.#db = db;
     this.#group = group;
-    const sql = "SELECT DISTINCT broker, topic, pattern FROM members WHERE consumer = ?";
-    for (const row of db.all<Wants & { broker: number }>(sql, group)) {
+    const sql =
+      "SELECT DISTINCT broker, topic, pattern FROM members WHERE consumer = ? AND generation != ?";
+    for (const row of db.all<Wants & { broker: number }>(sql, group, ABSENT)) {
       if (row.topic === null) {
         this.#patterns.push(row);
       } else {

@@ -11,7 +11,7 @@ export type Item =
   | [kind: "brokers" | "members" | "letters" | "redrives"]
   | [kind: "topic" | "group" | "schedule", name: string]
   /** `"work"` is new messages or a change of hands, which matter even where the topic is not open. */
-  | [kind: "progress" | "work", topic: string, partition: number];
+  | [kind: "progress" | "work" | "starved", topic: string, partition: number];
 
 export interface News {
   /** Unset if some are lost. */

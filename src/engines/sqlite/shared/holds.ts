@@ -3,11 +3,10 @@
 // skip.
 
 import type { LocalCursor } from "../../../log/cursor.ts";
-import type { Blocker, Subscriber } from "../../../storage/engine.ts";
 import { type Exact, fromExact, toExact } from "../schema.ts";
 import { SharedCursor } from "./cursor.ts";
 import type { SharedPartition } from "./partition.ts";
-import { Standby, type StandbyPlace } from "./standby.ts";
+import { type Standby, type StandbyPlace, standIn } from "./standby.ts";
 
 interface Row extends StandbyPlace {
   readonly broker: number;
@@ -18,26 +17,10 @@ interface Row extends StandbyPlace {
 const INSERT = "INSERT OR IGNORE INTO holds VALUES (?, ?, ?, ?, ?, ?)";
 const OWN = "WHERE partition = ? AND broker = ?";
 
-/** Another broker's slowest lone subscription, with as much of a subscriber as a log asks for. */
-class Elsewhere implements Blocker {
-  name = "";
-  readonly topic: Blocker["topic"];
-  readonly skips: boolean;
-
-  constructor(topic: Blocker["topic"], skips: boolean) {
-    this.topic = topic;
-    this.skips = skips;
-  }
-
-  diagnose(): string {
-    return "it is in another broker";
-  }
-}
-
 export class Holds {
   readonly #log: SharedPartition;
-  /** By broker and kind. */
-  readonly #others = new Map<string, { elsewhere: Elsewhere; standby: Standby }>();
+  /** By broker, kind, and the name of the slowest. */
+  readonly #others = new Map<string, Standby>();
   /** The least frontier in this broker's rows, as of the last `follow`. */
   #own: number | undefined;
   /** Whether this broker may have rows. */
@@ -51,6 +34,11 @@ export class Holds {
     return this.#own;
   }
 
+  /** The slowest lone subscription of each other broker. */
+  get others(): Standby[] {
+    return [...this.#others.values()];
+  }
+
   /** Reads the rows again. */
   follow(): void {
     const log = this.#log;
@@ -62,26 +50,16 @@ export class Holds {
         this.#own = Math.min(this.#own ?? Infinity, row.frontier);
         this.#written = true;
       } else {
-        const key = `${row.broker} ${row.skips}`;
-        gone.delete(key);
-        this.#followOther(key, row);
+        const name = fromExact(row.name);
+        const key = `${row.broker} ${row.skips} ${name}`;
+        if (gone.delete(key)) this.#others.get(key)!.follow(row);
+        else this.#others.set(key, standIn(log, name, row.skips === 1, row));
       }
     }
-    for (const [key, { standby }] of gone) {
+    for (const [key, standby] of gone) {
       this.#others.delete(key);
       standby.close();
     }
-  }
-
-  #followOther(key: string, row: Row): void {
-    const log = this.#log;
-    const known = this.#others.get(key);
-    const elsewhere = known?.elsewhere ?? new Elsewhere(log.topic, row.skips === 1);
-    elsewhere.name = fromExact(row.name);
-    if (known) return known.standby.follow(row);
-    const standby = new Standby(log, elsewhere as Blocker as Subscriber, undefined, row);
-    this.#others.set(key, { elsewhere, standby });
-    log.add(standby);
   }
 
   /** The partition is new, so it holds its messages for those who have yet to hear of it. */

@@ -22,6 +22,9 @@ export interface Reader extends Wants {
   readonly skips: number;
 }
 
+/** The `generation` of a broker that has failed to claim a partition. It is given no more. */
+export const ABSENT = -1;
+
 const READERS = "SELECT broker, name, skips, topic, pattern FROM members WHERE consumer = ?1";
 
 /** Writes this broker's rows, and reads everyone's. */
@@ -51,6 +54,19 @@ export class Members {
     for (const consumer of this.#numbers.keys()) {
       if (consumer.name === (group ?? consumer.name)) this.changed(consumer);
     }
+  }
+
+  /** Has a group's partitions dealt out without `broker`, inside a commit, until that writes again. */
+  passOver(broker: number, group: number, name: string): void {
+    const { db, feed } = this.#store;
+    db.run(
+      "UPDATE members SET generation = ? WHERE consumer = ? AND broker = ?",
+      ABSENT,
+      group,
+      broker,
+    );
+    feed.tell("group", name);
+    this.renew(name);
   }
 
   /** Writes the rows that have changed, inside a commit. Returns the groups that they are of. */

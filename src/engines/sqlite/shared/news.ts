@@ -26,6 +26,9 @@ export function applyNews(store: SharedStore, news: News): void {
   for (const [name, some] of Map.groupBy(partitions, ([, name]) => name)) {
     topicOf(name)?.refreshPartitions(new Set(some.map(([, , number]) => number)));
   }
+  for (const [kind, name, number] of partitions) {
+    if (kind === "starved") topicOf(name)?.partition(number)?.turns.yield();
+  }
   for (const name of named("schedule")) topicOf(name)?.schedule.plan();
   for (const name of named("work", "schedule")) {
     if (!topicOf(name)) mirror.offer(name);

@@ -7,6 +7,8 @@
 // - Only the assignee claims a partition, and only while it has no owner.
 // - An owner that is not the assignee hands nothing more over, and releases the partition once it has
 //   nothing in hand. Only its death, or a seek, takes it away before that.
+// - An assignee that leaves a free partition unclaimed is passed over. So a frozen broker keeps what
+//   it has, and gets no more.
 
 import type { Cancel } from "../../../base/queue.ts";
 import type { LocalCursor } from "../../../log/cursor.ts";
@@ -30,6 +32,8 @@ const SELECT = `SELECT consumer, frontier, frontier - gaps AS progress, owner, a
   FROM positions WHERE partition = ?`;
 const WHERE = "WHERE partition = ? AND consumer = ?";
 const AT_START: StandbyPlace = { frontier: 0, progress: 0 };
+/** How long an assignee has to claim a partition. Being passed over by mistake costs it little. */
+const CLAIM_MS = 400;
 
 export class Ownership {
   readonly #log: SharedPartition;
@@ -37,6 +41,8 @@ export class Ownership {
   readonly #stopped = new Map<SharedCursor, Cancel>();
   /** Those that the commit under way claims or releases it for. */
   #changing: LocalCursor[] = [];
+  /** The groups for which another broker is expected to claim it. */
+  readonly #expected = new Set<StoredConsumer>();
 
   constructor(log: SharedPartition) {
     this.#log = log;
@@ -64,6 +70,7 @@ export class Ownership {
     if (group === undefined || !log.stored) return new Standby(log, subscriber, group, AT_START);
     const row = db.read(() => db.get<Row>(`${SELECT} AND consumer = ?`, log.id, group.id));
     if (row === undefined || row.assignee === this.#me) this.plan();
+    else this.#expectClaim(subscriber, group, row);
     return new Standby(log, subscriber, group, row ?? AT_START);
   }
 
@@ -75,11 +82,12 @@ export class Ownership {
 
   /** Another broker has changed the rows. */
   follow(): void {
-    for (const [cursor, , row] of this.#places()) {
+    for (const [cursor, group, row] of this.#places()) {
       if (cursor instanceof Standby) {
         cursor.follow(row ?? AT_START);
         cursor.wake();
         if (row === undefined || (row.assignee === this.#me && row.owner === null)) this.plan();
+        else this.#expectClaim(cursor.subscriber, group, row);
       } else if (cursor.place.isNew) {
         continue;
       } else if (row?.owner !== this.#me) {
@@ -88,6 +96,27 @@ export class Ownership {
         this.plan();
       }
     }
+  }
+
+  #expectClaim(
+    subscriber: Subscriber,
+    group: StoredConsumer,
+    { owner, assignee }: Pick<Row, "owner" | "assignee">,
+  ): void {
+    if (owner !== null || assignee === null || assignee === this.#me) return;
+    if (this.#expected.has(group) || !subscriber.hasMembers) return;
+    const { id, topic: { store: { db, members, poller, writer } } } = this.#log;
+    const save = () => {
+      const row = db.get<Row>(`${SELECT} AND consumer = ?`, id, group.id);
+      if (row?.owner !== null || !group.stored || !subscriber.hasMembers) return;
+      if (row.assignee === assignee) members.passOver(assignee, group.id, group.stored.name);
+      else this.#expectClaim(subscriber, group, row);
+    };
+    this.#expected.add(group);
+    poller.after(CLAIM_MS, () => {
+      this.#expected.delete(group);
+      writer.add({ fleeting: true, save, saved(): void {} });
+    });
   }
 
   /** Returns whether the partition has to be released. */
@@ -122,7 +151,9 @@ export class Ownership {
       }
       if (row === undefined || assignee !== row.assignee) feed.tell("work", name, log.index);
       if (cursor instanceof Standby) {
-        if (assignee !== me || (row?.owner ?? me) !== me) continue;
+        const owner = row?.owner ?? null;
+        this.#expectClaim(cursor.subscriber, group, { owner, assignee });
+        if (assignee !== me || (owner ?? me) !== me) continue;
         db.run(`UPDATE positions SET owner = ? ${WHERE}`, me, ...key);
       } else {
         if (!this.#heed(cursor, assignee) || host.mirror.inHand(cursor.subscriber, log.index)) {

@@ -15,6 +15,7 @@ import { SharedCursor } from "./cursor.ts";
 import { Holds } from "./holds.ts";
 import { Ownership } from "./ownership.ts";
 import type { SharedTopic } from "./topic.ts";
+import { Turns } from "./turns.ts";
 
 /** Takes a partition, this broker, and the most to return. Other brokers' subscriptions that skip do not count. */
 const LEAST_HOLD = `SELECT max(start, min(
@@ -33,7 +34,8 @@ export interface FrozenEnds {
 export class SharedPartition extends SqlitePartition {
   declare readonly topic: SharedTopic;
   readonly ownership: Ownership = new Ownership(this);
-  readonly #holds: Holds = new Holds(this);
+  readonly turns: Turns = new Turns(this);
+  readonly holds: Holds = new Holds(this);
   #storedStart = 0;
   #refreshing = false;
   /** Whether another broker has changed it since the staged publishes were given room. */
@@ -55,7 +57,7 @@ export class SharedPartition extends SqlitePartition {
   override load(row: PartitionRow): void {
     this.#storedStart = row.start;
     super.load(row);
-    this.#holds.follow();
+    this.holds.follow();
   }
 
   /** Another broker has changed it. */
@@ -71,6 +73,7 @@ export class SharedPartition extends SqlitePartition {
       for (const cursor of this.cursors()) this.#skipDeleted(cursor);
       this.grown();
       this.review();
+      if (this.end > before) this.turns.passed();
     } finally {
       this.#refreshing = false;
     }
@@ -185,6 +188,7 @@ export class SharedPartition extends SqlitePartition {
   protected override grow(count: number): void {
     const ends = this.frozenEnds;
     if (ends && count > 0) ends.own = this.end + count;
+    if (count > 0) this.turns.served();
     super.grow(count);
   }
 
@@ -210,10 +214,11 @@ export class SharedPartition extends SqlitePartition {
     if (!this.stored) {
       this.dropId(); // If an earlier commit has failed, its id may have gone to another.
       super.save();
-      this.#holds.seed();
+      this.holds.seed();
+      this.#contested = true; // Its publishes were given room before it had these holds.
       this.topic.store.ownerships.add(this.ownership);
     }
-    this.#holds.save();
+    this.holds.save();
   }
 
   override trim(): void {
@@ -248,7 +253,7 @@ export class SharedPartition extends SqlitePartition {
   /** Attaches a subscriber that began before the topic was opened here. It had settled up to `known`. */
   rejoin(subscriber: Subscriber, known: number): void {
     if (subscriber.group) return void this.attach(subscriber, 0);
-    const held = Math.max(this.#holds.own ?? this.end, known);
+    const held = Math.max(this.holds.own ?? this.end, known);
     this.#skipDeleted(this.attach(subscriber, Math.min(held, this.end)));
   }
 

@@ -9,11 +9,12 @@ const MAX_MS = 30;
 /** A look adds about one part in this many to the time that it has been quiet. */
 const PATIENCE = 50;
 /** How often it checks that the others are alive. A broker that waits for nothing looks only then. */
-const CHECK_MS = 400;
+const CHECK_MS = 300;
 
 export class Poller {
   readonly #look: () => void;
   readonly #check: () => void;
+  readonly #reminders = new Set<Cancel>();
   #timer: Cancel | undefined;
   /** When that timer ends. */
   #nextLook = Infinity;
@@ -66,7 +67,18 @@ export class Poller {
     this.#setTimer();
   }
 
+  /** Calls `callback` after `ms`, unless it has stopped by then. */
+  after(ms: number, callback: () => void): void {
+    if (this.#stopped) return;
+    const timer = startBackgroundTimer(ms, () => {
+      this.#reminders.delete(timer);
+      callback();
+    });
+    this.#reminders.add(timer);
+  }
+
   stop(): void {
+    for (const timer of this.#reminders) timer.cancel();
     this.#stopped = true;
     this.#timer?.cancel();
   }

@@ -1,5 +1,5 @@
 import { LocalCursor } from "../../../log/cursor.ts";
-import type { Subscriber } from "../../../storage/engine.ts";
+import type { Blocker, Subscriber } from "../../../storage/engine.ts";
 import type { Entry, Stub } from "../../../storage/entry.ts";
 import type { StoredConsumer } from "../consumers.ts";
 import { entryOf, stubOf } from "../cursor.ts";
@@ -115,6 +115,20 @@ export class Standby extends LocalCursor<SharedPartition> {
 export interface StandbyPlace {
   readonly frontier: number;
   readonly progress: number;
+}
+
+/** Has the log hold a place for something in another broker, which no subscriber here reads. */
+export function standIn(
+  log: SharedPartition,
+  name: string,
+  skips: boolean,
+  place: StandbyPlace,
+): Standby {
+  // This is all that a log asks of a subscriber.
+  const subscriber = { name, topic: log.topic, skips, diagnose: () => "it is in another broker" };
+  const standby = new Standby(log, subscriber as Blocker as Subscriber, undefined, place);
+  log.add(standby);
+  return standby;
 }
 
 /** A row may be newer than what this broker knows of the log, or behind what was skipped. */

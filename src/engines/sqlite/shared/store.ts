@@ -6,7 +6,7 @@
 //   brokers, side_file Who is alive. `leftovers` removes those that are not.
 //   members, balance   Who reads what, and who should have each partition of a group.
 //   ownership, standby Handing a partition over, and following one that is read elsewhere.
-//   holds              What lone subscriptions keep in the log.
+//   holds, turns       What lone subscriptions keep in the log, and who gets room that is scarce.
 
 import { RESOLVED } from "../../../base/pace.ts";
 import type { Cancel } from "../../../base/queue.ts";
@@ -44,7 +44,7 @@ export class SharedStore extends SqliteStore implements Peers {
   /** The topics that were evicted or deleted since the last commit, which the file does not show. */
   readonly retired: Map<string, SharedTopic> = new Map();
   readonly #confirmations: Confirmations = new Confirmations(this);
-  readonly #poller: Poller;
+  readonly poller: Poller;
   /** The topics in which dead brokers held messages. */
   readonly #freed = new Set<string>();
   #frozen: Map<SharedPartition, FrozenEnds> | undefined;
@@ -70,7 +70,7 @@ export class SharedStore extends SqliteStore implements Peers {
       db.close();
       throw openFailure(path, (error as Error).cause ?? error);
     }
-    this.#poller = new Poller(() => this.#look(), () => this.#check());
+    this.poller = new Poller(() => this.#look(), () => this.#check());
   }
 
   protected createWriter(): SharedWriter {
@@ -133,7 +133,7 @@ export class SharedStore extends SqliteStore implements Peers {
   /** Inside a transaction. Returns `false` if the list of brokers has to be put right first. */
   readNews(): boolean {
     if (!this.feed.read((news) => applyNews(this, news))) return true;
-    this.#poller.active();
+    this.poller.active();
     this.#confirmations.review();
     for (const name of this.#freed) {
       (this.host.mirror.topic(name) ?? this.topic(name, { defaults: {}, own: {} })).expire();
@@ -164,7 +164,7 @@ export class SharedStore extends SqliteStore implements Peers {
 
   countWaiting(change: number): void {
     this.#waiting += change;
-    this.#poller.setAttentive(this.#waiting > 0 || this.members.any);
+    this.poller.setAttentive(this.#waiting > 0 || this.members.any);
   }
 
   // What each commit includes.
@@ -195,7 +195,7 @@ export class SharedStore extends SqliteStore implements Peers {
     retired.clear();
     this.feed.committed();
     this.members.saved();
-    this.#poller.active();
+    this.poller.active();
     this.countWaiting(0);
     return () => {
       if (this.#closed) return;
@@ -271,7 +271,7 @@ export class SharedStore extends SqliteStore implements Peers {
 
   async close(): Promise<void> {
     const { writer } = this;
-    this.#poller.stop();
+    this.poller.stop();
     this.#confirmations.close();
     this.stopDelivering();
     while (writer.staging || writer.hasCommands) await writer.planned;

@@ -1,6 +1,5 @@
 import type { StatedConfig } from "../../../storage/config.ts";
 import type {
-  GroupState,
   MaybePromise,
   StartPosition,
   Subscriber,
@@ -11,6 +10,7 @@ import type { PendingPublish } from "../../../storage/publish_queue.ts";
 import type { PartitionRow } from "../partition.ts";
 import { resolve, SqliteTopic } from "../topic.ts";
 import { SharedPartition } from "./partition.ts";
+import { readersElsewhere } from "./stats.ts";
 import type { SharedStore } from "./store.ts";
 
 /** A topic that other brokers may make, configure, publish to and delete too. */
@@ -155,19 +155,7 @@ export class SharedTopic extends SqliteTopic {
   }
 
   override describe(): TopicState {
-    const { consumers, members } = this.store;
-    const groups = [...this.subscribers].flatMap(({ group }): GroupState[] => {
-      const stored = group && consumers.find(group.name);
-      const brokers = stored ? members.othersIn(stored.id).length : 0;
-      if (brokers === 0) return [];
-      const { name, paused } = stored!.stored!;
-      const cursors = this.logs.flatMap((log) => log.cursors())
-        .filter(({ subscriber }) => subscriber.group === group);
-      const lag = cursors.reduce((sum, { end, progress }) => sum + end - progress, 0);
-      const oldest = Math.min(...cursors.map(({ oldestAt }) => oldestAt ?? Infinity));
-      return [{ name, lag, paused, oldestAt: oldest === Infinity ? null : oldest, brokers }];
-    });
-    return { ...super.describe(), groups };
+    return { ...super.describe(), groups: readersElsewhere(this.store, this.logs) };
   }
 
   override forget(): void {

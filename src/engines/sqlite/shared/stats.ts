@@ -1,0 +1,31 @@
+import type { LocalCursor } from "../../../log/cursor.ts";
+import type { GroupState } from "../../../storage/engine.ts";
+import type { SharedPartition } from "./partition.ts";
+import type { SharedStore } from "./store.ts";
+
+/** The groups that other brokers read a topic for, and their slowest lone subscriptions. */
+export function readersElsewhere(
+  { consumers, members }: SharedStore,
+  logs: readonly SharedPartition[],
+): GroupState[] {
+  const cursors = logs.flatMap((log) => log.cursors());
+  const lone = logs.flatMap(({ holds }) => holds.others);
+  const states: GroupState[] = [];
+  for (const [spec, own] of Map.groupBy(cursors, ({ subscriber }) => subscriber.group)) {
+    const group = spec && consumers.find(spec.name);
+    if (!group?.stored) continue;
+    const { name, paused } = group.stored;
+    const brokers = members.othersIn(group.id).length;
+    if (brokers > 0) states.push({ ...figuresOf(own), name, paused, brokers });
+  }
+  for (const [name, own] of Map.groupBy(lone, ({ subscriber }) => subscriber.name)) {
+    states.push({ ...figuresOf(own), name, paused: false, brokers: 1 });
+  }
+  return states;
+}
+
+function figuresOf(cursors: LocalCursor[]): Pick<GroupState, "lag" | "oldestAt"> {
+  const lag = cursors.reduce((sum, { end, progress }) => sum + end - progress, 0);
+  const oldest = Math.min(...cursors.map(({ oldestAt }) => oldestAt ?? Infinity));
+  return { lag, oldestAt: oldest === Infinity ? null : oldest };
+}

@@ -1,0 +1,107 @@
+// While another connection has the write lock.
+
+import { TopicFullError } from "@sluice/broker";
+import { assert, assertEquals, assertMatch, assertRejects } from "@std/assert";
+import { payloads, record, take, topicStats } from "../../conformance/harness.ts";
+import { range } from "../../support/data.ts";
+import { track, turns, until } from "../../support/waiting.ts";
+import { test } from "./support.ts";
+
+test("every call waits for another writer, in order, and a long wait is a stall", async (t) => {
+  await t.open().close();
+  let calls, seen;
+  {
+    using _ = t.lock();
+    const broker = t.open({ stallTimeout: 20 });
+    const created = [broker.createTopic("t", { partitions: 2 }), broker.createGroup("g", "t")];
+    const lone = record(broker, "t");
+    seen = lone.seen;
+    calls = [
+      ...created,
+      lone.subscription.ready,
+      broker.publishAll("t", range(4)),
+      broker.schedule("t", 4, { delay: 0 }),
+      broker.pause("g"),
+    ].map(track);
+    assertMatch(await until(() => t.events("stall")[0]), /"t".*another writer.*store.db" locked/);
+    assertEquals(calls.filter(({ state }) => state !== "pending"), []);
+  }
+  await Promise.all(calls.map(({ promise }) => promise));
+  await until(() => seen.length === 5);
+  const { subscriptions: [group], partitions } = await topicStats(t.open());
+  assertEquals([group.lag, group.paused, partitions.length], [5, true, 2]);
+});
+
+test("a publish that waits for the lock can be aborted, and only so many wait", async (t) => {
+  const broker = t.open({ defaults: { capacity: 2, maxWaiting: 1, retention: {} } });
+  const stop = new AbortController();
+  let kept;
+  {
+    using _ = t.lock();
+    const aborted = broker.publish("t", 0, { signal: stop.signal });
+    kept = [1, 2].map((n) => broker.publish("t", n));
+    await turns(2);
+    await assertRejects(() => broker.publish("t", 3), TopicFullError, "maxWaiting");
+    stop.abort(new Error("too slow"));
+    await assertRejects(() => aborted, Error, "too slow");
+  }
+  assertEquals((await Promise.all(kept)).map(({ offset }) => offset), [0, 1]);
+});
+
+test("delivery goes on, and close gives up soon after its timeout", async (t) => {
+  const broker = t.open();
+  const member = broker.subscribe("t", { group: "g" });
+  await broker.publishAll("t", range(3));
+  {
+    using _ = t.lock();
+    assertEquals(payloads(await take(member, 2)), [0, 1]);
+    const scheduled = track(broker.schedule("t", 3, { delay: 0 }));
+    await broker.close({ timeout: 0 });
+    assertMatch(scheduled.value.message, /closing cannot wait for another writer/);
+    assert(t.events("error").length > 0);
+  }
+  assertEquals(payloads(await take(t.open().subscribe("t", { group: "g" }), 3)), range(3));
+  assertEquals(t.count("brokers"), 1);
+});
+
+test("brokers that start on a topic at once end up with the same one", async (t) => {
+  const [first, plain, other] = [{ partitions: 4 }, {}, { partitions: 2 }]
+    .map((defaults) => t.open({ defaults }));
+  const { seen } = record(plain, { match: "*" });
+  // These are routed by a guess, and the first broker commits before them.
+  const guessed = range(8).map((n) => plain.publish("t", n, { key: `k${n}` }));
+  const refused = assertRejects(() => other.publish("t", "no"), RangeError, "it has 4");
+  first.createGroup("g", "t");
+  const theirs = await Promise.all(guessed);
+  const own = await Promise.all(range(8).map((n) => first.publish("t", n, { key: `k${n}` })));
+  const placeOf = ({ id }) => id.replace(/-\d+$/, "");
+  assertEquals(theirs.map(placeOf), own.map(placeOf));
+  await refused, await plain.drain();
+  assertEquals([seen.length, (await topicStats(first)).subscriptions[0].lag], [16, 16]);
+});
+
+test("of brokers that make one group at once, those that disagree fail", async (t) => {
+  const brokers = range(3).map(() => t.open());
+  let members;
+  {
+    using _ = t.lock();
+    members = ["a", "a", "b"].map((topic, n) => brokers[n].subscribe(topic, { group: "g" }));
+  }
+  await brokers[0].createGroup("g", "a");
+  const outcomes = await Promise.allSettled(members.map(({ ready }) => ready));
+  // Whichever came first, the group is whole, and no member reads other topics than it has.
+  const failed = outcomes.filter(({ status }) => status === "rejected");
+  assert(failed.length > 0 && failed.every(({ reason }) => /must agree/.test(reason.message)));
+  await brokers[2].publish("a", 1);
+  assertEquals([t.count("groups"), (await topicStats(t.open(), "a")).subscriptions[0].lag], [1, 1]);
+});
+
+test("room that two brokers both see is given out once", async (t) => {
+  const [one, two] = range(2).map(() => t.open({ defaults: { capacity: 3 } }));
+  await one.createGroup("g", "t");
+  const outcomes = await Promise.allSettled(
+    [one, two].flatMap((broker) => range(2).map((n) => broker.publish("t", n, { wait: false }))),
+  );
+  const refusals = outcomes.filter(({ reason }) => reason instanceof TopicFullError);
+  assertEquals([refusals.length, t.count("messages")], [1, 3]);
+});

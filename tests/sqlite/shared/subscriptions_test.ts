@@ -1,0 +1,99 @@
+// What one broker's subscriptions mean for another's publishers.
+
+import { assert, assertEquals, assertMatch, assertRejects } from "@std/assert";
+import {
+  fail,
+  HOUR,
+  payloads,
+  record,
+  subscriptionStats,
+  take,
+} from "../../conformance/harness.ts";
+import { range } from "../../support/data.ts";
+import { track, turn, turns, until } from "../../support/waiting.ts";
+import { test } from "./support.ts";
+
+test("a lone subscription holds another broker's publishers back, by name", async (t) => {
+  const [reader, writer] = range(2).map(() => t.open({ defaults: { capacity: 200 } }));
+  const slow = reader.subscribe("t", { name: "slow" });
+  await writer.publishAll("t", range(200));
+  await assertRejects(() => writer.publish("t", 0, { wait: false }), Error, 'held by "slow"');
+  assertEquals((await subscriptionStats(writer, "slow")).lag, 200);
+  const waiting = range(2).map((n) => track(writer.publish("t", n)));
+  await take(slow, 1);
+  await waiting[0].promise;
+  assertEquals(waiting[1].state, "pending");
+  slow.unsubscribe();
+  await waiting[1].promise;
+  await until(() => t.count("messages") + t.count("holds") + t.count("members") === 0);
+});
+
+test("one that skips gets the newest of what another broker publishes", async (t) => {
+  const [reader, writer] = range(2).map(() => t.open({ defaults: { capacity: 5 } }));
+  const subscription = reader.subscribe("t", { slow: "skip" });
+  await writer.publishAll("t", range(3));
+  await reader.stats();
+  await writer.publishAll("t", range(20, 3));
+  await turns(2);
+  const got = await take(subscription, 5);
+  assertEquals([payloads(got), got[0].skipped], [range(5, 18), 18]);
+});
+
+test("patterns follow topics that others make, through evictions", async (t) => {
+  const [reader, writer] = [t.open({ maxTopics: 2 }), t.open({ maxTopics: 20 })];
+  const readers = [{}, { group: "g" }].map((options) => record(reader, { match: "a.*" }, options));
+  for (const n of range(18)) {
+    await writer.publish(`a.${n % 6}`, n);
+    await until(() => readers.every(({ seen }) => seen.length > n));
+  }
+  for (const { seen } of readers) assertEquals(seen, range(18));
+  assertEquals((await reader.stats()).topics.length, 2);
+  for (const { subscription } of readers) subscription.unsubscribe();
+  await until(() => t.count("holds") + t.count("positions WHERE owner") === 0);
+});
+
+test("a flood from the broker that reads a topic keeps no other's publish out", async (t) => {
+  const [worker, web] = range(2).map(() => t.open({ defaults: { capacity: 4 } }));
+  const { seen } = record(worker, "t", { group: "g" }, turn);
+  let published;
+  const floods = range(12).map(async () => {
+    while (published?.state !== "resolved") await worker.publish("t", "flood");
+  });
+  await until(() => seen.length > 10);
+  published = track(web.publish("t", "web"));
+  await Promise.all(floods);
+  await until(() => seen.includes("web"));
+});
+
+test("another broker lists a group's retries, and counts what is unsettled", async (t) => {
+  const [worker, operator] = range(2).map(() => t.open());
+  const options = { group: "g", order: "key", retry: { minTimeout: HOUR, jitter: 0 } };
+  record(worker, "t", options, ({ payload }) => payload === 1 && fail());
+  const receipts = await Promise.all(range(4).map((n) => worker.publish("t", n, { key: `${n}` })));
+  const [{ message, attempts, error, retryAt }] = await until(async () => {
+    const pending = await operator.pending();
+    return pending.length > 0 && pending;
+  });
+  assertEquals([message.payload, attempts, error.message], [1, 1, "boom"]);
+  assert(retryAt > Date.now() + HOUR / 2);
+  const { held, subscriptions: [{ lag, oldestAt, members }] } = (await operator.stats()).topics[0];
+  assertEquals([held, lag, oldestAt, members], [1, 1, receipts[1].timestamp, 1]);
+});
+
+test("a subscription fails if another broker makes a group of its name", async (t) => {
+  const [one, two] = range(2).map(() => t.open());
+  const lone = one.subscribe("t", { name: "g" });
+  await two.createGroup("g", "t");
+  assertMatch((await assertRejects(() => lone.finished)).message, /the name "g" is in use/);
+  await one.publish("t", 1);
+  assertEquals((await one.subscribe("t", { group: "g" }).receive()).payload, 1);
+});
+
+test("maxScheduled counts what every broker has scheduled", async (t) => {
+  const [one, two] = range(2).map(() => t.open({ maxScheduled: 2 }));
+  const add = (broker, id) => broker.schedule("t", id, { id, delay: HOUR });
+  await add(one, "a"), await add(two, "b");
+  await assertRejects(() => add(one, "c"), RangeError, "maxScheduled");
+  await two.unschedule("t", "a");
+  await add(one, "c");
+});
