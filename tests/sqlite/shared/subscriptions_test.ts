@@ -70,14 +70,12 @@ test("another broker lists a group's retries, and counts what is unsettled", asy
   const options = { group: "g", order: "key", retry: { minTimeout: HOUR, jitter: 0 } };
   record(worker, "t", options, ({ payload }) => payload === 1 && fail());
   const receipts = await Promise.all(range(4).map((n) => worker.publish("t", n, { key: `${n}` })));
-  const [{ message, attempts, error, retryAt }] = await until(async () => {
-    const pending = await operator.pending();
-    return pending.length > 0 && pending;
-  });
+  await until(async () => (await subscriptionStats(operator, "g")).lag === 1);
+  const [{ message, attempts, error, retryAt }] = await operator.pending();
   assertEquals([message.payload, attempts, error.message], [1, 1, "boom"]);
   assert(retryAt > Date.now() + HOUR / 2);
-  const { held, subscriptions: [{ lag, oldestAt, members }] } = (await operator.stats()).topics[0];
-  assertEquals([held, lag, oldestAt, members], [1, 1, receipts[1].timestamp, 1]);
+  const { held, subscriptions: [{ oldestAt, members }] } = (await operator.stats()).topics[0];
+  assertEquals([held, oldestAt, members], [1, receipts[1].timestamp, 1]);
 });
 
 test("a subscription fails if another broker makes a group of its name", async (t) => {
