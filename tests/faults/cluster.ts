@@ -1,13 +1,10 @@
 // What the run asks of a NATS cluster: that it works, who leads, and whether a node has caught up.
 
 import { join, startCluster } from "../nats/server.ts";
+import { LATER } from "./beat.ts";
 import { poll } from "./waiting.ts";
 
 export const STREAM = "sluice_topic_t";
-/** The topic of the scheduled messages and the idempotency keys. */
-export const LATER = "later";
-/** Most of its work falls on multiples of this, so that a fault can be aimed at it. */
-export const BEAT_MS = 1000;
 
 const STREAMS = [STREAM, `sluice_topic_${LATER}`];
 

@@ -5,7 +5,8 @@
 
 import { seeded } from "../support/data.ts";
 import { withinPatience } from "../support/waiting.ts";
-import { BEAT_MS, lagsOf, leaderOf, nameOf } from "./cluster.ts";
+import { BEAT_MS } from "./beat.ts";
+import { lagsOf, leaderOf, nameOf } from "./cluster.ts";
 import { poll, startPeriod, waitFor } from "./waiting.ts";
 
 const HALF_OPEN = ["hold", "drop"].flatMap((fate) => [

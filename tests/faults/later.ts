@@ -1,10 +1,11 @@
 // The part of the ledger that checks schedules and idempotency keys. A call that threw, or whose
 // process was killed, may or may not have taken effect. Nothing excuses a duplicate.
 
+import { ofType } from "./records.ts";
+
 /** A replacement that resolves this long before a message is due has surely replaced it. */
 const WELL_BEFORE_MS = 250;
 
-const ofType = (records, ...types) => records.filter(({ type }) => types.includes(type));
 const distinct = (records, field) => [...new Set(records.map((record) => record[field]))];
 
 /** Returns the calls of those types, each with its `resolved` record if it has one, and `arrivals`. */

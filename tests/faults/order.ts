@@ -1,14 +1,16 @@
 // The part of the ledger that checks order.
 
+import { ofType, oldestFirst, subscriptionOf } from "./records.ts";
+
 /** How long after a fault a delivery that it held up may take to reach its handler. */
 const ARRIVAL_MS = 2000;
 
-/** Returns a subscription's records of one type, oldest first, in a list for each partition. */
-function byPartition(records, role, type) {
-  const own = records.filter((record) => record.role === role && record.type === type);
-  // Within a millisecond, a client's own order stands, and the sort is stable.
-  own.sort((a, b) => a.time - b.time);
-  return Map.groupBy(own, ({ partition }) => partition).values();
+/** Returns the records of one type, oldest first, in a list for each run of messages in order. */
+function byLane(records, roles, type) {
+  const own = oldestFirst(ofType(records, type).filter(({ role }) => roles.includes(role)));
+  const laneOf = (one) =>
+    `${subscriptionOf(one)} ${one.role === "keyed" ? one.key : one.partition}`;
+  return Map.groupBy(own, laneOf).values();
 }
 
 /** Of two records in that order. The clock cannot tell two clients apart within a millisecond. */
@@ -28,8 +30,8 @@ export function* checkPublishOrder(records) {
 }
 
 export function* checkSuccessOrder(records) {
-  for (const role of ["ordered", "lone"]) {
-    for (const successes of byPartition(records, role, "handled")) {
+  for (const role of ["ordered", "keyed", "lone"]) {
+    for (const successes of byLane(records, [role], "handled")) {
       const seen = new Set();
       let newest = successes[0];
       for (const success of successes) {
@@ -49,7 +51,7 @@ export function* checkSuccessOrder(records) {
  * excuses one attempt, as the fault ends. It does not excuse a retry, which the member chose to
  * begin. A frozen node cuts off whoever is connected to it.
  */
-function wasOnItsWay(attempt, earlier, faults) {
+export function wasOnItsWay(attempt, earlier, faults) {
   const overtaking = earlier.find(({ offset }) => offset > attempt.offset);
   const previous = earlier.findLast(({ client }) => client === attempt.client);
   if (previous && (previous.offset >= attempt.offset || previous.time > overtaking.time)) {
@@ -61,16 +63,19 @@ function wasOnItsWay(attempt, earlier, faults) {
   );
 }
 
-/** Returns the ordered group's attempts that began after one on a newer message had. */
-export function lateAttempts(records, faults) {
+/**
+ * Returns the groups' attempts that began after one on a newer message had. `excuses` is given such
+ * an attempt, and the earlier ones of its partition or key.
+ */
+export function lateAttempts(records, excuses) {
   const late = [];
-  for (const attempts of byPartition(records, "ordered", "began")) {
+  for (const attempts of byLane(records, ["ordered", "keyed"], "began")) {
     let newest = attempts[0];
     for (const [index, attempt] of attempts.entries()) {
       if (attempt.offset >= newest.offset) newest = attempt;
       else if (surelyBefore(newest, attempt)) {
         late.push({
-          excused: wasOnItsWay(attempt, attempts.slice(0, index), faults),
+          excused: excuses(attempt, attempts.slice(0, index)),
           description: `late attempt: ${attempt.client} began attempt ${attempt.attempt} of ` +
             `${attempt.id} at ${attempt.time}, after ${newest.client} began ${newest.id}`,
         });
@@ -83,9 +88,11 @@ export function lateAttempts(records, faults) {
 /** A lone subscription is given a message again only as the retry of a failed attempt. */
 export function* checkLoneRepeats(records) {
   const latest = new Map();
-  for (const record of records.filter(({ role }) => role === "lone")) {
-    const previous = latest.get(record.payload);
-    latest.set(record.payload, record);
+  for (const record of ofType(records, "began", "failed", "handled")) {
+    if (record.role !== "lone") continue;
+    const delivery = `${record.life} ${record.payload}`;
+    const previous = latest.get(delivery);
+    latest.set(delivery, record);
     if (record.type !== "began" || previous === undefined) continue;
     if (previous.type === "failed" && record.attempt === previous.attempt + 1) continue;
     yield `repeat: lone was given ${record.id} again at ${record.time}`;

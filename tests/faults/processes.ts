@@ -2,27 +2,36 @@
 
 import { startDeno } from "../support/process.ts";
 
+const PROGRAMS = { publisher: "publisher.ts", scheduler: "scheduler.ts", host: "sqlite/host.ts" };
+
+export const programOf = (role) => new URL(PROGRAMS[role] ?? "member.ts", import.meta.url).href;
+
+/** Returns the settings for a client's start, after `starts` earlier ones. */
+export function forLife(settings, starts) {
+  return { ...settings, life: `${settings.name}#${starts}`, seed: settings.seed + starts };
+}
+
 /** `note` adds a record to the run's own log. */
 export function startClient(settings, note) {
   const { name, role } = settings;
-  const program = `tests/faults/${["publisher", "scheduler"].includes(role) ? role : "member"}.ts`;
   const records = [];
   let child;
-  let parsed;
+  let starts = 0;
   let earlierErrors = "";
   let killed;
 
   const client = {
     name,
     role,
+    life: "",
     /** What it has logged, over all its starts. */
     get records() {
       const text = child.output.stdout;
       const end = text.lastIndexOf("\n") + 1;
-      for (const line of text.slice(parsed, end).split("\n")) {
+      for (const line of text.slice(0, end).split("\n")) {
         if (line) records.push(JSON.parse(line));
       }
-      parsed = end;
+      child.output.stdout = text.slice(end);
       return records;
     },
     get stderr() {
@@ -30,8 +39,9 @@ export function startClient(settings, note) {
     },
     start() {
       earlierErrors += child?.output.stderr ?? "";
-      child = startDeno(["run", "-A", "--no-check", program, JSON.stringify(settings)]);
-      parsed = 0;
+      const own = forLife(settings, starts++);
+      client.life = own.life;
+      child = startDeno(["run", "-A", "--no-check", programOf(role), JSON.stringify(own)]);
       killed = false;
       child.done.then(({ code, stderr }) => {
         if (!killed) note("crashed", { client: name, message: `code ${code}: ${stderr}` });
@@ -44,7 +54,8 @@ export function startClient(settings, note) {
       return client.records;
     },
     // If it has crashed, that is in the log already.
-    command: () => child.stdin.write(new Uint8Array(1)).catch(() => {}),
+    command: (word) =>
+      child.stdin.write(new TextEncoder().encode(`${JSON.stringify(word)}\n`)).catch(() => {}),
     freeze: () => Deno.kill(child.pid, "SIGSTOP"),
     thaw: () => Deno.kill(child.pid, "SIGCONT"),
     [Symbol.asyncDispose]: () => client.kill(),

@@ -1,8 +1,9 @@
-// A process that publishes from the run's first command to its second, and logs each outcome.
+// A client that publishes from the run's first command to its second, and logs each outcome.
 
 import { range, seeded } from "../support/data.ts";
 import { realDelay, track } from "../support/waiting.ts";
-import { broker, log, nextCommand, settings } from "./client.ts";
+import { broker, leave } from "./client.ts";
+import { log, nextCommand, settings } from "./contact.ts";
 
 const KEYS = range(16).map((n) => `k${n}`);
 
@@ -17,7 +18,7 @@ function drawQuirk() {
 }
 
 function publish(key, quirk?) {
-  const payload = `${settings.name}/${count++}`;
+  const payload = `${settings.life}/${count++}`;
   log("sent", { payload, key });
   const outcome = broker.publish("t", payload, { key, headers: { quirk } }).then(
     ({ id, partition, offset }) => log("accepted", { payload, id, partition, offset }),
@@ -35,11 +36,12 @@ const healed = track(nextCommand());
 while (healed.state === "pending") {
   if (random.chance(0.02)) range(random.pick([10, 30, 100, 300])).forEach(publishAny);
   else await publishAny();
-  await realDelay(8);
+  await realDelay(settings.pause ?? 8);
 }
 
 // What was sent under faults may still be rejected. What is sent after this must not be.
 await Promise.all(pending);
+if (healed.value === "leave") await leave({});
 log("fresh");
 await Promise.all(KEYS.map((key) => publish(key)));
 log("finished");

@@ -8,15 +8,14 @@ function tally(texts) {
 }
 
 export function printRun(heading, { topic, faults }, verdict) {
-  const { violations, accepted, repeats, late, gaps, later, rejections, errors } = verdict;
+  const { violations, accepted, repeats, figures, later, rejections, errors } = verdict;
   const parts = [
     heading,
     `${topic.partitions} partitions of ${topic.capacity}`,
     `${accepted} accepted`,
     `${rejections.length} rejected`,
     `repeats ${Object.entries(repeats).map(([role, count]) => `${role} ${count}`).join(", ")}`,
-    `${late} late`,
-    `${gaps} gaps`,
+    ...figures,
     Object.entries(later.counts).map(([name, count]) => `${count} ${name}`).join(", "),
     `due up to ${(later.longestDelay / 1000).toFixed(1)} s late`,
     `${errors.length} errors`,
@@ -41,7 +40,7 @@ export function printTotals(verdicts) {
 }
 
 /** Returns the folder. */
-export function keepLogs(seed, { records, faults, stderr, servers }, { violations }) {
+export function keepLogs(seed, { records, faults, stderr, servers = [] }, { violations }) {
   const folder = Deno.makeTempDirSync({ prefix: `sluice-faults-${seed}-` });
   const write = (name, text) => Deno.writeTextFileSync(`${folder}/${name}`, text);
   const jsonLines = (items) => items.map((item) => `${JSON.stringify(item)}\n`).join("");

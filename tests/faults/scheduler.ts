@@ -1,17 +1,18 @@
-// One of two processes that schedule, cancel and repeat keys until the run's command. They also
+// One of two clients that schedule, cancel and repeat keys until the run's command. They also
 // read that topic, as a group. The clock's tick names their ids and keys, so that they meet on the
 // same ones without a word between them, even after a kill.
 
 import { range, seeded } from "../support/data.ts";
 import { realDelay, track } from "../support/waiting.ts";
-import { broker, log, nextCommand, settings } from "./client.ts";
-import { BEAT_MS, LATER } from "./cluster.ts";
+import { BEAT_MS, LATER } from "./beat.ts";
+import { broker, leave } from "./client.ts";
+import { log, nextCommand, settings } from "./contact.ts";
 
 const TICK_MS = 200;
 /** It starts nothing new while this many calls are under way. */
 const MAX_PENDING = 200;
 
-const { name } = settings;
+const { name, life } = settings;
 const other = name.endsWith("0") ? "scheduler-1" : "scheduler-0";
 const random = seeded(settings.seed + Date.now() % 2 ** 20);
 const pending = new Set();
@@ -19,7 +20,7 @@ let count = 0;
 
 /** Logs a call and its outcome. Resolves with whether it succeeded. */
 function call(type, fields, run) {
-  const call = `${name}/${Deno.pid}/${count++}`;
+  const call = `${life}/${count++}`;
   log(type, { call, ...fields });
   return run(call).then(
     (result) => (log("resolved", { call, result }), true),
@@ -89,6 +90,7 @@ while (healed.state === "pending") {
   if (pending.size < MAX_PENDING) act(tick);
 }
 await Promise.all(pending);
+if (healed.value === "leave") await leave({ drain: false });
 log("called");
 
 // A duplicate, or a message that was cancelled, may come for as long as anything is left.

@@ -5,19 +5,19 @@ import { setTimeout } from "node:timers/promises";
 export const interruption = new AbortController();
 
 /** Returns the first truthy result of `condition`, or `undefined` once `ms` have passed. */
-export async function poll(ms, condition) {
+export async function poll(ms, condition, interval = 200) {
   const deadline = Date.now() + ms;
   while (Date.now() < deadline) {
     interruption.signal.throwIfAborted();
     const result = await condition();
     if (result) return result;
-    await setTimeout(200);
+    await setTimeout(interval);
   }
 }
 
 /** Like `poll`, but throws if `what` does not happen. */
-export async function waitFor(what, condition) {
-  const result = await poll(30_000, condition);
+export async function waitFor(what, condition, interval?) {
+  const result = await poll(30_000, condition, interval);
   if (!result) throw new Error(`Waited 30 s in vain for ${what}`);
   return result;
 }
