@@ -1,73 +1,17 @@
-// Groups that several brokers make, change and lose members of.
+// Groups on NATS: what they cannot have, and members that are cut off or sent a message twice.
 
-import { assert, assertEquals, assertRejects, assertThrows } from "@std/assert";
-import { fail, HOUR, payloads, record, take } from "../conformance/harness.ts";
+import { assertEquals, assertRejects, assertThrows } from "@std/assert";
+import "../brokers/groups.ts";
+import { runOn } from "../brokers/harness.ts";
+import { fail, record } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
 import { never, realDelay, until } from "../support/waiting.ts";
 import { startLink } from "./link.ts";
+import { nats } from "./rig.ts";
 import { join, natsTest, startServer } from "./server.ts";
-import { foundGroup, test } from "./support.ts";
+import { attemptIsRecorded, foundGroup, test } from "./support.ts";
 
-function attemptIsRecorded({ api }) {
-  const query = { last_by_subj: "sluice.records.attempts.t.g.0" };
-  return until(async () => (await api("STREAM.MSG.GET.sluice_records", query)).message);
-}
-
-test("brokers that create or change one group at once agree", {}, async (one, two) => {
-  for (const topics of [["a", "b"], ["b", "c"]]) {
-    await Promise.all([one, two, one, two].map((broker) => broker.createGroup("g", topics)));
-    await one.publish("b", topics.join());
-  }
-  await two.publish("c", "c");
-  const got = await take(two.subscribe(["b", "c"], { group: "g" }), 3);
-  assertEquals(payloads(got).sort(), ["a,b", "b,c", "c"]);
-});
-
-test(
-  "calls that race from two brokers leave a group whole or gone",
-  {},
-  async (one, two, { api }) => {
-    const consumers = async (topic) => (await api(`CONSUMER.LIST.sluice_topic_${topic}`)).total;
-    for (const round of range(24)) {
-      await one.createGroup("g", ["a", "b"]);
-      const rival = round % 2 ? one.deleteGroup("g") : one.createGroup("g", "a");
-      await realDelay(round >> 2);
-      await Promise.all([rival, two.createGroup("g", ["a", "b"])]);
-      const { message } = await api("STREAM.MSG.GET.sluice_records", {
-        last_by_subj: "sluice.records.group.g",
-      });
-      const topics = message ? JSON.parse(atob(message.data)).topics : [];
-      for (const topic of "ab") {
-        assertEquals(
-          await consumers(topic),
-          Number(topics.includes(topic)),
-        );
-      }
-    }
-  },
-);
-
-test("a member in another broker goes on with the topics that stay", {}, async (one, two) => {
-  const { seen, subscription } = record(one, ["a", "b"], { group: "g" });
-  await subscription.ready;
-  await two.createGroup("g", ["b", "c"]);
-  await until(async () => {
-    const { topics } = await one.stats();
-    return topics.find(({ name }) => name === "a").subscriptions.length === 0;
-  });
-  for (const topic of "acb") await two.publish(topic, topic);
-  await one.drain();
-  assertEquals(seen, ["b"]);
-  subscription.unsubscribe();
-  assertEquals((await one.subscribe(["b", "c"], { group: "g" }).receive()).payload, "c");
-});
-
-test("a message that another broker has in hand keeps its topic in", {}, async (one, two) => {
-  const member = one.subscribe(["a", "b"], { group: "g" });
-  await one.publish("a", 1);
-  await member.receive();
-  await assertRejects(() => two.createGroup("g", "b"), Error, '"a" would discard 1');
-});
+runOn(nats);
 
 test("what a group cannot have is refused, and nothing is stored", {}, async (one, two, main) => {
   const byKey = { group: "g", order: "key", concurrency: 8 };
@@ -208,44 +152,6 @@ test(
   },
 );
 
-natsTest("a backoff and its attempts outlive a member that is lost", async () => {
-  await using server = await startServer();
-  await using main = await join(server);
-  await foundGroup(main);
-  await main.broker.publish("t", 1);
-  const start = Date.now();
-  {
-    await using doomed = await join(server);
-    (await doomed.broker.subscribe("t", { group: "g" }).receive()).nack("no", { delay: 2500 });
-    await attemptIsRecorded(main);
-    await doomed.connection.close();
-  }
-  assertEquals((await main.broker.subscribe("t", { group: "g" }).receive()).attempt, 2);
-  assert(Date.now() - start >= 2490);
-});
-
-natsTest("the messages beside one that kills every member spend no attempt", async () => {
-  await using server = await startServer();
-  await using main = await join(server, { defaults: { partitions: 4 } });
-  await foundGroup(main);
-  await main.broker.publishAll("t", ["a", "killer", "b", "c"]);
-  const options = { group: "g", retry: { maxAttempts: 1 } };
-  for (const _ of range(2)) {
-    await using doomed = await join(server);
-    const died = Promise.withResolvers();
-    doomed.broker.subscribe("t", async ({ payload }) => {
-      await realDelay(50);
-      if (payload === "killer") died.resolve(doomed.connection.close());
-      await realDelay(50);
-    }, options);
-    await died.promise;
-  }
-  record(main.broker, "t", options);
-  await main.broker.drain();
-  const letters = await main.broker.deadLetters.list();
-  assertEquals(letters.map(({ message }) => message.payload), ["killer"]);
-});
-
 natsTest("a job that outlasts its solo run does not pay for the killer after it", async () => {
   await using server = await startServer();
   await using main = await join(server, { defaults: { partitions: 2 } });
@@ -270,22 +176,4 @@ natsTest("a job that outlasts its solo run does not pay for the killer after it"
   const { seen } = record(main.broker, "t", options);
   await main.broker.drain();
   assertEquals(seen, ["long"]);
-});
-
-natsTest("a topic past its age is purged by a broker that never uses it", async () => {
-  await using server = await startServer();
-  const extended = (age) => ({ topics: { extended: { retention: { age } } } });
-  await using first = await join(server, extended(300));
-  await first.broker.createTopic("old", { retention: { age: 300 } });
-  await first.broker.createTopic("young", { retention: { age: HOUR } });
-  await first.broker.publish("extended", 1);
-  for (const topic of ["old", "young"]) await first.broker.publish(topic, 1);
-  await first.broker.close();
-  await realDelay(300);
-  await using second = await join(server, extended(HOUR));
-  await second.broker.publish("another", 1);
-  await second.broker.close();
-  const held = async (topic) =>
-    (await second.api(`STREAM.INFO.sluice_topic_${topic}`)).state.messages;
-  assertEquals(await Promise.all(["old", "young", "extended"].map(held)), [0, 1, 1]);
 });

@@ -1,5 +1,10 @@
 import { assertEquals } from "@std/assert";
+import { until } from "../support/waiting.ts";
 import { join, natsTest, startServer } from "./server.ts";
+
+export { errorsOf, replay } from "../brokers/harness.ts";
+
+export const ACK_WAIT_MS = 1500;
 
 /** A test of two brokers on one server. */
 export function test(name, options, run) {
@@ -17,16 +22,14 @@ export async function foundGroup({ broker, api }, order?) {
   await broker.createGroup("g", "t", { order });
   for (const stream of ["sluice_topic_t", "sluice_waiting_t"]) {
     for (const { name, config } of (await api(`CONSUMER.LIST.${stream}`)).consumers ?? []) {
-      const changed = { stream_name: stream, config: { ...config, ack_wait: 1.5e9 } };
+      const changed = { stream_name: stream, config: { ...config, ack_wait: ACK_WAIT_MS * 1e6 } };
       const { error } = await api(`CONSUMER.DURABLE.CREATE.${stream}.${name}`, changed);
       assertEquals(error, undefined);
     }
   }
 }
 
-export const errorsOf = ({ events }) =>
-  events.filter(({ type }) => type === "error").map(({ description }) => description);
-
-/** All that a topic with retention holds. */
-export const replay = (broker, topic = "t") =>
-  Array.fromAsync(broker.subscribe(topic, { from: "earliest", until: "end" }));
+export function attemptIsRecorded({ api }) {
+  const query = { last_by_subj: "sluice.records.attempts.t.g.0" };
+  return until(async () => (await api("STREAM.MSG.GET.sluice_records", query)).message);
+}

@@ -55,12 +55,13 @@ test("patterns follow topics that others make, through evictions", async (t) => 
 test("a flood from the broker that reads a topic keeps no other's publish out", async (t) => {
   const [worker, web] = range(2).map(() => t.open({ defaults: { capacity: 4 } }));
   const { seen } = record(worker, "t", { group: "g" }, turn);
-  let published;
+  let published = false;
   const floods = range(12).map(async () => {
-    while (published?.state !== "resolved") await worker.publish("t", "flood");
+    while (!published) await worker.publish("t", "flood");
   });
   await until(() => seen.length > 10);
-  published = track(web.publish("t", "web"));
+  await web.publish("t", "web");
+  published = true;
   await Promise.all(floods);
   await until(() => seen.includes("web"));
 });

@@ -1,8 +1,7 @@
 // A process that reads the topic "t" until it is killed. Prints each message as it starts on it.
 
-import { join } from "./server.ts";
-
-const [address, group] = Deno.args;
+const [module, address, group] = Deno.args;
+const { join } = await import(module);
 const say = (line) => Deno.stdout.writeSync(new TextEncoder().encode(`${line}\n`));
 const { broker } = await join({ address });
 const subscription = broker.subscribe("t", async ({ key, payload }) => {
