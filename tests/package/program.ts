@@ -83,3 +83,38 @@ export async function restart(engine: Engine, crash: () => Engine): Promise<stri
   if (attempts.join() !== "held 1,held 2,held 3") throw new Error(`Got ${attempts}`);
   return "passed";
 }
+
+/**
+ * Throws unless a broker takes over from one that dies, and from one that closes. `startHolder`
+ * runs `hold` in another process, and resolves with the way to kill it.
+ */
+export async function share(
+  engine: () => Engine,
+  startHolder: () => Promise<() => void>,
+): Promise<string> {
+  const publisher = new Broker<{ jobs: number }>({ engine: engine() });
+  const worker = new Broker<{ jobs: number }>({ engine: engine() });
+  await publisher.createGroup("g", "jobs");
+  await publisher.publishAll("jobs", [0, 1]);
+  const kill = await startHolder();
+  const log: (number | string)[] = [];
+  const member = worker.subscribe("jobs", ({ payload }) => log.push(payload), { group: "g" });
+  await publisher.publish("jobs", 2);
+  // This is time enough to take the partition, if a living broker were taken for dead.
+  await select({ waited: after(1200) });
+  log.push("killed");
+  kill();
+  await member.drain();
+
+  publisher.subscribe("jobs", ({ payload }) => log.push(`then ${payload}`), { group: "g" });
+  await worker.close();
+  await publisher.publish("jobs", 3);
+  await publisher.close();
+  if (log.join() !== "killed,0,1,2,then 3") throw new Error(`Got ${log}`);
+  return "passed";
+}
+
+/** Resolves once it has a message of `share` in hand. It never settles that. */
+export async function hold(engine: Engine): Promise<void> {
+  await new Broker({ engine }).subscribe("jobs", { group: "g" }).receive();
+}
