@@ -1,6 +1,6 @@
 import { randomToken } from "../../../storage/ids.ts";
 import type { Database } from "../database.ts";
-import { announce, type Item } from "./feed.ts";
+import type { Feed, Item } from "./feed.ts";
 import { clearUp, removeBroker, removeDead } from "./leftovers.ts";
 import { SideFiles } from "./side_file.ts";
 
@@ -56,7 +56,7 @@ export class Brokers {
   }
 
   /** Removes the dead and lists this broker, in the open transaction. Returns what that changed. */
-  update(): Item[] {
+  update(feed: Feed): Item[] {
     const db = this.#db;
     const joins = this.#id === 0;
     let items: Item[] = [];
@@ -68,7 +68,7 @@ export class Brokers {
         const dead = others.filter((id) => !alive.includes(id));
         items = dead.flatMap((id) => removeDead(db, this.#files, id));
         if (joins) this.#join(alive);
-        if (joins || dead.length > 0) announce(db, [["brokers"], ...items]);
+        if (joins || dead.length > 0) feed.announce([["brokers"], ...items]);
       });
     } catch (error) {
       if (joins) this.unlock();

@@ -1,5 +1,9 @@
 // Each commit adds a row to `changes` that names what it has changed. So a broker finds out what
 // others have done with one query, and then reads only that again, however many topics there are.
+//
+// Steady traffic would add the same row again and again, at the cost of a page each time. So a commit
+// that changes only the partitions of the newest row adds none, and a broker that hears of any commit
+// reads those of the last row that it knew again.
 
 import type { Database } from "../database.ts";
 
@@ -20,63 +24,93 @@ export interface News {
   readonly scheduled: number;
 }
 
+type Row = [version: number, items: string, scheduled: number];
+
+const repeatable = ([kind]: Item): boolean => kind === "work" || kind === "progress";
+
 export class Feed {
   readonly #db: Database;
-  /** This broker knows of every commit up to this one. */
+  /** SQLite's count, which changes when another connection commits. */
+  #dataVersion: number;
+  /** The newest row that this broker knows of, and its items once it has read or written it. */
   #version: number;
+  #newest: string | undefined;
   /** For the next row, as JSON. */
   readonly #items = new Set<string>();
+  #repeatable = true;
+  /** The row that the commit under way has added. */
+  #added: string | undefined;
 
   constructor(db: Database) {
     this.#db = db;
+    this.#dataVersion = this.#readDataVersion();
     this.#version = db.tuples<[number | null]>("SELECT max(version) FROM changes")[0]![0] ?? 0;
   }
 
+  #readDataVersion(): number {
+    return this.#db.tuples<[number]>("PRAGMA data_version")[0]![0];
+  }
+
   get hasNews(): boolean {
-    return this.#db.get("SELECT 1 FROM changes WHERE version > ?", this.#version) !== undefined;
+    return this.#readDataVersion() !== this.#dataVersion;
   }
 
   /** Calls `apply` with what others have committed, if anything. Returns whether they have. */
   read(apply: (news: News) => void): boolean {
-    const sql = "SELECT version, items, scheduled FROM changes WHERE version > ? ORDER BY version";
-    const rows = this.#db.tuples<[number, string, number]>(sql, this.#version);
-    if (rows.length === 0) return false;
-    const complete = rows[0]![0] === this.#version + 1;
-    // Steady traffic repeats the same few rows.
-    const distinct = [...new Set(rows.map(([, items]) => items))];
+    const dataVersion = this.#readDataVersion();
+    if (dataVersion === this.#dataVersion) return false;
+    const sql = "SELECT version, items, scheduled FROM changes WHERE version >= ? ORDER BY version";
+    const rows = this.#db.tuples<Row>(sql, this.#version);
+    const [version, newest] = rows.at(-1) ?? [0];
+    const known = rows[0]?.[0] === this.#version ? rows.shift() : undefined;
+    const complete = known !== undefined || version === rows.length;
+    const items = [...new Set(rows.map(([, items]) => items))].flatMap(parse);
     apply({
-      items: complete ? distinct.flatMap((items) => JSON.parse(items)) : undefined,
+      items: complete ? parse(known?.[1] ?? "[]").filter(repeatable).concat(items) : undefined,
       scheduled: rows.reduce((sum, [, , scheduled]) => sum + scheduled, 0),
     });
-    this.#version = rows.at(-1)![0];
+    this.#dataVersion = dataVersion;
+    this.#version = version;
+    this.#newest = newest;
     return true;
   }
 
   /** Has the next row name `item`. */
   tell(...item: Item): void {
     this.#items.add(JSON.stringify(item));
+    this.#repeatable &&= repeatable(item);
   }
 
-  /** Adds the row, if there is anything to tell. It is the last write of a commit. */
+  /** Adds the row, if there is anything new to tell. It is the last write of a commit. */
   write(scheduled: number): void {
-    if (this.#items.size > 0) append(this.#db, [...this.#items], scheduled);
+    const items = `[${[...this.#items].join()}]`;
+    const repeats = items === this.#newest && this.#repeatable && scheduled === 0;
+    this.#added = repeats || this.#items.size === 0 ? undefined : items;
+    if (this.#added) append(this.#db, items, scheduled);
   }
 
   /** The commit went through, and this broker had caught up before it. */
   committed(): void {
-    if (this.#items.size === 0) return;
-    this.#version++;
+    if (this.#added) {
+      this.#version++;
+      this.#newest = this.#added;
+    }
     this.#items.clear();
+    this.#repeatable = true;
+  }
+
+  /** Adds a row that this broker, too, will read as news. It need not have caught up. */
+  announce(items: readonly Item[]): void {
+    append(this.#db, JSON.stringify(items), 0);
+    this.#dataVersion = NaN;
   }
 }
 
-/** Adds a row that this broker, too, will read as news. */
-export function announce(db: Database, items: readonly Item[]): void {
-  append(db, items.map((item) => JSON.stringify(item)), 0);
+function parse(items: string): Item[] {
+  return JSON.parse(items);
 }
 
-function append(db: Database, items: string[], scheduled: number): void {
-  const sql = "INSERT INTO changes VALUES (NULL, ?, ?)";
-  const version = db.insert(sql, `[${items.join()}]`, scheduled);
+function append(db: Database, items: string, scheduled: number): void {
+  const version = db.insert("INSERT INTO changes VALUES (NULL, ?, ?)", items, scheduled);
   if (version % TRIM_STEP === 0) db.run("DELETE FROM changes WHERE version <= ?", version - ROWS);
 }

@@ -48,9 +48,8 @@ export function removeBroker(db: Database, id: number): Item[] {
   for (const [topic, number, partition] of held) {
     items.push(["progress", fromExact(topic), number]);
     for (const table of ["unsettled", "attempts"]) {
-      const sql = `DELETE FROM ${table} WHERE ${
-        inPartition("message")
-      } AND consumer BETWEEN ?2 AND ?3`;
+      const sql = `DELETE FROM ${table}
+        WHERE ${inPartition("message")} AND consumer BETWEEN ?2 AND ?3`;
       db.run(sql, partition, 1 - (id + 1) * LONE_IDS, -id * LONE_IDS);
     }
   }

@@ -30,9 +30,13 @@ export class SharedLetters implements LetterStore {
   }
 
   count(): number {
+    return this.#table.count() - this.redrivenByOthers();
+  }
+
+  redrivenByOthers(): number {
     const { db, brokers } = this.#store;
     const sql = "SELECT count(*) FROM redrives WHERE broker != ?";
-    return this.#table.count() - db.read(() => db.tuples<[number]>(sql, brokers.id))[0]![0];
+    return db.read(() => db.tuples<[number]>(sql, brokers.id))[0]![0];
   }
 
   put(letter: Letter, capacity: number): Promise<boolean> {

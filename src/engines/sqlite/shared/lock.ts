@@ -1,6 +1,7 @@
 // SQLite's write lock, taken without ever waiting on the stack. It is not fair by itself: a waiter can
 // only try again, and a busy broker frees it for mere microseconds. So one that has had it for a while
-// stands back until the others have had a try.
+// stands back until the others have had a try. And if it then loses the lock, it rests, since tries and
+// changes of hands cost time. A broker that writes now and then does not rest.
 
 import type { Cancel } from "../../../base/queue.ts";
 import { show } from "../../../base/show.ts";
@@ -12,8 +13,12 @@ import type { Database } from "../database.ts";
 const RETRY_MS = 1;
 const SLOW_RETRY_MS = 20;
 const LONG_MS = 1000;
-/** For how long a broker commits without a pause. */
-const RUN_MS = 10;
+/** For how long a broker commits without a pause, and the longest that it rests. */
+const RUN_MS = 30;
+/** A rest is this many times as long as the run of commits before it. */
+const REST_RATIO = 4;
+/** A broker that wants the lock again this soon is in a run, even if it has paused. */
+const INTERRUPTED_MS = 3;
 /** How long past the deadline of `close` a write may wait. */
 const GRACE_MS = 1000;
 
@@ -24,6 +29,9 @@ export class WriteLock {
   #stall: Cancel | undefined;
   #runStart = 0;
   #freedAt = 0;
+  /** How long the run was that `free` last ended, and the rest that goes with the present wait. */
+  #run = 0;
+  #rest = 0;
   #giveUpAt = Infinity;
 
   constructor(db: Database, host: Host) {
@@ -51,7 +59,11 @@ export class WriteLock {
       this.stopWaiting();
       throw db.failure("write to", new Error(`closing cannot wait for another writer (${cause})`));
     }
-    this.#waitingSince ??= now;
+    if (!this.waiting) {
+      const interrupted = now - this.#freedAt < INTERRUPTED_MS;
+      this.#rest = interrupted ? Math.min(this.#run * REST_RATIO, RUN_MS) : 0;
+      this.#waitingSince = now;
+    }
     this.#stall ??= this.#host.watch({
       who: "A write is",
       backlog: () => 0,
@@ -65,6 +77,7 @@ export class WriteLock {
   free(): void {
     this.#db.rollback();
     this.#freedAt = realNow();
+    this.#run = this.#freedAt - this.#runStart;
   }
 
   stopWaiting(): void {
@@ -78,16 +91,24 @@ export class WriteLock {
 
   /** Resolves when it is time for the next try. */
   nextChance(alone: boolean): Promise<unknown> {
-    const now = realNow();
-    const waited = now - (this.#waitingSince ?? now);
-    const busy = this.#db.inTransaction || now - this.#freedAt < RETRY_MS;
-    const greedy = !alone && busy && now - this.#runStart > RUN_MS;
-    if (!this.waiting && !greedy) return this.#host.nextTurn();
+    const delay = this.#delay(alone);
+    if (delay === 0) return this.#host.nextTurn();
     return new Promise<void>((resolve) => {
-      startRealTimer(waited > LONG_MS ? SLOW_RETRY_MS : RETRY_MS, () => {
+      startRealTimer(delay, () => {
         this.#runStart = realNow();
         resolve();
       });
     });
+  }
+
+  #delay(alone: boolean): number {
+    const now = realNow();
+    const busy = this.#db.inTransaction || now - this.#freedAt < RETRY_MS;
+    const run = busy ? now - this.#runStart : 0;
+    if (this.#waitingSince === undefined) return !alone && run > RUN_MS ? RETRY_MS : 0;
+    const waited = now - this.#waitingSince;
+    if (waited > LONG_MS) return SLOW_RETRY_MS;
+    // The first retry is prompt, in case the other had just one commit to make.
+    return waited < RETRY_MS ? RETRY_MS : Math.max(this.#rest - waited, RETRY_MS);
   }
 }

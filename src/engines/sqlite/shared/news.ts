@@ -6,8 +6,11 @@ import type { Item, News } from "./feed.ts";
 import type { SharedStore } from "./store.ts";
 import type { SharedTopic } from "./topic.ts";
 
-/** It has to run in one snapshot of the file. Running it again does no harm. */
-export function applyNews(store: SharedStore, news: News): void {
+/**
+ * It has to run in one snapshot of the file. Running it again does no harm. Returns `false` if it was
+ * all traffic on topics that no one reads here.
+ */
+export function applyNews(store: SharedStore, news: News): boolean {
   const { brokers, letters, scheduled, host: { mirror } } = store;
   let items = news.items ?? everything(store);
   const has = (kind: Item[0]) => items.some((item) => item[0] === kind);
@@ -36,6 +39,7 @@ export function applyNews(store: SharedStore, news: News): void {
   if (has("letters")) letters.changed();
   if (has("redrives")) letters.takeRequests();
   scheduled.changedElsewhere(news.items && news.scheduled);
+  return items.some((item) => item.length !== 3 || topicOf(item[1])?.wanted);
 }
 
 /** What may have changed, for a broker that has missed some of the feed. */

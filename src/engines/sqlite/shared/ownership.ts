@@ -225,7 +225,8 @@ export class Ownership {
     feed.tell(place.isNew ? "work" : "progress", name, index);
     if (place.isNew) ownerships.add(this);
     const sql = place.isNew
-      ? "REPLACE INTO positions (frontier, gaps, reach, partition, consumer, owner) VALUES (?, ?, ?, ?, ?, ?)"
+      ? `REPLACE INTO positions (frontier, gaps, reach, partition, consumer, owner)
+        VALUES (?, ?, ?, ?, ?, ?)`
       : `UPDATE positions SET frontier = ?, gaps = ?, reach = ? ${WHERE} AND owner = ?`;
     return db.run(sql, ...values) > 0;
   }

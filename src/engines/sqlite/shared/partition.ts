@@ -17,10 +17,14 @@ import { Ownership } from "./ownership.ts";
 import type { SharedTopic } from "./topic.ts";
 import { Turns } from "./turns.ts";
 
-/** Takes a partition, this broker, and the most to return. Other brokers' subscriptions that skip do not count. */
+/**
+ * The first offset that anyone still needs. It takes a partition, this broker, and the most to return.
+ * Other brokers' subscriptions that skip do not count.
+ */
 const LEAST_HOLD = `SELECT max(start, min(
     coalesce((SELECT min(frontier) FROM positions WHERE partition = ?1), ?3),
-    coalesce((SELECT min(frontier) FROM holds WHERE partition = ?1 AND (broker = ?2 OR NOT skips)), ?3),
+    coalesce((SELECT min(frontier) FROM holds
+      WHERE partition = ?1 AND (broker = ?2 OR NOT skips)), ?3),
     ?3)) FROM partitions WHERE id = ?1`;
 
 /** Where cursors take the log to end during a drain. */

@@ -5,7 +5,7 @@ import type { Cancel } from "../../../base/queue.ts";
 import { realNow, startBackgroundTimer, startRealTimer } from "../../clock/clock.ts";
 
 const MIN_MS = 1;
-const MAX_MS = 30;
+const MAX_MS = 40;
 /** A look adds about one part in this many to the time that it has been quiet. */
 const PATIENCE = 50;
 /** How often it checks that the others are alive. A broker that waits for nothing looks only then. */
@@ -38,7 +38,7 @@ export class Poller {
     this.#setTimer();
   }
 
-  /** This broker or another has committed, so more may follow. */
+  /** There was a commit that concerns this broker, so more may follow. */
   active(): void {
     const now = this.#activeAt = realNow();
     if (this.#attentive && this.#nextLook > now + 2 * MIN_MS) this.#setTimer();

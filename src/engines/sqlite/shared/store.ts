@@ -32,6 +32,9 @@ import { Poller } from "./poller.ts";
 import { SharedTopic } from "./topic.ts";
 import { SharedWriter } from "./writer.ts";
 
+/** While nothing waits for other brokers, one check in this many looks for dead ones. */
+const IDLE_CHECKS = 10;
+
 export class SharedStore extends SqliteStore implements Peers {
   declare readonly writer: SharedWriter;
   readonly peers: Peers = this;
@@ -49,6 +52,9 @@ export class SharedStore extends SqliteStore implements Peers {
   readonly #freed = new Set<string>();
   #frozen: Map<SharedPartition, FrozenEnds> | undefined;
   #drains = 0;
+  /** Whether other brokers have nothing left to settle. Unset after any commit. */
+  #othersDone: boolean | undefined;
+  #checks = 0;
   /** How many publishes and calls wait for other brokers. */
   #waiting = 0;
   #lastLoneId = 0;
@@ -132,8 +138,11 @@ export class SharedStore extends SqliteStore implements Peers {
 
   /** Inside a transaction. Returns `false` if the list of brokers has to be put right first. */
   readNews(): boolean {
-    if (!this.feed.read((news) => applyNews(this, news))) return true;
-    this.poller.active();
+    const changed = this.feed.read((news) => {
+      if (applyNews(this, news) || this.#waiting > 0) this.poller.active();
+    });
+    if (!changed) return true;
+    this.#othersDone = undefined;
     this.#confirmations.review();
     for (const name of this.#freed) {
       (this.host.mirror.topic(name) ?? this.topic(name, { defaults: {}, own: {} })).expire();
@@ -150,14 +159,26 @@ export class SharedStore extends SqliteStore implements Peers {
   }
 
   #check(): void {
-    const { brokers, writer } = this;
-    brokers.probe();
+    const { brokers, letters, writer } = this;
+    // A probe costs more than a look, and a dead broker with nothing to settle holds nothing back.
+    if (++this.#checks % IDLE_CHECKS === 0 || this.#awaitsOthers()) brokers.probe();
     if (brokers.outdated || writer.behind) writer.nudge();
-    this.letters.returnUnwanted();
+    letters.returnUnwanted();
+  }
+
+  #awaitsOthers(): boolean {
+    const topics = () => this.host.mirror.topics() as SharedTopic[];
+    try {
+      this.#othersDone ??= this.letters.redrivenByOthers() === 0 &&
+        topics().every(({ othersDone }) => othersDone);
+    } catch {
+      // `catchUp` reports a file that cannot be read.
+    }
+    return !this.#othersDone || this.#waiting > 0;
   }
 
   updateBrokers(): void {
-    for (const [kind, topic] of this.brokers.update()) {
+    for (const [kind, topic] of this.brokers.update(this.feed)) {
       if (kind === "progress") this.#freed.add(topic);
     }
   }
@@ -195,6 +216,7 @@ export class SharedStore extends SqliteStore implements Peers {
     retired.clear();
     this.feed.committed();
     this.members.saved();
+    this.#othersDone = undefined;
     this.poller.active();
     this.countWaiting(0);
     return () => {

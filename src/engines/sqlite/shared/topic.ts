@@ -10,6 +10,7 @@ import type { PendingPublish } from "../../../storage/publish_queue.ts";
 import type { PartitionRow } from "../partition.ts";
 import { resolve, SqliteTopic } from "../topic.ts";
 import { SharedPartition } from "./partition.ts";
+import { Standby } from "./standby.ts";
 import { readersElsewhere } from "./stats.ts";
 import type { SharedStore } from "./store.ts";
 
@@ -35,6 +36,19 @@ export class SharedTopic extends SqliteTopic {
 
   get evicted(): boolean {
     return this.#evicted;
+  }
+
+  /** Whether anything in this broker reads it, or waits for it to be read. */
+  get wanted(): boolean {
+    for (const { hasMembers, watched } of this.subscribers) if (hasMembers || watched) return true;
+    return false;
+  }
+
+  /** Whether all that is read elsewhere, or by no one, has been settled. */
+  get othersDone(): boolean {
+    return this.logs.every((log) =>
+      log.cursors().every((cursor) => !(cursor instanceof Standby) || cursor.unread === 0)
+    );
   }
 
   protected override createPartition(index: number): SharedPartition {

@@ -87,10 +87,11 @@ export class SharedWriter extends Writer {
       if (!this.blocked) this.lock.free();
       try {
         this.#afterCommit?.();
-      } finally {
-        this.#afterCommit = undefined;
-        this.#busy = false;
+      } catch (error) {
+        this.host.report(error);
       }
+      this.#afterCommit = undefined;
+      this.#busy = false;
     }
   }
 
