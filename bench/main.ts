@@ -24,6 +24,7 @@ const SUITES = [
   "scale",
   "size",
   "sqlite",
+  "shared",
   "jobs",
   "later",
   "queues",
@@ -47,7 +48,7 @@ function configFor(checkout: string): string {
   return path;
 }
 
-async function trial(suite: string, work: string, name: string, config: string): Promise<number> {
+async function trial(suite: string, work: string, name: string, config: string): Promise<Figure[]> {
   const args = [
     "run",
     "-A",
@@ -66,12 +67,17 @@ async function trial(suite: string, work: string, name: string, config: string):
     stderr: "inherit",
   }).output();
   if (!success) throw new Error(`${name} failed at "${work}", with ${config}`);
-  return Number(new TextDecoder().decode(stdout));
+  const figures: [string, string][] = JSON.parse(new TextDecoder().decode(stdout));
+  return figures.map(([name, value]) => [name, Number(value)]);
+}
+
+function medianOfEach(rounds: Figure[][]): Figure[] {
+  return rounds[0]!.map(([name], i) => [name, percentile(rounds.map((all) => all[i]![1]), 0.5)]);
 }
 
 /** Returns the medians of this checkout and the peers, and those of the other checkout. */
 async function measure(suite: string, row: Row): Promise<{ here: Figure[]; other: Figure[] }> {
-  const runs: { name: string; config: string; samples: number[] }[] = [];
+  const runs: { name: string; config: string; samples: Figure[][] }[] = [];
   for (const name of Object.keys(row.ours)) {
     runs.push({ name, config: CONFIG, samples: [] });
     if (otherConfig) runs.push({ name, config: otherConfig, samples: [] });
@@ -90,7 +96,7 @@ async function measure(suite: string, row: Row): Promise<{ here: Figure[]; other
   const medians = (config: string | undefined): Figure[] =>
     runs
       .filter((run) => run.config === config)
-      .map(({ name, samples }) => [name, percentile(samples, 0.5)]);
+      .flatMap(({ samples }) => medianOfEach(samples));
   return { here: medians(CONFIG), other: medians(otherConfig) };
 }
 

@@ -1,7 +1,10 @@
 // What a benchmark is made of, and the tools that its trials share.
 
-/** Trials by the name of their contender. Names in brackets are for scale, and are no rivals. */
-export type Trials = Record<string, () => Promise<number>>;
+/**
+ * Trials by the name of their contender. Names in brackets are for scale, and are no rivals. A trial
+ * that takes several figures in one run returns them with names of their own, in a fixed order.
+ */
+export type Trials = Record<string, () => Promise<number | Figure[]>>;
 
 export type Figure = [contender: string, value: number];
 
@@ -50,6 +53,12 @@ export const atMost = (limit: number): Goal => ({
   text: `≤ ${limit}`,
   score: (ours) => ours,
   met: (score) => score <= limit,
+});
+
+export const atLeast = (limit: number): Goal => ({
+  text: `≥ ${limit}`,
+  score: (ours) => ours,
+  met: (score) => score >= limit,
 });
 
 export interface Payload {
