@@ -12,10 +12,9 @@ function freePort() {
   return listener.addr.port;
 }
 
-/** Collects the lines of a response that never ends, until disposed. */
+/** Collects the lines of a response, until its server is gone. */
 async function follow(url) {
-  const stop = new AbortController();
-  const { body } = await fetch(url, { signal: stop.signal });
+  const { body } = await fetch(url);
   let text = "";
   const reading = (async () => {
     for await (const part of body.pipeThrough(new TextDecoderStream())) text += part;
@@ -24,7 +23,7 @@ async function follow(url) {
   return {
     thread: await until(() => lines()[0]),
     updates: () => lines().slice(1),
-    [Symbol.asyncDispose]: () => (stop.abort(), reading),
+    [Symbol.asyncDispose]: () => reading,
   };
 }
 
@@ -38,6 +37,7 @@ test("under deno serve --parallel, updates reach the clients of every thread", a
   const port = freePort();
   const url = `http://127.0.0.1:${port}/`;
   const flags = ["-A", "--parallel", "--host=127.0.0.1", `--port=${port}`];
+  await using stack = new AsyncDisposableStack();
   await using server = startProcess(
     Deno.execPath(),
     ["serve", ...flags, "tests/sqlite/processes/live_server.ts", path],
@@ -46,7 +46,6 @@ test("under deno serve --parallel, updates reach the clients of every thread", a
   const greeting = await until(() => server.output.stderr.match(/.*\n/)?.[0]);
   assertEquals(greeting.includes("Listening"), true, greeting);
 
-  await using stack = new AsyncDisposableStack();
   const clients = [];
   await until(async () => {
     clients.push(stack.use(await follow(url)));
