@@ -68,7 +68,7 @@ async function quietLatency(): Promise<Figure[]> {
   for (const { broker, subscriber } of pairs) {
     samples.push(...(await sendSteadily(broker, subscriber, 1, 100)).latencies);
   }
-  return [["median", percentile(samples, 0.5)], ["(slowest of 9)", Math.max(...samples)]];
+  return [["slowest of 9", Math.max(...samples)], ["(median)", percentile(samples, 0.5)]];
 }
 
 /** Percent of a core, from a second after the last message. Two share a group, and one is alone. */

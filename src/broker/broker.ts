@@ -217,9 +217,9 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
   async deleteGroup(name: string): Promise<void> {
     this.#checkOpen("delete group", name);
     check(name, NAME, "a group name", "delete a group");
-    const { context, store } = this.#parts;
+    const { consumers, store } = this.#parts;
     await exclusively(this.#parts, "delete group", name, () => {
-      context.findGroup(name)?.end();
+      consumers.startedGroup(name)?.end();
       return store.deleteGroup(name);
     });
   }
@@ -268,7 +268,8 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
    * Resolves when every handler has returned or timed out, every running loop has come round,
    * and all that is theirs is settled, retries and what they published meanwhile included. It
    * does not wait for a subscription that is unread, or read by `receive` or `select`, nor for the
-   * backlog of a paused group, or a scheduled message that is not due.
+   * backlog of a paused group, or a scheduled message that is not due. Of what other brokers read,
+   * it waits for what was published before the call.
    */
   async drain(options?: WaitOptions): Promise<void> {
     checkOptions(options, ONLY_SIGNAL, "drain");

@@ -35,6 +35,21 @@ export class Consumers {
     return this.#reserved.delete(consumer) && this.#context.find(consumer.name) === consumer;
   }
 
+  /** The group of that name, unless it is only reserved by a later call. */
+  startedGroup(name: string): Consumer | undefined {
+    const group = this.#context.findGroup(name);
+    return group && this.#reserved.has(group) ? undefined : group;
+  }
+
+  /** An earlier call, or another broker, makes the group. A reservation that disagrees fails. */
+  takeReserved(spec: GroupSpec): Consumer | undefined {
+    const group = this.#context.findGroup(spec.name);
+    if (group === undefined || !this.#reserved.delete(group)) return undefined;
+    if (spec.order === group.order && isSame(spec.topics, group.topics)) return group;
+    group.end({ error: disagreement(group.topics, spec) });
+    return undefined;
+  }
+
   /** Has a new consumer read the `named` topics, or those that its pattern matches. */
   start(consumer: Consumer, named: readonly TopicHandle[], from: StartPosition): void {
     this.#attach(consumer, named, from);
@@ -66,6 +81,8 @@ export class Consumers {
 
   /** Another broker has made or changed a group. What subscribed here too late to know of it fails. */
   follow(spec: StoredGroup): void {
+    const reserved = this.takeReserved(spec);
+    if (reserved) return this.#restore(spec, reserved);
     const group = this.#context.findGroup(spec.name);
     if (group === undefined) {
       const rival = this.#context.find(spec.name);
@@ -74,17 +91,14 @@ export class Consumers {
       }
       return this.#restore(spec);
     }
-    const reserved = this.#reserved.delete(group);
-    const sameTopics = isSame(spec.topics, group.topics);
-    if (spec.order === group.order ? reserved && !sameTopics : reserved || !group.unused) {
+    if (spec.order !== group.order && !group.unused) {
       group.end({ error: disagreement(group.topics, spec) });
       return this.#restore(spec);
     }
-    if (reserved) return this.#restore(spec, group);
     group.setPaused(spec.paused);
     if (spec.order !== group.order) group.setOrder(spec.order);
-    if (sameTopics) return;
     const { topics } = spec;
+    if (isSame(topics, group.topics)) return;
     for (const member of group.members) member.keepTopics();
     for (const name of "match" in topics ? this.#topics.matching(topics.match) : topics) {
       const { topic } = this.#topics.openPastLimit(name);

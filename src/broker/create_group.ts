@@ -20,7 +20,7 @@ export async function createGroup(
   selection: unknown,
   options: GroupOptions,
 ): Promise<void> {
-  const { context, topics, store: { shared } } = parts;
+  const { context, topics, store: { server } } = parts;
   check(name, NAME, "a group name", "create a group");
   checkOptions(options, GROUP_OPTIONS, ACTION, name);
   const selector = selectorOf(selection, "create a group");
@@ -29,9 +29,9 @@ export async function createGroup(
     { name, topics: selector, order: options.order ?? group?.order ?? "partition" }
   );
   const handles = () => namesOf(selector).map((name) => topics.get(name, "create a group"));
-  if (shared === undefined) {
+  if (server === undefined) {
     return exclusively(parts, ACTION, name, () => {
-      const group = findGroup(parts, name);
+      const group = findGroup(parts, name) && parts.consumers.startedGroup(name);
       const spec = specFor(group);
       if (group === undefined) return create(parts, spec, handles(), from);
       checkChange(group, spec);
@@ -41,11 +41,11 @@ export async function createGroup(
   const group = findGroup(parts, name);
   const spec = specFor(group);
   const wanted = { ...spec, order: options.order };
-  shared.admit(wanted, true);
+  server.admit(wanted, true);
   if (group) checkOrder(group, spec.order);
   const named = handles();
   topics.open(named);
-  spec.order = await shared.defineGroup(wanted, named.map(({ topic }) => topic), from);
+  spec.order = await server.defineGroup(wanted, named.map(({ topic }) => topic), from);
   // The storage holds the group's messages, so this broker has to act only if it has been reading.
   if (group === undefined || context.find(name) !== group || context.closed) return;
   if (spec.order === group.order) change(parts, group, spec, handles(), "latest");
@@ -70,11 +70,11 @@ function open({ topics }: Parts, spec: GroupSpec, added: TopicHandle[], from: St
 
 function create(parts: Parts, spec: GroupSpec, named: TopicHandle[], from: StartPosition): void {
   open(parts, spec, named, from);
-  const group = new Consumer(parts.context, spec, "group");
+  const group = parts.consumers.takeReserved(spec) ?? new Consumer(parts.context, spec, "group");
   try {
     parts.consumers.start(group, named, from);
   } catch (error) {
-    group.end();
+    group.end({ error });
     throw error;
   }
 }

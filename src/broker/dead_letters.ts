@@ -39,7 +39,7 @@ export function createDeadLetters({ context, store, consumers }: Parts): DeadLet
     },
     redrive: (filter) =>
       run("redrive dead letters", filter, async (letters) => {
-        const shared = store.shared ?? store.peers;
+        const shared = store.server ?? store.peers;
         const count = shared
           ? await shared.redrive(letters)
           : letters.filter((letter) => consumers.redrive(letter)).length;

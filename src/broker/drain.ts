@@ -31,7 +31,7 @@ export class Drain implements Wait {
     const { context, store } = this.#parts;
     const options = { priority: true, signal: this.#signal };
     const stall = context.stalls.watch(this);
-    const ends = context.closed ? undefined : (store.shared ?? store.peers)?.freezeEnds();
+    const ends = context.closed ? undefined : (store.server ?? store.peers)?.freezeEnds();
     context.countDrains(1);
     try {
       for (const consumer of context.consumers) consumer.endLingering();

@@ -17,8 +17,8 @@ import type { SeekOptions } from "./types.ts";
 const SEEK = "seek group";
 const SEEK_OPTIONS: Rules = { topic: NAME };
 
-function groupNamed({ context }: Parts, name: string, action: string): Consumer {
-  const group = context.findGroup(name);
+function groupNamed({ consumers }: Parts, name: string, action: string): Consumer {
+  const group = consumers.startedGroup(name);
   if (group) return group;
   throw noSuchGroup(action, name);
 }
@@ -27,7 +27,7 @@ export async function setPaused(parts: Parts, name: string, paused: boolean): Pr
   const { store } = parts;
   const verb = paused ? "pause" : "resume";
   check(name, NAME, "a group name", `${verb} a group`);
-  if (store.shared) return await store.shared.setPaused(name, paused);
+  if (store.server) return await store.server.setPaused(name, paused);
   const action = `${verb} group`;
   await exclusively(parts, action, name, () => {
     const group = groupNamed(parts, name, action);
@@ -48,7 +48,7 @@ export async function seek(
   check(from, GROUP_OPTIONS.from!, "from", SEEK, name);
   checkOptions(options, SEEK_OPTIONS, SEEK, name);
   const only = options?.topic;
-  if (store.shared) return await store.shared.seek(name, from, only);
+  if (store.server) return await store.server.seek(name, from, only);
   await exclusively(parts, SEEK, name, () => move(parts, name, from, only));
   await store.peers?.heard(name);
 }

@@ -40,9 +40,6 @@ export function createMirror(parts: () => Parts): Mirror {
     },
     groupStored: (group) => whileOpen(({ consumers }) => consumers.follow(group)),
     groupDeleted: (name) => whileOpen(({ context }) => context.findGroup(name)?.end()),
-    inHand(subscriber, partition): boolean {
-      const entries = entriesInHand(parts().context).get(subscriber as Assignment) ?? [];
-      return entries.some((entry) => entry.partition === partition && !entry.letter);
-    },
+    inHand: () => entriesInHand(parts().context),
   };
 }

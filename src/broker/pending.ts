@@ -36,8 +36,8 @@ export async function listPending(
   store.peers?.catchUp();
   // A group may be asked for by the name of a member.
   const group = subscription && context.find(subscription)?.name;
-  const stored = store.shared &&
-    await store.shared.pending({ topic, subscription: group ?? subscription }, limit);
+  const stored = store.server &&
+    await store.server.pending({ topic, subscription: group ?? subscription }, limit);
   const inHand = entriesInHand(context);
   const found = new Map<string, Unsettled>();
   for (const unsettled of stored ?? []) {

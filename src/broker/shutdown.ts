@@ -48,7 +48,7 @@ export class Shutdown {
       this.#end();
     }
     // Calls on dead letters that are under way finish, on an engine that answers at once.
-    if (!store.shared) await deadLetters.flushing();
+    if (!store.server) await deadLetters.flushing();
     // An engine that cannot be reached must not keep the broker from closing.
     const counted = deadLetters.count().catch((error) => {
       monitor.report(error);

@@ -9,7 +9,7 @@ import type { BrokerStats, TopicStats } from "./types.ts";
 /** Opens the stored topics, as far as `maxTopics` allows, since only an open one has figures. */
 export async function collectStats({ store, topics, context }: Parts): Promise<BrokerStats> {
   store.peers?.catchUp();
-  if (store.shared) await store.shared.refresh();
+  if (store.server) await store.server.refresh();
   for (const name of store.topicNames(">")) {
     if (!topics.full && !topics.find(name)) topics.open([topics.get(name, "read stats")]);
   }

@@ -49,7 +49,7 @@ export class Subscriptions {
       topics: selector,
       order: options.order ?? "partition",
     };
-    context.store.shared?.admit(spec, grouped);
+    context.store.server?.admit(spec, grouped);
     context.store.peers?.catchUp();
     const existing = this.#groupToJoin(spec, name, grouped);
     const named = namesOf(selector).map((name) => this.#topics.get(name, "subscribe"));
@@ -98,7 +98,7 @@ export class Subscriptions {
     if (group === undefined) return undefined;
     const { topics, order } = group;
     if (order === spec.order && isSame(topics, spec.topics)) return group;
-    if (this.#context.store.shared && group.unused) {
+    if (this.#context.store.server && group.unused) {
       group.end(); // Another broker may have changed the group, and the engine will tell.
       return undefined;
     }
@@ -175,7 +175,7 @@ export class Subscriptions {
   ): void {
     const refuse = () => concurrencyError(consumer, named, options);
     if (refuse() === undefined) return;
-    this.#context.store.shared?.inspect(named.map(({ topic }) => topic), () => {
+    this.#context.store.server?.inspect(named.map(({ topic }) => topic), () => {
       const error = refuse();
       if (error) fail(error);
     }).catch(fail);

@@ -49,11 +49,11 @@ export class Barrier {
    * the publishes that have no room yet to count them, and does so only if `awaitQueued`.
    */
   static now(member: Member, awaitQueued: boolean): MaybePromise<Barrier> {
-    const { shared, peers } = member.consumer.context.store;
+    const { server, peers } = member.consumer.context.store;
     peers?.catchUp();
-    if (shared === undefined) return new Barrier(member, "due");
+    if (server === undefined) return new Barrier(member, "due");
     const asked = member.assignments.map(async ({ topic }) => {
-      return [topic, await shared.ends(topic, awaitQueued)] as const;
+      return [topic, await server.ends(topic, awaitQueued)] as const;
     });
     return Promise.all(asked).then((ends) => new Barrier(member, "due", new Map(ends)));
   }

@@ -278,7 +278,7 @@ export class DeadLetterQueue {
       backlog: () => -this.#storedCount,
       blockers: () => [...this.#unstored.keys()].filter(({ closed }) => !closed),
     });
-    if (this.#failure || this.#store.shared || this.#store.peers) {
+    if (this.#failure || this.#store.server || this.#store.peers) {
       this.#retry = startTimer(RETRY_MS, () => this.#startStoring(), REAL_TIMERS);
     }
   }

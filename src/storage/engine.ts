@@ -7,7 +7,7 @@
 //   The engine implements   Store, Topic, Cursor, Schedule, LetterStore.
 //   The broker implements   Host, Subscriber and CursorListener.
 //
-// Where other brokers use the same storage, the engine adds `SharedStorage` if a server keeps the
+// Where other brokers use the same storage, the engine adds `Server` if a server keeps the
 // groups, or `Peers` if each broker keeps a copy of them.
 
 import { sharedSymbol } from "../base/copies.ts";
@@ -36,7 +36,9 @@ export interface Store {
   /** Whether what it holds outlives the broker, and is out of reach after `close`. */
   readonly durable: boolean;
   readonly letters: LetterStore;
-  readonly shared?: SharedStorage;
+  /** Set if a server keeps the groups of several brokers. */
+  readonly server?: Server;
+  /** Set if several brokers each keep a copy of the groups. */
   readonly peers?: Peers;
   /** Returns a handle on a topic. Nothing is stored until it is used. */
   topic(name: string, stated: StatedConfig): Topic;
@@ -199,7 +201,7 @@ export interface LetterStore {
 }
 
 /** What is needed only where a server keeps the topics and groups of several brokers. */
-export interface SharedStorage {
+export interface Server {
   /** A subscription is about to be made. Throws if the engine cannot serve it. */
   admit(spec: WantedGroup, grouped: boolean): void;
   /** Calls `check` once the stored topics among these are known. Later calls on them wait for it. */
@@ -221,7 +223,7 @@ export interface SharedStorage {
   /** Asks where each partition ends. If `due`, after this broker's waiting publishes. */
   ends(topic: Topic, due: boolean): Promise<readonly number[]>;
   /**
-   * Until cancelled, cursors leave unread what other brokers publish from now on, or else a drain
+   * Until cancelled, cursors may leave unread what other brokers publish from now on, or else a drain
    * might never end. `known` resolves once each cursor's `end` is up to date.
    */
   freezeEnds(): Cancel & { readonly known: Promise<void> };

@@ -4,7 +4,7 @@
 
 import type { Cancel } from "../base/queue.ts";
 import type { GroupSpec, MaybePromise, StoredGroup, Subscriber, Topic } from "./engine.ts";
-import type { LetterRef } from "./entry.ts";
+import type { Entry, LetterRef } from "./entry.ts";
 
 /** What the engine implements. */
 export interface Peers {
@@ -23,9 +23,9 @@ export interface Peers {
   readElsewhere(group: string): boolean;
   /** Resolves once every live broker with members has heard of the last change to the group. */
   heard(group: string): MaybePromise<void>;
-  /** As in `SharedStorage`. */
+  /** As in `Server`. */
   freezeEnds(): Cancel & { readonly known: Promise<unknown> };
-  /** As in `SharedStorage`. */
+  /** As in `Server`. */
   redrive(letters: readonly LetterRef[]): MaybePromise<number>;
 }
 
@@ -51,6 +51,6 @@ export interface Mirror {
   /** Another broker has made or changed the group. */
   groupStored(group: StoredGroup): void;
   groupDeleted(name: string): void;
-  /** Whether a member has a message of that partition, or its dead letter is not stored yet. */
-  inHand(subscriber: Subscriber, partition: number): boolean;
+  /** The messages that members have, or whose dead letters are not stored yet. */
+  inHand(): ReadonlyMap<Subscriber, readonly Entry[]>;
 }

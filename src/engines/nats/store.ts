@@ -6,7 +6,7 @@ import type { StatedConfig } from "../../storage/config.ts";
 import type {
   GroupSpec,
   PendingFilter,
-  SharedStorage,
+  Server,
   StartPosition,
   Store,
   StoredGroup,
@@ -33,8 +33,8 @@ const GRACE_MS = 1000;
 /** Sweeping for old history lists every stream, and so takes at most one part in this many. */
 const EXPIRY_SPACING = 100;
 
-export class NatsStore implements Store, SharedStorage {
-  readonly shared: SharedStorage = this;
+export class NatsStore implements Store, Server {
+  readonly server: Server = this;
   readonly durable = true;
   readonly letters: NatsLetters;
   readonly #context: NatsContext;

@@ -67,6 +67,9 @@ export function sqlite(path: string | URL, options?: SqliteOptions): Engine {
   checkOptions(options, OPTIONS, "use SQLite");
   const { codec, sync = "full", shared } = options ?? {};
   const file = fileOf(path);
+  if (shared && file === ":memory:") {
+    throw new TypeError('Cannot use SQLite: a shared store needs a file, and not ":memory:"');
+  }
   const Store = shared ? SharedStore : OwnedStore;
   return { [OPEN]: (host) => new Store(file, sync, codec, host) };
 }

@@ -1,7 +1,7 @@
 // What the file knows of one cursor: its gaps, its attempts, and for a group its frontier.
 //
 // A lone subscription's rows only keep its messages in the file and its errors out of the heap.
-// They are deleted when it ends, or when the file is next opened.
+// They are deleted when it ends, or by the next broker after a crash.
 
 import type { Entry } from "../../storage/entry.ts";
 import { packThrown, unpackThrown } from "../codec/thrown.ts";

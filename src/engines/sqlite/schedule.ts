@@ -12,8 +12,10 @@ const PAGE_ROWS = 512;
 const PAGE_BYTES = 2 ** 20;
 const ROWS_AT_ONCE = 32;
 
-const DUE = `SELECT sequence, id, at, idempotency_key, key, headers, payload FROM scheduled
-  WHERE topic = ? AND at <= ? ORDER BY at, sequence LIMIT ? OFFSET ?`;
+const SELECT = "SELECT sequence, id, at, idempotency_key, key, headers, payload FROM scheduled";
+/** It goes on after a row, and not after a count, since another broker may delete some meanwhile. */
+const DUE = `${SELECT} WHERE topic = ?1 AND at = ?2 AND sequence > ?3
+  UNION ALL ${SELECT} WHERE topic = ?1 AND at > ?2 AND at <= ?4 ORDER BY at, sequence LIMIT ?5`;
 const BY_ID = "FROM scheduled INDEXED BY scheduled_by_id WHERE topic = ? AND id = ?";
 
 type Row = [
@@ -97,11 +99,13 @@ export class SqliteSchedule extends LocalSchedule<Item> {
     scheduled.flush(); // A message that has been cancelled must not be read.
     let count = 0;
     let bytes = 0;
+    let after = [-Infinity, 0];
     while (count < PAGE_ROWS && bytes < PAGE_BYTES) {
       const wanted = Math.min(count + 1, ROWS_AT_ONCE);
-      const rows = db.read(() => db.tuples<Row>(DUE, exact, now, wanted, count));
+      const rows = db.read(() => db.tuples<Row>(DUE, exact, ...after, now, wanted));
       for (const row of rows) {
-        const [, , , , key, headers, payload] = row;
+        const [sequence, , at, , key, headers, payload] = row;
+        after = [at, sequence];
         bytes += (key?.length ?? 0) + (headers?.length ?? 0) + (payload?.length ?? 0);
         yield this.#itemOf(row);
       }

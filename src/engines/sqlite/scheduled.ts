@@ -75,7 +75,7 @@ export class ScheduledTable {
 
   inserted(count: number): void {
     this.#change += count;
-    this.changedElsewhere(count);
+    this.adjustCount(count);
   }
 
   /** Returns by how many rows this commit has changed the table. */
@@ -85,8 +85,8 @@ export class ScheduledTable {
     return change;
   }
 
-  /** Other brokers have changed the table by `count` rows, or by an unknown number. */
-  changedElsewhere(count: number | undefined): void {
+  /** This broker or another has changed the table by `count` rows, or by an unknown number. */
+  adjustCount(count: number | undefined): void {
     if (this.#count !== undefined) this.#count = count === undefined ? count : this.#count + count;
   }
 

@@ -1,3 +1,4 @@
+import { RESOLVED } from "../../base/pace.ts";
 import { Buffer } from "node:buffer";
 import { cannot } from "../../base/check.ts";
 import { LocalTopic } from "../../log/topic.ts";
@@ -221,7 +222,8 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
 
   override flushing(): Promise<void> | undefined {
     const { writer, scheduled } = this.store;
-    return this.#staging || scheduled.stagesFor(this) ? writer.planned : super.flushing();
+    if (!this.#staging && !scheduled.stagesFor(this)) return super.flushing();
+    return writer.planned ?? RESOLVED; // None is planned while the commit is under way.
   }
 
   override rejectPending(error: () => Error): void {

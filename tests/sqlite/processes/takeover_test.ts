@@ -1,9 +1,9 @@
 import { assertEquals } from "@std/assert";
 import { DatabaseSync } from "node:sqlite";
 import { joinInThread } from "../../brokers/shared_file.ts";
-import { record } from "../../conformance/harness.ts";
+import { payloads, record, take } from "../../conformance/harness.ts";
 import { range } from "../../support/data.ts";
-import { realDelay, until } from "../../support/waiting.ts";
+import { realDelay, turns, until } from "../../support/waiting.ts";
 import { heard, linesOf, sideFiles, startScript, test } from "./support.ts";
 
 /** Each starts a member of "g" with a message in hand, and resolves with the way to end it. */
@@ -34,8 +34,8 @@ for (const [death, startHolder] of Object.entries(HOLDERS)) {
     const kill = await startHolder(path, stack);
     const theirs = sideFiles(folder).filter((name) => !own.includes(name));
     assertEquals(theirs.map((name) => name.replace(/\d+$/, "N")), ["store.db-broker-N"]);
-    const { seen } = record(broker, "t", { group: "g" });
-    await broker.stats();
+    const { seen, subscription } = record(broker, "t", { group: "g" });
+    await subscription.ready, await turns(5);
     assertEquals(seen, []);
 
     await kill();
@@ -47,6 +47,30 @@ for (const [death, startHolder] of Object.entries(HOLDERS)) {
   });
 }
 
+/** It stops while this process has the write lock, so that it cannot take that lock with it. */
+async function freeze({ pid }, path) {
+  using db = new DatabaseSync(path, { timeout: 30_000 });
+  db.exec("BEGIN IMMEDIATE");
+  Deno.kill(pid, "SIGSTOP");
+  await realDelay(20);
+}
+
+test("a partition that a frozen broker fails to claim goes to another", async ({ path, open }) => {
+  const broker = open({ defaults: { partitions: 2 } });
+  const member = broker.subscribe("t", { group: "g", ack: "manual" });
+  await broker.publishAll("t", range(2));
+  const inHand = [await member.receive(), await member.receive()];
+  await using child = startScript(`
+    await open(${JSON.stringify(path)}).subscribe("t", () => {}, { group: "g" }).ready;
+    say("joined");`);
+  await heard(child, "joined");
+  await freeze(child, path);
+  for (const message of inHand) message.ack();
+  await broker.createTopic("t"); // It commits the acks, and with them gives up a partition.
+  await broker.publishAll("t", [2, 3]);
+  assertEquals(payloads(await take(member, 2)).sort(), [2, 3]);
+});
+
 test("a frozen broker keeps its partition", async ({ path, open }) => {
   const broker = open();
   await broker.createGroup("g", "t");
@@ -57,13 +81,7 @@ test("a frozen broker keeps its partition", async ({ path, open }) => {
   const { seen } = record(broker, "t", { group: "g" });
   await broker.drain();
 
-  // It stops while this process has the write lock, so that it cannot take that lock with it.
-  {
-    using db = new DatabaseSync(path, { timeout: 30_000 });
-    db.exec("BEGIN IMMEDIATE");
-    Deno.kill(child.pid, "SIGSTOP");
-    await realDelay(20);
-  }
+  await freeze(child, path);
   await broker.publishAll("t", [1, 2]);
   await realDelay(1200); // A dead broker would have lost its partition within a second.
   assertEquals(seen, []);

@@ -72,6 +72,18 @@ test("a broker that has missed more commits than the file lists reads everything
   assert(t.count("changes") < 4400);
 });
 
+test("a broker that is far behind keeps the backlog of a group that it has missed", async (t) => {
+  const [late, busy] = range(2).map(() => t.open());
+  await late.publish("t", "before");
+  // From here the event loop does not turn, since `createTopic` commits the publish at once.
+  busy.createGroup("g", "t");
+  const published = busy.publish("t", 1);
+  for (const n of range(4400)) busy.createTopic("b", { capacity: 1 + n });
+  await late.createTopic("c"), await published, await late.close();
+  assertEquals(t.count("messages"), 1);
+  assertEquals(payloads(await take(busy.subscribe("t", { group: "g" }), 1)), [1]);
+});
+
 test("the WAL stops growing while brokers write in turns", async (t) => {
   const brokers = range(3).map(() => t.open());
   const { seen } = record(brokers[0], "t", { group: "g" }, (message) => message.ack());
@@ -84,4 +96,21 @@ test("the WAL stops growing while brokers write in turns", async (t) => {
   }));
   await until(() => seen.length === 450);
   assert(largest < 16e6, `45 MB of messages made the WAL ${largest} bytes long`);
+});
+
+test("a link to the folder may go, once a broker has come by it", async (t) => {
+  Deno.mkdirSync(`${t.folder}/data`);
+  Deno.symlinkSync("data", `${t.folder}/link`);
+  const linked = t.open({}, `${t.folder}/link/store.db`);
+  const { seen } = record(t.open({}, `${t.folder}/data/store.db`), "t");
+  Deno.removeSync(`${t.folder}/link`);
+  // A refusal goes by whether the other broker is alive.
+  await t.open({}, `${t.folder}/data/store.db`).subscribe("t", { group: "g" }).ready;
+  await assertRejects(() => linked.createGroup("g", "t", { order: "none" }), Error, "has members");
+  await linked.publish("t", 1);
+  await until(() => seen.length === 1);
+});
+
+test("a store in memory cannot be shared", (t) => {
+  assertThrows(() => t.open({}, ":memory:"), TypeError, "a shared store needs a file");
 });

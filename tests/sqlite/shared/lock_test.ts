@@ -1,7 +1,7 @@
 // While another connection has the write lock.
 
 import { TopicFullError } from "@sluice/broker";
-import { assert, assertEquals, assertMatch, assertRejects } from "@std/assert";
+import { assertEquals, assertMatch, assertRejects } from "@std/assert";
 import { payloads, record, take, topicStats } from "../../conformance/harness.ts";
 import { range } from "../../support/data.ts";
 import { track, turns, until } from "../../support/waiting.ts";
@@ -58,7 +58,8 @@ test("delivery goes on, and close gives up soon after its timeout", async (t) =>
     const scheduled = track(broker.schedule("t", 3, { delay: 0 }));
     await broker.close({ timeout: 0 });
     assertMatch(scheduled.value.message, /closing cannot wait for another writer/);
-    assert(t.events("error").length > 0);
+    const causes = t.events("error").map((text) => /closing cannot wait/.test(text));
+    assertEquals(new Set(causes), new Set([true]));
   }
   assertEquals(payloads(await take(t.open().subscribe("t", { group: "g" }), 3)), range(3));
   assertEquals(t.count("brokers"), 1);
@@ -87,13 +88,31 @@ test("of brokers that make one group at once, those that disagree fail", async (
     using _ = t.lock();
     members = ["a", "a", "b"].map((topic, n) => brokers[n].subscribe(topic, { group: "g" }));
   }
-  await brokers[0].createGroup("g", "a");
   const outcomes = await Promise.allSettled(members.map(({ ready }) => ready));
-  // Whichever came first, the group is whole, and no member reads other topics than it has.
-  const failed = outcomes.filter(({ status }) => status === "rejected");
-  assert(failed.length > 0 && failed.every(({ reason }) => /must agree/.test(reason.message)));
-  await brokers[2].publish("a", 1);
-  assertEquals([t.count("groups"), (await topicStats(t.open(), "a")).subscriptions[0].lag], [1, 1]);
+  const failed = outcomes.map(({ reason }) => /must agree/.test(reason?.message));
+  // Either may come first.
+  const topic = failed[2] ? "a" : "b";
+  assertEquals(failed, ["a", "a", "b"].map((wanted) => wanted !== topic));
+  await brokers[2].publish(topic, 1);
+  const [{ lag }] = (await topicStats(t.open(), topic)).subscriptions;
+  assertEquals([t.count("groups"), lag], [1, 1]);
+});
+
+test("calls that wait do not see the group of a later subscribe", async (t) => {
+  const broker = t.open({ defaults: { retention: { messages: 9 } } });
+  await broker.publishAll("t", range(2));
+  let calls, member;
+  {
+    using _ = t.lock();
+    calls = [
+      assertRejects(() => broker.seek("g", "earliest"), Error, "no such group"),
+      broker.deleteGroup("g"),
+      broker.createGroup("g", "t", { from: "earliest" }),
+    ];
+    member = broker.subscribe("t", { group: "g" });
+  }
+  await Promise.all(calls);
+  assertEquals(payloads(await take(member, 2)), [0, 1]);
 });
 
 test("room that two brokers both see is given out once", async (t) => {

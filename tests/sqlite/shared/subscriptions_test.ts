@@ -1,6 +1,7 @@
 // What one broker's subscriptions mean for another's publishers.
 
 import { assert, assertEquals, assertMatch, assertRejects } from "@std/assert";
+import { joinInThread } from "../../brokers/shared_file.ts";
 import {
   fail,
   HOUR,
@@ -10,7 +11,7 @@ import {
   take,
 } from "../../conformance/harness.ts";
 import { range } from "../../support/data.ts";
-import { track, turn, turns, until } from "../../support/waiting.ts";
+import { realDelay, track, turn, turns, until } from "../../support/waiting.ts";
 import { test } from "./support.ts";
 
 test("a lone subscription holds another broker's publishers back, by name", async (t) => {
@@ -95,4 +96,85 @@ test("maxScheduled counts what every broker has scheduled", async (t) => {
   await assertRejects(() => add(one, "c"), RangeError, "maxScheduled");
   await two.unschedule("t", "a");
   await add(one, "c");
+});
+
+test("a subscription that ends before it hears of a new partition holds nothing", async (t) => {
+  const [publisher, reader] = range(2).map(() => t.open({ defaults: { capacity: 3 } }));
+  await record(publisher, "t", { group: "g" }).subscription.ready;
+  const { subscription } = record(reader, "t");
+  await subscription.ready, await turns(2);
+  await publisher.publish("t", 0);
+  subscription.unsubscribe();
+  await publisher.publishAll("t", range(9));
+  assertEquals(t.count("holds"), 0);
+});
+
+test("a handler gets another broker's reply while its own closes", async (t) => {
+  const [worker, server] = range(2).map(() => t.open());
+  const replies = worker.subscribe("replies", { ack: "manual" });
+  record(server, "requests", {}, ({ payload }) => server.publish("replies", -payload));
+  const answers = [];
+  record(worker, "jobs", { group: "g" }, async ({ payload }) => {
+    await worker.publish("requests", payload);
+    const reply = await replies.receive();
+    answers.push(reply.payload), reply.ack();
+  });
+  await server.stats(), await worker.publishAll("jobs", [1, 2, 3]);
+  await worker.close();
+  assertEquals(answers, [-1, -2, -3]);
+});
+
+test("news of other topics does not evict one whose publish is being committed", async (t) => {
+  const [small, other] = [t.open({ maxTopics: 1 }), t.open()];
+  const { seen, subscription } = record(small, { match: "*" }, { group: "g" });
+  await subscription.ready, await other.stats(), await turns(5);
+  await Promise.all([other.publish("a", 1), small.publish("b", 2)]);
+  await until(() => seen.length === 2);
+  assertEquals(t.count("partitions WHERE topic NOT IN (SELECT name FROM topics)"), 0);
+});
+
+test("a broker that dies while all is quiet is found out once there is work", async (t) => {
+  await using doomed = await joinInThread({ address: t.path });
+  const broker = t.open();
+  await broker.createGroup("g", "t");
+  await doomed.subscribe({ group: "g" });
+  const member = broker.subscribe("t", { group: "g" });
+  await member.ready;
+  doomed.lose();
+  await broker.publish("t", 1);
+  assertEquals(payloads(await take(member, 1)), [1]);
+  assertEquals(t.count("brokers"), 1);
+});
+
+test("workers with more topics than they may keep open come to rest", async (t) => {
+  const workers = range(2).map(() => t.open({ maxTopics: 5 }));
+  const records = workers.map((worker) => record(worker, { match: "*" }, { group: "g" }));
+  const publisher = t.open();
+  const handled = () => records.flatMap(({ seen }) => seen).length;
+  for (const n of range(40)) {
+    await publisher.publish(`t${n % 20}`, n);
+    await until(() => handled() === n + 1);
+  }
+  // This is longer than an assignee has to claim a partition.
+  const quiet = async () => {
+    const before = t.count("changes");
+    await realDelay(600);
+    return t.count("changes") === before;
+  };
+  assert(await quiet() || await quiet() || await quiet());
+});
+
+test("a worker that closes makes room for the handlers that it waits for", async (t) => {
+  const topics = { raw: { capacity: 50 }, clean: { capacity: 4 } };
+  const [closing, staying] = range(2).map(() => t.open({ topics }));
+  const { seen, subscription } = record(closing, "clean", { group: "c" });
+  const refine = ({ payload }) => staying.publish("clean", payload);
+  await subscription.ready;
+  await record(staying, "raw", { group: "r" }, refine).subscription.ready;
+  await record(closing, "raw", { group: "r" }).subscription.ready;
+  await staying.publishAll("raw", range(50));
+  await closing.close();
+  const rest = record(staying, "clean", { group: "c" });
+  await staying.drain();
+  assertEquals([...seen, ...rest.seen], range(50));
 });

@@ -8,7 +8,9 @@ export class SharedCursor extends SqliteCursor {
   #closed = false;
 
   override get end(): number {
-    return this.log.frozenEnds?.own ?? this.log.end;
+    const ends = this.log.drainEnds;
+    if (ends === undefined) return this.log.end;
+    return this.subscriber.group ? ends.own : Math.max(ends.own, ends.lone);
   }
 
   override pending(): boolean {

@@ -18,8 +18,7 @@ export type Item =
   | [kind: "progress" | "work" | "starved", topic: string, partition: number];
 
 export interface News {
-  /** Unset if some are lost. */
-  readonly items: Item[] | undefined;
+  readonly items: Item[];
   /** By how many rows the table of scheduled messages has changed. */
   readonly scheduled: number;
 }
@@ -55,8 +54,10 @@ export class Feed {
     return this.#readDataVersion() !== this.#dataVersion;
   }
 
-  /** Calls `apply` with what others have committed, if anything. Returns whether they have. */
-  read(apply: (news: News) => void): boolean {
+  /**
+   * If others have committed, calls `apply` and returns `true`. It passes no news if some is lost.
+   */
+  read(apply: (news: News | undefined) => void): boolean {
     const dataVersion = this.#readDataVersion();
     if (dataVersion === this.#dataVersion) return false;
     const sql = "SELECT version, items, scheduled FROM changes WHERE version >= ? ORDER BY version";
@@ -64,11 +65,7 @@ export class Feed {
     const [version, newest] = rows.at(-1) ?? [0];
     const known = rows[0]?.[0] === this.#version ? rows.shift() : undefined;
     const complete = known !== undefined || version === rows.length;
-    const items = [...new Set(rows.map(([, items]) => items))].flatMap(parse);
-    apply({
-      items: complete ? parse(known?.[1] ?? "[]").filter(repeatable).concat(items) : undefined,
-      scheduled: rows.reduce((sum, [, , scheduled]) => sum + scheduled, 0),
-    });
+    apply(complete ? newsOf(known, rows) : undefined);
     this.#dataVersion = dataVersion;
     this.#version = version;
     this.#newest = newest;
@@ -106,8 +103,13 @@ export class Feed {
   }
 }
 
-function parse(items: string): Item[] {
-  return JSON.parse(items);
+function newsOf(known: Row | undefined, rows: Row[]): News {
+  const parse = (items: string): Item[] => JSON.parse(items);
+  const distinct = [...new Set(rows.map(([, items]) => items))];
+  return {
+    items: [...parse(known?.[1] ?? "[]").filter(repeatable), ...distinct.flatMap(parse)],
+    scheduled: rows.reduce((sum, [, , scheduled]) => sum + scheduled, 0),
+  };
 }
 
 function append(db: Database, items: string, scheduled: number): void {

@@ -122,8 +122,9 @@ export class SharedLetters implements LetterStore {
     const unwanted = () => [...this.#taken.values()].filter((letter) => !host.redriving(letter));
     if (unwanted().length === 0) return;
     // One that is settled is not on its way either, but it is deleted before this change is saved.
-    const save = () => writer.hasCommands || unwanted().forEach((one) => this.#endRedrive(one));
-    writer.add({ fleeting: true, save, saved(): void {} });
+    writer.later(() => {
+      if (!writer.hasCommands) unwanted().forEach((letter) => this.#endRedrive(letter));
+    });
   }
 
   #endRedrive(letter: LetterRef): void {

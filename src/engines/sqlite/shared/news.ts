@@ -1,18 +1,29 @@
 // Brings a broker up to date with what the feed says that others have changed.
 
 import { show } from "../../../base/show.ts";
-import { type Exact, fromExact } from "../schema.ts";
+import { type Exact, fromExact, MAX_OFFSET, OFFSET_BITS, toExact } from "../schema.ts";
 import type { Item, News } from "./feed.ts";
 import type { SharedStore } from "./store.ts";
 import type { SharedTopic } from "./topic.ts";
+
+const UNREAD = `EXISTS (SELECT 1 FROM messages
+  WHERE id BETWEEN partition << ${OFFSET_BITS} | frontier
+    AND partition << ${OFFSET_BITS} | ${MAX_OFFSET})`;
+const IN_PARTITION = "partition = (SELECT id FROM partitions WHERE topic = ?1 AND number = ?2)";
+const BACKLOG = `SELECT 1 FROM positions WHERE ${IN_PARTITION} AND (gaps > 0 OR ${UNREAD})
+  UNION ALL SELECT 1 FROM holds
+  WHERE ${IN_PARTITION} AND broker = ?3 AND (progress < frontier OR ${UNREAD}
+    OR frontier < (SELECT start FROM partitions WHERE id = partition))`;
+
+const namesPartition = (item: Item) => item.length === 3;
 
 /**
  * It has to run in one snapshot of the file. Running it again does no harm. Returns `false` if it was
  * all traffic on topics that no one reads here.
  */
-export function applyNews(store: SharedStore, news: News): boolean {
+export function applyNews(store: SharedStore, news: News | undefined): boolean {
   const { brokers, letters, scheduled, host: { mirror } } = store;
-  let items = news.items ?? everything(store);
+  let items = news?.items ?? everything(store);
   const has = (kind: Item[0]) => items.some((item) => item[0] === kind);
   const named = (...kinds: Item[0][]) =>
     new Set(items.flatMap(([kind, name]) => kinds.includes(kind) ? name! : []));
@@ -25,7 +36,9 @@ export function applyNews(store: SharedStore, news: News): boolean {
   // Deletions come first, so that nothing after them is taken for the topic or group that is gone.
   for (const name of named("topic")) topicOf(name)?.refresh();
   for (const name of named("group")) followGroup(store, name);
-  const partitions = items.filter((item) => item.length === 3);
+  // A group that is new here needs messages that its topics have just taken for unwanted.
+  if (has("group")) named("topic").forEach((name) => topicOf(name)?.refreshPartitions());
+  const partitions = items.filter(namesPartition);
   for (const [name, some] of Map.groupBy(partitions, ([, name]) => name)) {
     topicOf(name)?.refreshPartitions(new Set(some.map(([, , number]) => number)));
   }
@@ -33,13 +46,24 @@ export function applyNews(store: SharedStore, news: News): boolean {
     if (kind === "starved") topicOf(name)?.partition(number)?.turns.yield();
   }
   for (const name of named("schedule")) topicOf(name)?.schedule.plan();
-  for (const name of named("work", "schedule")) {
+  for (const [kind, name, number] of partitions) {
+    if (kind === "work" && !topicOf(name) && hasBacklog(store, name, number)) mirror.offer(name);
+  }
+  for (const name of named("schedule")) {
     if (!topicOf(name)) mirror.offer(name);
   }
   if (has("letters")) letters.changed();
   if (has("redrives")) letters.takeRequests();
-  scheduled.changedElsewhere(news.items && news.scheduled);
-  return items.some((item) => item.length !== 3 || topicOf(item[1])?.wanted);
+  scheduled.adjustCount(news?.scheduled);
+  return items.some((item) => !namesPartition(item) || topicOf(item[1])?.wanted);
+}
+
+/**
+ * Whether a group, or a lone subscription of this broker, has anything left in a partition. Opening
+ * one that has not could evict another, whose change of hands would be news in turn, without end.
+ */
+function hasBacklog({ db, brokers }: SharedStore, topic: string, number: number): boolean {
+  return db.get(BACKLOG, toExact(topic), number, brokers.id) !== undefined;
 }
 
 /** What may have changed, for a broker that has missed some of the feed. */

@@ -7,8 +7,8 @@
 // - Only the assignee claims a partition, and only while it has no owner.
 // - An owner that is not the assignee hands nothing more over, and releases the partition once it has
 //   nothing in hand. Only its death, or a seek, takes it away before that.
-// - An assignee that leaves a free partition unclaimed is passed over. So a frozen broker keeps what
-//   it has, and gets no more.
+// - An assignee that leaves a free partition's backlog unclaimed is passed over. So a frozen broker
+//   keeps what it has, and gets no more.
 
 import type { Cancel } from "../../../base/queue.ts";
 import type { LocalCursor } from "../../../log/cursor.ts";
@@ -21,7 +21,6 @@ import type { SharedPartition } from "./partition.ts";
 import { Standby, type StandbyPlace } from "./standby.ts";
 
 interface Row extends StandbyPlace {
-  readonly consumer: number;
   readonly owner: number | null;
   readonly assignee: number | null;
 }
@@ -43,6 +42,8 @@ export class Ownership {
   #changing: LocalCursor[] = [];
   /** The groups for which another broker is expected to claim it. */
   readonly #expected = new Set<StoredConsumer>();
+  /** Whether one may be expected to, once there are messages. */
+  #unclaimed = false;
 
   constructor(log: SharedPartition) {
     this.#log = log;
@@ -59,7 +60,11 @@ export class Ownership {
     for (const cursor of log.cursors() as (Standby | SharedCursor)[]) {
       const group = cursor instanceof Standby ? cursor.group : cursor.place.consumer;
       if (!group?.reads(log.topic.name)) continue;
-      rows ??= new Map(log.topic.store.db.all<Row>(SELECT, log.id).map((r) => [r.consumer, r]));
+      rows ??= new Map(
+        log.topic.store.db.all<Row & { consumer: number }>(SELECT, log.id).map((
+          row,
+        ) => [row.consumer, row]),
+      );
       yield [cursor, group, rows.get(group.id)];
     }
   }
@@ -98,25 +103,31 @@ export class Ownership {
     }
   }
 
-  #expectClaim(
-    subscriber: Subscriber,
-    group: StoredConsumer,
-    { owner, assignee }: Pick<Row, "owner" | "assignee">,
-  ): void {
+  #expectClaim(subscriber: Subscriber, group: StoredConsumer, row: Row): void {
+    const { owner, assignee } = row;
     if (owner !== null || assignee === null || assignee === this.#me) return;
     if (this.#expected.has(group) || !subscriber.hasMembers) return;
+    // An assignee that has evicted the topic has no reason to claim it before there is a backlog.
+    if (row.progress >= this.#log.end) return void (this.#unclaimed = true);
     const { id, topic: { store: { db, members, poller, writer } } } = this.#log;
     const save = () => {
       const row = db.get<Row>(`${SELECT} AND consumer = ?`, id, group.id);
       if (row?.owner !== null || !group.stored || !subscriber.hasMembers) return;
-      if (row.assignee === assignee) members.passOver(assignee, group.id, group.stored.name);
+      const late = row.assignee === assignee && row.progress < this.#log.end;
+      if (late) members.passOver(assignee, group.id, group.stored.name);
       else this.#expectClaim(subscriber, group, row);
     };
     this.#expected.add(group);
     poller.after(CLAIM_MS, () => {
       this.#expected.delete(group);
-      writer.add({ fleeting: true, save, saved(): void {} });
+      writer.later(save);
     });
+  }
+
+  /** This broker has published. */
+  grown(): void {
+    if (this.#unclaimed) this.plan();
+    this.#unclaimed = false;
   }
 
   /** Returns whether the partition has to be released. */
@@ -134,7 +145,7 @@ export class Ownership {
   /** Gives new rows an assignee, and claims or releases the partition, at the end of a commit. */
   settle(sharesOf: (group: number) => Shares): void {
     const log = this.#log;
-    const { name, store: { db, feed, host } } = log.topic;
+    const { name, store: { db, feed } } = log.topic;
     const me = this.#me;
     this.#changing = [];
     for (const [cursor, group, row] of this.#places()) {
@@ -152,17 +163,23 @@ export class Ownership {
       if (row === undefined || assignee !== row.assignee) feed.tell("work", name, log.index);
       if (cursor instanceof Standby) {
         const owner = row?.owner ?? null;
-        this.#expectClaim(cursor.subscriber, group, { owner, assignee });
+        const { hold: frontier, progress } = cursor;
+        this.#expectClaim(cursor.subscriber, group, { frontier, progress, owner, assignee });
         if (assignee !== me || (owner ?? me) !== me) continue;
         db.run(`UPDATE positions SET owner = ? ${WHERE}`, me, ...key);
       } else {
-        if (!this.#heed(cursor, assignee) || host.mirror.inHand(cursor.subscriber, log.index)) {
-          continue;
-        }
+        if (!this.#heed(cursor, assignee) || this.#hasInHand(cursor)) continue;
         this.#release(cursor.place);
       }
       this.#changing.push(cursor);
     }
+  }
+
+  /** A letter that is being redriven has no place in the partition, and does not count. */
+  #hasInHand({ subscriber }: SharedCursor): boolean {
+    const { index, topic: { host } } = this.#log;
+    const entries = host.mirror.inHand().get(subscriber) ?? [];
+    return entries.some(({ partition, letter }) => partition === index && !letter);
   }
 
   #release({ consumer, reachAtStop }: Released): void {
@@ -214,8 +231,7 @@ export class Ownership {
   }
 
   #planRelease(place: Released): void {
-    const save = () => this.#release(place);
-    this.#log.topic.store.writer.add({ fleeting: true, save, saved(): void {} });
+    this.#log.topic.store.writer.later(() => this.#release(place));
   }
 
   /** Returns `false`, and writes nothing, if the partition has been taken from this broker. */

@@ -12,6 +12,7 @@ import { type PartitionRow, SqlitePartition } from "../partition.ts";
 import type { PlaceWriter, Position } from "../place.ts";
 import type { DueEntry } from "../schedule.ts";
 import { SharedCursor } from "./cursor.ts";
+import type { DrainEnds } from "./drains.ts";
 import { Holds } from "./holds.ts";
 import { Ownership } from "./ownership.ts";
 import type { SharedTopic } from "./topic.ts";
@@ -26,14 +27,6 @@ const LEAST_HOLD = `SELECT max(start, min(
     coalesce((SELECT min(frontier) FROM holds
       WHERE partition = ?1 AND (broker = ?2 OR NOT skips)), ?3),
     ?3)) FROM partitions WHERE id = ?1`;
-
-/** Where cursors take the log to end during a drain. */
-export interface FrozenEnds {
-  /** For those that read here. It takes in what this broker publishes. */
-  own: number;
-  /** For those that stand by. Their owner may be draining too, and so would never read more. */
-  readonly others: number;
-}
 
 export class SharedPartition extends SqlitePartition {
   declare readonly topic: SharedTopic;
@@ -52,16 +45,23 @@ export class SharedPartition extends SqlitePartition {
     return this.#storedStart;
   }
 
-  get frozenEnds(): FrozenEnds | undefined {
-    return this.topic.store.frozen?.get(this);
+  get drainEnds(): DrainEnds | undefined {
+    return this.topic.store.drains.endsOf(this);
+  }
+
+  get full(): boolean {
+    return !this.fits(1);
   }
 
   // Following the file.
 
   override load(row: PartitionRow): void {
+    const known = this.stored;
     this.#storedStart = row.start;
     super.load(row);
     this.holds.follow();
+    // Its maker may have stored a hold for a subscription of this broker that has ended since.
+    if (!known && this.holds.own !== undefined) this.touch();
   }
 
   /** Another broker has changed it. */
@@ -70,7 +70,7 @@ export class SharedPartition extends SqlitePartition {
     this.#contested = this.#refreshing = true;
     try {
       this.load(row);
-      if (this.end > before) this.#freeze(before);
+      if (this.end > before) this.topic.store.drains.growing(this, before);
       this.ownership.follow();
       // A cursor may have moved back, so what can go is worked out anew.
       this.restore(row.start, this.end);
@@ -88,11 +88,6 @@ export class SharedPartition extends SqlitePartition {
     if (cursor instanceof SharedCursor && cursor.subscriber.skips && cursor.frontier < start) {
       cursor.skipTo(start);
     }
-  }
-
-  #freeze(end: number): void {
-    const { frozen } = this.topic.store;
-    if (frozen && !frozen.has(this)) frozen.set(this, { own: end, others: end });
   }
 
   /** Only a message that is too old to keep can be gone. */
@@ -181,7 +176,7 @@ export class SharedPartition extends SqlitePartition {
 
   override conclude(error: Error | undefined): void {
     const leftOut = this.#leftOut.splice(0);
-    this.#freeze(this.end);
+    this.topic.store.drains.growing(this, this.end);
     super.conclude(error);
     for (const end of leftOut) end();
     if (leftOut.length === 0) return;
@@ -190,9 +185,12 @@ export class SharedPartition extends SqlitePartition {
   }
 
   protected override grow(count: number): void {
-    const ends = this.frozenEnds;
-    if (ends && count > 0) ends.own = this.end + count;
-    if (count > 0) this.turns.served();
+    const ends = this.drainEnds;
+    if (count > 0) {
+      if (ends) ends.own = this.end + count;
+      this.turns.served();
+      this.ownership.grown();
+    }
     super.grow(count);
   }
 
@@ -208,9 +206,10 @@ export class SharedPartition extends SqlitePartition {
     this.compact();
   }
 
-  /** A topic that was not stored yet may have turned out to have fewer partitions. */
+  /** A topic that was not stored yet may have been evicted, or turned out to have fewer partitions. */
   get #exists(): boolean {
-    return !this.topic.deleted && this.index < this.topic.config.partitions;
+    const { deleted, open, config } = this.topic;
+    return !deleted && (open || this.stored) && this.index < config.partitions;
   }
 
   override save(): void {
@@ -228,8 +227,8 @@ export class SharedPartition extends SqlitePartition {
   override trim(): void {
     if (!this.#exists) return;
     const { name, store: { db, brokers, feed } } = this.topic;
-    // If the topic is not open, its cursors do not tell of everyone.
-    if (!this.topic.open) {
+    // The file has the last word, since the cursors of a topic that is not open leave some out.
+    if (this.start > this.#storedStart) {
       const [row] = db.tuples<[number]>(LEAST_HOLD, this.id, brokers.id, this.start);
       if (row && row[0] < this.start) this.restore(row[0], this.end);
     }

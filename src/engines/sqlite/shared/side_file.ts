@@ -7,7 +7,7 @@
 
 import { existsSync, lstatSync, realpathSync, rmSync } from "node:fs";
 import { resolve } from "node:path";
-import { Database } from "../database.ts";
+import { Database, patiently } from "../database.ts";
 import { IN_HAND, MAX_OFFSET, OFFSET_BITS } from "../schema.ts";
 
 export interface Notes {
@@ -15,9 +15,21 @@ export interface Notes {
   readonly reaches: [partition: number, consumer: number, reach: number][];
 }
 
+/** How long a broker tries to lock its new file, which another's probe can keep it from. */
+const CREATE_PATIENCE_MS = 2000;
+
 /** Where the file is for every broker, by whichever link it came, and after a `chdir`. */
 export function realPathOf(path: string): string {
-  return lstatSync(path).isSymbolicLink() ? realpathSync(path) : resolve(path);
+  const given = resolve(path);
+  const real = realpathSync(given);
+  try {
+    lstatSync(real);
+    return real;
+  } catch (error) {
+    // Deno's permission for a link to a folder does not extend to the folder's own name.
+    if (lstatSync(given).isSymbolicLink()) throw error;
+    return given;
+  }
 }
 
 /** The side files of one store. */
@@ -30,6 +42,10 @@ export class SideFiles {
 
   /** Makes and locks a broker's file. Any earlier one is of a broker that died before it was listed. */
   create(id: number): Database {
+    return patiently(CREATE_PATIENCE_MS, () => this.#create(id));
+  }
+
+  #create(id: number): Database {
     this.remove(id);
     const db = new Database(this.#prefix + id, { sync: "off" });
     try {

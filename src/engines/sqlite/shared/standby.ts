@@ -64,7 +64,7 @@ export class Standby extends LocalCursor<SharedPartition> {
   }
 
   override get end(): number {
-    return this.log.frozenEnds?.others ?? this.log.end;
+    return this.log.drainEnds?.initial ?? this.log.end;
   }
 
   override get unread(): number {

@@ -1,12 +1,15 @@
 // A file that several brokers use as equals. Each keeps in memory what a sole owner would, and the rest
 // of this folder keeps that true:
 //
-//   writer, lock       Every commit takes the lock without blocking, and first catches up.
-//   feed, news, poller What has changed, and how a broker finds out.
-//   brokers, side_file Who is alive. `leftovers` removes those that are not.
-//   members, balance   Who reads what, and who should have each partition of a group.
-//   ownership, standby Handing a partition over, and following one that is read elsewhere.
-//   holds, turns       What lone subscriptions keep in the log, and who gets room that is scarce.
+//   writer, lock, checkpoints  Every commit takes the lock without blocking, and first catches up.
+//   feed, news, poller         What has changed, and how a broker finds out.
+//   brokers, side_file         Who is alive. `leftovers` removes those that are not.
+//   members, balance           Who reads what, and who should have each partition of a group.
+//   ownership, standby         Handing a partition over, and following one that is read elsewhere.
+//   holds, turns               What lone subscriptions keep in the log, and who gets scarce room.
+//   drains, confirmations      How `drain`, `pause` and `seek` wait beside other brokers.
+//
+// `topic`, `partition`, `cursor`, `letters` and `stats` add all this to what a sole owner has.
 
 import { RESOLVED } from "../../../base/pace.ts";
 import type { Cancel } from "../../../base/queue.ts";
@@ -21,13 +24,13 @@ import { SqliteStore } from "../store.ts";
 import { rebalance, Shares } from "./balance.ts";
 import { Brokers } from "./brokers.ts";
 import { Confirmations } from "./confirmations.ts";
+import { Drains } from "./drains.ts";
 import { Feed } from "./feed.ts";
 import { LONE_IDS } from "./leftovers.ts";
 import { SharedLetters } from "./letters.ts";
 import { Members } from "./members.ts";
 import { applyNews } from "./news.ts";
 import type { Ownership } from "./ownership.ts";
-import type { FrozenEnds, SharedPartition } from "./partition.ts";
 import { Poller } from "./poller.ts";
 import { SharedTopic } from "./topic.ts";
 import { SharedWriter } from "./writer.ts";
@@ -48,10 +51,9 @@ export class SharedStore extends SqliteStore implements Peers {
   readonly retired: Map<string, SharedTopic> = new Map();
   readonly #confirmations: Confirmations = new Confirmations(this);
   readonly poller: Poller;
+  readonly drains: Drains = new Drains(this.host.mirror);
   /** The topics in which dead brokers held messages. */
   readonly #freed = new Set<string>();
-  #frozen: Map<SharedPartition, FrozenEnds> | undefined;
-  #drains = 0;
   /** Whether other brokers have nothing left to settle. Unset after any commit. */
   #othersDone: boolean | undefined;
   #checks = 0;
@@ -99,7 +101,8 @@ export class SharedStore extends SqliteStore implements Peers {
     super.deleteGroup(name);
   }
 
-  // Ids are never reused, since a broker that has yet to hear of a deletion may still use the old one.
+  // These ids count up past deleted rows, since a broker that has yet to hear of a deletion may still
+  // use the old one.
 
   #next(counter: string): number {
     const sql = `UPDATE counters SET ${counter} = ${counter} + 1 RETURNING ${counter}`;
@@ -136,12 +139,12 @@ export class SharedStore extends SqliteStore implements Peers {
     }
   }
 
-  /** Inside a transaction. Returns `false` if the list of brokers has to be put right first. */
-  readNews(): boolean {
+  /** Inside a transaction. */
+  readNews(): void {
     const changed = this.feed.read((news) => {
       if (applyNews(this, news) || this.#waiting > 0) this.poller.active();
     });
-    if (!changed) return true;
+    if (!changed) return;
     this.#othersDone = undefined;
     this.#confirmations.review();
     for (const name of this.#freed) {
@@ -149,13 +152,13 @@ export class SharedStore extends SqliteStore implements Peers {
       this.writer.nudge();
     }
     this.#freed.clear();
-    return !this.brokers.outdated;
   }
 
   #look(): void {
     this.catchUp();
     // Two brokers that drain may each be waiting for room that only the other can make.
-    if (this.#frozen && this.#waiting > 0) this.#thaw();
+    if (this.#waiting > 0) this.drains.reset();
+    else this.drains.unblock();
   }
 
   #check(): void {
@@ -170,7 +173,7 @@ export class SharedStore extends SqliteStore implements Peers {
     const topics = () => this.host.mirror.topics() as SharedTopic[];
     try {
       this.#othersDone ??= this.letters.redrivenByOthers() === 0 &&
-        topics().every(({ othersDone }) => othersDone);
+        topics().every(({ standbys }) => standbys.every(({ unread }) => unread === 0));
     } catch {
       // `catchUp` reports a file that cannot be read.
     }
@@ -185,6 +188,10 @@ export class SharedStore extends SqliteStore implements Peers {
 
   countWaiting(change: number): void {
     this.#waiting += change;
+    this.#updateAttention();
+  }
+
+  #updateAttention(): void {
     this.poller.setAttentive(this.#waiting > 0 || this.members.any);
   }
 
@@ -218,10 +225,11 @@ export class SharedStore extends SqliteStore implements Peers {
     this.members.saved();
     this.#othersDone = undefined;
     this.poller.active();
-    this.countWaiting(0);
+    this.#updateAttention();
     return () => {
       if (this.#closed) return;
       for (const ownership of settled) ownership.settled();
+      this.#confirmations.review();
       // Those that were opened again meanwhile have read rows that are now out of date.
       for (const name of names) {
         const topic = mirror.topic(name) as SharedTopic | undefined;
@@ -243,7 +251,7 @@ export class SharedStore extends SqliteStore implements Peers {
 
   membersChanged(consumer: Membership): void {
     this.members.changed(consumer);
-    this.countWaiting(0);
+    this.#updateAttention();
     // Later, since the member has yet to let go of its letters.
     RESOLVED.then(() => this.letters.returnUnwanted());
   }
@@ -264,31 +272,12 @@ export class SharedStore extends SqliteStore implements Peers {
     return this.writer.command(() => this.letters.redrive(letters), false);
   }
 
-  /** During a drain: the partitions that have grown since it began. */
-  get frozen(): Map<SharedPartition, FrozenEnds> | undefined {
-    return this.#frozen;
-  }
-
   freezeEnds(): Cancel & { known: Promise<unknown> } {
     this.catchUp();
-    this.#drains++;
-    this.#thaw();
+    const { cancel } = this.drains.begin();
     const { writer } = this;
     const called = writer.hasCommands ? writer.command(() => {}, false) : undefined;
-    return {
-      known: Promise.resolve(called).catch(() => {}),
-      cancel: () => {
-        this.#drains--;
-        if (this.#drains === 0) this.#thaw();
-      },
-    };
-  }
-
-  /** Lets cursors see all that there is now. */
-  #thaw(): void {
-    const partitions = [...this.#frozen?.keys() ?? []];
-    this.#frozen = this.#drains > 0 ? new Map() : undefined;
-    for (const partition of partitions) partition.wake();
+    return { cancel, known: Promise.resolve(called).catch(() => {}) };
   }
 
   async close(): Promise<void> {

@@ -44,11 +44,8 @@ export class SharedTopic extends SqliteTopic {
     return false;
   }
 
-  /** Whether all that is read elsewhere, or by no one, has been settled. */
-  get othersDone(): boolean {
-    return this.logs.every((log) =>
-      log.cursors().every((cursor) => !(cursor instanceof Standby) || cursor.unread === 0)
-    );
+  get standbys(): Standby[] {
+    return this.logs.flatMap((log) => log.cursors().filter((cursor) => cursor instanceof Standby));
   }
 
   protected override createPartition(index: number): SharedPartition {
@@ -184,7 +181,7 @@ export class SharedTopic extends SqliteTopic {
       this.markDeleted();
       this.deleteRows();
     };
-    writer.add({ fleeting: true, save, saved(): void {} });
+    writer.later(save);
   }
 
   /** It is read again, since it has heard nothing since it was evicted. */

@@ -66,6 +66,11 @@ export class SharedWriter extends Writer {
     this.add(NOTHING);
   }
 
+  /** Has the next commit run `save`. What it writes need not survive a crash of the machine. */
+  later(save: () => void): void {
+    this.add({ ...NOTHING, save });
+  }
+
   // The transaction.
 
   /** Returns `false`, and plans another try, if `work` cannot run now. */
@@ -97,14 +102,9 @@ export class SharedWriter extends Writer {
 
   /** A failure counts as having begun, so that it ends the way of any commit that fails. */
   #begin(unsynced: boolean): boolean {
-    const store = this.#store;
     const topic = () => [...this.appending][0]?.topic.name;
     try {
-      while (this.lock.take(unsynced, topic)) {
-        if (store.brokers.outdated) store.updateBrokers();
-        else if (!this.#checkpoints.runIfDue() && store.readNews()) break;
-        this.db.rollback();
-      }
+      while (this.lock.take(unsynced, topic) && !this.#catchUp()) this.db.rollback();
       if (this.blocked) return false;
       for (const change of this.changes) if (change instanceof SharedPartition) change.prepare();
     } catch (error) {
@@ -112,6 +112,19 @@ export class SharedWriter extends Writer {
       this.#failure = error;
     }
     return true;
+  }
+
+  /** Returns `false` if the transaction has gone to other work, and a new one has to begin. */
+  #catchUp(): boolean {
+    const store = this.#store;
+    if (store.brokers.outdated) {
+      store.updateBrokers();
+      return false;
+    }
+    if (this.#checkpoints.runIfDue()) return false;
+    store.readNews();
+    // The news may be that this broker was taken for dead.
+    return !store.brokers.outdated;
   }
 
   protected override write(work: () => void): void {
