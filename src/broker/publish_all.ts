@@ -44,7 +44,11 @@ export async function appendAll(
   awaitRoom: (partition: number) => Promise<unknown> | undefined,
 ): Promise<number> {
   const { signal } = stop;
-  const options: AppendOptions = { signal, onRejected: (error) => stop.abort(error) };
+  const options: AppendOptions = {
+    signal,
+    inSeries: true,
+    onRejected: (error) => stop.abort(error),
+  };
   const isAsync = Symbol.asyncIterator in payloads;
   const iterator = isAsync ? payloads[Symbol.asyncIterator]() : payloads[Symbol.iterator]();
   let last: Promise<unknown> | undefined;

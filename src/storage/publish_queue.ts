@@ -12,6 +12,8 @@ export interface AppendOptions {
   readonly signal?: AbortSignal | undefined;
   /** Hears of a rejection synchronously, in time to withdraw the publishes behind it. */
   readonly onRejected?: ((error: unknown) => void) | undefined;
+  /** Whether it is one of a series that has to be accepted in order, whatever the partitions. */
+  readonly inSeries?: boolean;
   /** Whether it waits even past `maxWaiting`, because something else bounds it. */
   readonly ignoresMaxWaiting?: boolean;
   /** Since when it has been waiting elsewhere. It goes before the publishes made after that. */

@@ -124,3 +124,12 @@ test("room that two brokers both see is given out once", async (t) => {
   const refusals = outcomes.filter(({ reason }) => reason instanceof TopicFullError);
   assertEquals([refusals.length, t.count("messages")], [1, 3]);
 });
+
+test("publishAll stores all that it counts, though another broker has taken the room", async (t) => {
+  const [one, two] = range(2).map(() => t.open({ defaults: { partitions: 2, capacity: 2 } }));
+  await one.createGroup("g", "t");
+  await two.publishAll("t", range(3));
+  // It has yet to hear that the first partition is full.
+  assertEquals(await one.publishAll("t", range(2)), 2);
+  assertEquals(t.count("messages"), 5);
+});

@@ -17,7 +17,7 @@ export class Brokers {
 
   constructor(db: Database) {
     this.#db = db;
-    this.#files = new SideFiles(db.path);
+    this.#files = new SideFiles(db);
   }
 
   /** 0 until it is listed. */

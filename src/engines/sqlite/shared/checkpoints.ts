@@ -19,7 +19,7 @@ export class Checkpoints {
   #nextLook = 0;
 
   constructor(db: Database) {
-    this.#path = realPathOf(db.path);
+    this.#path = realPathOf(db);
     db.exec(`PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = ${WAL_BYTES}`);
   }
 

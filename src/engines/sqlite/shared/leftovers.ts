@@ -15,7 +15,7 @@ const OWNED = "WHERE partition = ? AND consumer = ? AND owner = ?";
 /** For the first broker on a file, in either mode. */
 export function clearUp(db: Database): void {
   for (const [id] of db.tuples<[number]>("SELECT id FROM brokers")) {
-    removeDead(db, new SideFiles(db.path), id);
+    removeDead(db, new SideFiles(db), id);
   }
   db.run("DELETE FROM unsettled WHERE consumer < 0");
   db.run("DELETE FROM attempts WHERE consumer < 0");

@@ -116,6 +116,9 @@ export class SharedPartition extends SqlitePartition {
   resubmit(publish: PendingPublish, front = false): void {
     const { signal, wait } = publish.options;
     if (signal?.aborted) return publish.reject(signal.reason);
+    if (!front && this.queue.size === 0 && this.#keepsRoom(publish)) {
+      return void this.write(publish.entry, publish.options, publish);
+    }
     this.queue.add(publish, front);
     if (!front) this.review();
     if (wait === false && publish.queued) publish.reject(this.queue.refusal(publish.options));
@@ -150,6 +153,7 @@ export class SharedPartition extends SqlitePartition {
   override insert(now: number): void {
     this.#takeOut((publish) => this.#isOvertaken(publish));
     while (this.#contested && this.staged > 0 && !this.fits(this.staged)) {
+      if (this.#keepsRoom(this.publishes.at(-1)!)) break;
       const publish = this.publishes.pop()!;
       const due = (publish.entry as DueEntry).sequence !== undefined;
       this.#leftOut.push(() => due ? publish.reject(OVERTAKEN) : this.resubmit(publish, true));
@@ -157,6 +161,14 @@ export class SharedPartition extends SqlitePartition {
     this.#contested = false;
     if (this.staged > 0) this.topic.store.feed.tell("work", this.topic.name, this.index);
     super.insert(now);
+  }
+
+  /**
+   * A `publishAll` is stored in order. If one of its messages went back to waiting, later ones would
+   * pass it in other partitions. So they keep the room that they were given, even past the capacity.
+   */
+  #keepsRoom({ options }: PendingPublish): boolean {
+    return options.inSeries === true && this.topic.config.partitions > 1;
   }
 
   #isOvertaken(publish: PendingPublish): boolean {

@@ -5,7 +5,7 @@
 // The broker also notes there what it has in hand after a crash, since that has to be written before
 // each delivery, and cannot wait for the store's lock.
 
-import { existsSync, lstatSync, realpathSync, rmSync } from "node:fs";
+import { existsSync, lstatSync, rmSync } from "node:fs";
 import { resolve } from "node:path";
 import { Database, patiently } from "../database.ts";
 import { IN_HAND, MAX_OFFSET, OFFSET_BITS } from "../schema.ts";
@@ -19,9 +19,9 @@ export interface Notes {
 const CREATE_PATIENCE_MS = 2000;
 
 /** Where the file is for every broker, by whichever link it came, and after a `chdir`. */
-export function realPathOf(path: string): string {
-  const given = resolve(path);
-  const real = realpathSync(given);
+export function realPathOf(db: Database): string {
+  const given = resolve(db.path);
+  const { file: real } = db.get<{ file: string }>("PRAGMA database_list")!;
   try {
     lstatSync(real);
     return real;
@@ -36,8 +36,8 @@ export function realPathOf(path: string): string {
 export class SideFiles {
   readonly #prefix: string;
 
-  constructor(path: string) {
-    this.#prefix = `${realPathOf(path)}-broker-`;
+  constructor(db: Database) {
+    this.#prefix = `${realPathOf(db)}-broker-`;
   }
 
   /** Makes and locks a broker's file. Any earlier one is of a broker that died before it was listed. */
@@ -58,6 +58,7 @@ export class SideFiles {
       return db;
     } catch (error) {
       db.close();
+      this.remove(id);
       throw error;
     }
   }
