@@ -15,6 +15,8 @@ export class SharedLetters implements LetterStore {
   readonly #table: SqliteLetters;
   /** The letters whose row this broker has acted on. */
   readonly #taken = new Map<string, LetterRef>();
+  /** Those that are settled or removed, and wait for the lock. */
+  readonly #deleting = new Set<string>();
 
   constructor(store: SharedStore) {
     this.#store = store;
@@ -60,7 +62,10 @@ export class SharedLetters implements LetterStore {
   }
 
   delete(letters: readonly LetterRef[]): Promise<number> {
-    return this.#write(() => this.#table.delete(letters));
+    const keys = letters.map(letterKey);
+    for (const key of keys) this.#deleting.add(key);
+    return this.#write(() => this.#table.delete(letters))
+      .finally(() => keys.forEach((key) => this.#deleting.delete(key)));
   }
 
   /** A little later, since the caller is half way through a verdict, and a commit catches up. */
@@ -80,6 +85,7 @@ export class SharedLetters implements LetterStore {
       for (const letter of letters) {
         const stored = db.get(`SELECT 1 FROM letters ${BY_KEY}`, ...keyOf(letter));
         if (!stored || this.#redrivenElsewhere(letter) || host.redriving(letter)) continue;
+        if (this.#deleting.has(letterKey(letter))) continue;
         const asked = `${letter.subscription}\n${letter.topic}`;
         if (!found.has(asked)) found.set(asked, this.#brokerFor(letter));
         const broker = found.get(asked);

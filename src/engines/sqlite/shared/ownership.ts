@@ -56,6 +56,8 @@ export class Ownership {
   /** Each cursor of a group, with its group and its row. */
   *#places(): Iterable<[Standby | SharedCursor, StoredConsumer, Row | undefined]> {
     const log = this.#log;
+    // A broker that is closing keeps its cursors on a topic that another has deleted.
+    if (!log.exists) return;
     let rows: Map<number, Row> | undefined;
     for (const cursor of log.cursors() as (Standby | SharedCursor)[]) {
       const group = cursor instanceof Standby ? cursor.group : cursor.place.consumer;

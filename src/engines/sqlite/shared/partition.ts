@@ -219,13 +219,13 @@ export class SharedPartition extends SqlitePartition {
   }
 
   /** A topic that was not stored yet may have been evicted, or turned out to have fewer partitions. */
-  get #exists(): boolean {
+  get exists(): boolean {
     const { deleted, open, config } = this.topic;
     return !deleted && (open || this.stored) && this.index < config.partitions;
   }
 
   override save(): void {
-    if (!this.#exists) return;
+    if (!this.exists) return;
     if (!this.stored) {
       this.dropId(); // If an earlier commit has failed, its id may have gone to another.
       super.save();
@@ -237,7 +237,7 @@ export class SharedPartition extends SqlitePartition {
   }
 
   override trim(): void {
-    if (!this.#exists) return;
+    if (!this.exists) return;
     const { name, store: { db, brokers, feed } } = this.topic;
     // The file has the last word, since the cursors of a topic that is not open leave some out.
     if (this.start > this.#storedStart) {
@@ -249,7 +249,7 @@ export class SharedPartition extends SqlitePartition {
   }
 
   override saved(): void {
-    if (!this.#exists) return;
+    if (!this.exists) return;
     this.#storedStart = this.start;
     super.saved();
   }

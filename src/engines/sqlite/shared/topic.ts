@@ -60,7 +60,8 @@ export class SharedTopic extends SqliteTopic {
 
   /** Another broker has made, configured or deleted it. */
   refresh(): void {
-    const { name, config, epoch } = this;
+    const { name, config, epoch, deleted } = this;
+    if (deleted) return;
     const resolved = resolve(this.store, name, this.#stated);
     if (this.stored && resolved.epoch !== epoch) return this.#giveWay();
     if (resolved.epoch === undefined) return;
@@ -77,7 +78,8 @@ export class SharedTopic extends SqliteTopic {
 
   /** Reads the partitions of these numbers again, or all. */
   refreshPartitions(numbers?: Iterable<number>): void {
-    const { store: { db }, exact } = this;
+    const { store: { db }, exact, deleted } = this;
+    if (deleted) return; // Any rows are of a new topic with its name.
     const sql = "SELECT * FROM partitions WHERE topic = ?";
     const rows = numbers === undefined
       ? db.all<PartitionRow>(sql, exact)
