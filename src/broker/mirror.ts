@@ -25,6 +25,9 @@ export function createMirror(parts: () => Parts): Mirror {
     if (!parts().context.closed) work(parts());
   };
   return {
+    get closed(): boolean {
+      return parts().context.closed;
+    },
     topic: (name) => parts().topics.find(name)?.topic,
     topics: () => parts().topics.all().map(({ topic }) => topic),
     open(name): ReturnType<Mirror["open"]> {

@@ -38,6 +38,8 @@ export interface Membership extends GroupSpec {
 
 /** What the broker implements. */
 export interface Mirror {
+  /** A broker that has closed keeps its cursors as they are, and follows no more changes. */
+  readonly closed: boolean;
   /** The open topic of that name, or all of them. */
   topic(name: string): Topic | undefined;
   topics(): Topic[];

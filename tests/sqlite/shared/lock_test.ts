@@ -133,3 +133,42 @@ test("publishAll stores all that it counts, though another broker has taken the 
   assertEquals(await one.publishAll("t", range(2)), 2);
   assertEquals(t.count("messages"), 5);
 });
+
+test("a broker's last commit keeps the backlog of a group that it has not heard of", async (t) => {
+  const [leaving, other] = range(2).map(() => t.open());
+  await leaving.publish("t", "before");
+  let closed;
+  {
+    using _ = t.lock();
+    closed = leaving.close();
+    await turns(3);
+  }
+  // These commit at once, ahead of the broker that is waiting for the lock.
+  await Promise.all([other.createGroup("g", "t"), other.publish("t", 1), other.createTopic("u")]);
+  await closed;
+  assertEquals(t.count("messages"), 1);
+  assertEquals(payloads(await take(other.subscribe("t", { group: "g" }), 1)), [1]);
+});
+
+test("a letter that is settled while calls wait is not redriven again", async (t) => {
+  const broker = t.open();
+  const member = broker.subscribe("t", { group: "g", ack: "manual" });
+  await broker.publish("t", 1);
+  (await member.receive()).deadLetter("no");
+  await until(() => t.count("letters"));
+  let own;
+  {
+    using _ = t.lock();
+    own = broker.deadLetters.redrive();
+    await turns(3);
+  }
+  // Another broker asks for the same letter, before the call above has had its next try.
+  const other = t.open().deadLetters.redrive();
+  for (const _ of range(100)) await Promise.resolve();
+  {
+    using _ = t.lock();
+    (await member.receive()).ack();
+    await turns(3);
+  }
+  assertEquals(await Promise.all([own, other]), [0, 1]);
+});

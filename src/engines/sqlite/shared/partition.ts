@@ -239,7 +239,7 @@ export class SharedPartition extends SqlitePartition {
   override trim(): void {
     if (!this.exists) return;
     const { name, store: { db, brokers, feed } } = this.topic;
-    // The file has the last word, since the cursors of a topic that is not open leave some out.
+    // The file has the last word, since a topic that is not open, or a closed broker, misses new readers.
     if (this.start > this.#storedStart) {
       const [row] = db.tuples<[number]>(LEAST_HOLD, this.id, brokers.id, this.start);
       if (row && row[0] < this.start) this.restore(row[0], this.end);

@@ -127,7 +127,7 @@ export class SharedTopic extends SqliteTopic {
 
   /** Another broker has moved a group that was being read here. */
   reconnect(subscriber: Subscriber): void {
-    if (!this.subscribers.has(subscriber)) return;
+    if (this.host.mirror.closed || !this.subscribers.has(subscriber)) return;
     subscriber.moved((successor) => void this.subscribe(successor, "latest", false));
   }
 
