@@ -17,7 +17,7 @@ async function canFetchStd() {
 
 async function run(...args) {
   // Many tests wait on servers, so more files run at once than there are cores.
-  const env = { DENO_JOBS: Deno.env.get("DENO_JOBS") ?? `${navigator.hardwareConcurrency + 3}` };
+  const env = { DENO_JOBS: Deno.env.get("DENO_JOBS") ?? `${navigator.hardwareConcurrency + 4}` };
   const { code } = await deno(args, { env }).spawn().status;
   if (code !== 0) Deno.exit(code);
 }
