@@ -71,7 +71,7 @@ async function quietLatency(): Promise<Figure[]> {
   return [["slowest of 9", Math.max(...samples)], ["(median)", percentile(samples, 0.5)]];
 }
 
-/** Percent of a core, from a second after the last message. Two share a group, and one is alone. */
+/** Percent of a core over a quiet minute. Two share a group, and one is alone. */
 async function idleCpu(): Promise<Figure[]> {
   const setting = { path: newPath(), defaults: { partitions: 2 } };
   const subscribers = await startRemotes(3, setting);
@@ -82,7 +82,7 @@ async function idleCpu(): Promise<Figure[]> {
   await broker.close();
   await sleep(1000);
   await Promise.all(subscribers.map((remote) => remote("reset")));
-  await sleep(scaled(10_000));
+  await sleep(QUIET_MS);
   const reports = await Promise.all(subscribers.map((remote) => remote("report")));
   const loads = reports.map(({ cpu, elapsed }) => cpu / elapsed * 100);
   return [["busiest of 3", Math.max(...loads)], ["(least busy)", Math.min(...loads)]];
@@ -127,7 +127,8 @@ async function throughput(
   const member = consumes ? broker.subscribe("t", () => void handled++, { group: "t" }) : undefined;
   await member?.ready;
 
-  const warmUp = await publish(broker, scaled(200));
+  // By then the WAL has its full length, and the other broker has gone idle.
+  const warmUp = await publish(broker, scaled(1000));
   await member?.drain();
   const elapsed = stopwatch();
   const count = await publish(broker, scaled(600));
