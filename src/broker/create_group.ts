@@ -31,14 +31,16 @@ export async function createGroup(
   const handles = () => namesOf(selector).map((name) => topics.get(name, "create a group"));
   if (server === undefined) {
     return exclusively(parts, ACTION, name, () => {
-      const group = findGroup(parts, name) && parts.consumers.startedGroup(name);
+      checkName(parts, name);
+      const group = parts.consumers.startedGroup(name);
       const spec = specFor(group);
       if (group === undefined) return create(parts, spec, handles(), from);
       checkChange(group, spec);
       change(parts, group, spec, handles(), from);
     });
   }
-  const group = findGroup(parts, name);
+  checkName(parts, name);
+  const group = context.findGroup(name);
   const spec = specFor(group);
   const wanted = { ...spec, order: options.order };
   server.admit(wanted, true);
@@ -52,9 +54,9 @@ export async function createGroup(
   else group.end();
 }
 
-function findGroup({ context }: Parts, name: string): Consumer | undefined {
-  const owner = context.find(name);
-  if (owner === undefined || (owner.grouped && owner.name === name)) return owner;
+/** Throws if a subscription, or a member of another group, goes by `name`. */
+function checkName({ context }: Parts, name: string): void {
+  if (context.find(name) === context.findGroup(name)) return;
   throw new TypeError(`${cannot(ACTION, name)}: the name is in use`);
 }
 

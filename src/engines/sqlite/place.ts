@@ -98,7 +98,7 @@ export class PlaceWriter implements Change {
   #closed = false;
   /** Whether the rows in the file are of an earlier place, and whether a later one has replaced it. */
   #replaces = false;
-  #replaced = false;
+  #abandoned = false;
 
   constructor(
     log: SqlitePartition,
@@ -124,7 +124,7 @@ export class PlaceWriter implements Change {
   }
 
   get abandoned(): boolean {
-    return this.#replaced;
+    return this.#abandoned;
   }
 
   /** The `reach` that a clean stop would leave. */
@@ -145,7 +145,7 @@ export class PlaceWriter implements Change {
 
   /** Another place has taken over, so the file hears no more of this one. */
   abandon(): void {
-    this.#replaced = true;
+    this.#abandoned = true;
   }
 
   moveTo(frontier: number): void {
@@ -218,13 +218,13 @@ export class PlaceWriter implements Change {
   }
 
   markUnsaved(): void {
-    if (this.#unsaved || this.#closed || this.#replaced) return;
+    if (this.#unsaved || this.#closed || this.#abandoned) return;
     this.#unsaved = true;
     this.log.topic.store.writer.add(this);
   }
 
   save(): void {
-    if (!this.#belongs || this.#replaced) return;
+    if (!this.#belongs || this.#abandoned) return;
     const { db } = this.log.topic.store;
     const { id, grouped } = this.consumer;
     const key = [this.log.id, id];

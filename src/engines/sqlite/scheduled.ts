@@ -38,7 +38,7 @@ export class ScheduledTable {
     return this.#writes.length > 0;
   }
 
-  /** The topics that they are for. */
+  /** The topics that have staged writes. */
   get topics(): ReadonlySet<SqliteTopic> {
     return this.#topics;
   }

@@ -1,6 +1,6 @@
-import { RESOLVED } from "../../base/pace.ts";
 import { Buffer } from "node:buffer";
 import { cannot } from "../../base/check.ts";
+import { RESOLVED } from "../../base/pace.ts";
 import { LocalTopic } from "../../log/topic.ts";
 import {
   changesOf,

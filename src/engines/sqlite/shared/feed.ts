@@ -1,4 +1,4 @@
-// Each commit adds a row to `changes` that names what it has changed. So a broker finds out what
+// A commit adds a row to `changes` that names what it has changed. So a broker finds out what
 // others have done with one query, and then reads only that again, however many topics there are.
 //
 // Steady traffic would add the same row again and again, at the cost of a page each time. So a commit
@@ -34,9 +34,8 @@ export class Feed {
   /** The newest row that this broker knows of, and its items once it has read or written it. */
   #version: number;
   #newest: string | undefined;
-  /** For the next row, as JSON. */
-  readonly #items = new Set<string>();
-  #repeatable = true;
+  /** For the next row, by their JSON. */
+  readonly #items = new Map<string, Item>();
   /** The row that the commit under way has added. */
   #added: string | undefined;
 
@@ -64,6 +63,7 @@ export class Feed {
     const rows = this.#db.tuples<Row>(sql, this.#version);
     const [version, newest] = rows.at(-1) ?? [0];
     const known = rows[0]?.[0] === this.#version ? rows.shift() : undefined;
+    // A broker that knows of no row has missed none if they still begin at 1.
     const complete = known !== undefined || version === rows.length;
     apply(complete ? newsOf(known, rows) : undefined);
     this.#dataVersion = dataVersion;
@@ -74,14 +74,14 @@ export class Feed {
 
   /** Has the next row name `item`. */
   tell(...item: Item): void {
-    this.#items.add(JSON.stringify(item));
-    this.#repeatable &&= repeatable(item);
+    this.#items.set(JSON.stringify(item), item);
   }
 
   /** Adds the row, if there is anything new to tell. It is the last write of a commit. */
   write(scheduled: number): void {
-    const items = `[${[...this.#items].join()}]`;
-    const repeats = items === this.#newest && this.#repeatable && scheduled === 0;
+    const items = `[${[...this.#items.keys()].join()}]`;
+    const repeats = items === this.#newest && scheduled === 0 &&
+      [...this.#items.values()].every(repeatable);
     this.#added = repeats || this.#items.size === 0 ? undefined : items;
     if (this.#added) append(this.#db, items, scheduled);
   }
@@ -93,13 +93,12 @@ export class Feed {
       this.#newest = this.#added;
     }
     this.#items.clear();
-    this.#repeatable = true;
   }
 
   /** Adds a row that this broker, too, will read as news. It need not have caught up. */
   announce(items: readonly Item[]): void {
     append(this.#db, JSON.stringify(items), 0);
-    this.#dataVersion = NaN;
+    this.#dataVersion = NaN; // Its own commits do not change the count, and this equals none.
   }
 }
 

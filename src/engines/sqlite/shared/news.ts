@@ -25,8 +25,8 @@ export function applyNews(store: SharedStore, news: News | undefined): boolean {
   const { brokers, letters, scheduled, host: { mirror } } = store;
   let items = news?.items ?? everything(store);
   const has = (kind: Item[0]) => items.some((item) => item[0] === kind);
-  const named = (...kinds: Item[0][]) =>
-    new Set(items.flatMap(([kind, name]) => kinds.includes(kind) ? name! : []));
+  const named = (wanted: Item[0]) =>
+    new Set(items.flatMap(([kind, name]) => kind === wanted ? name! : []));
   const topicOf = (name: string) => mirror.topic(name) as SharedTopic | undefined;
 
   if (has("brokers") && !brokers.reload()) {
@@ -36,7 +36,7 @@ export function applyNews(store: SharedStore, news: News | undefined): boolean {
   // Deletions come first, so that nothing after them is taken for the topic or group that is gone.
   for (const name of named("topic")) topicOf(name)?.refresh();
   for (const name of named("group")) followGroup(store, name);
-  // A group that is new here needs messages that its topics have just taken for unwanted.
+  // Those topics were read before the groups had cursors, and may have let go of their backlogs.
   if (has("group")) named("topic").forEach((name) => topicOf(name)?.refreshPartitions());
   const partitions = items.filter(namesPartition);
   for (const [name, some] of Map.groupBy(partitions, ([, name]) => name)) {

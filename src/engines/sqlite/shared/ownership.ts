@@ -25,6 +25,7 @@ interface Row extends StandbyPlace {
   readonly assignee: number | null;
 }
 
+type GroupRow = Row & { readonly consumer: number };
 type Released = Pick<PlaceWriter, "consumer" | "reachAtStop">;
 
 const SELECT = `SELECT consumer, frontier, frontier - gaps AS progress, owner, assignee
@@ -42,7 +43,7 @@ export class Ownership {
   #changing: LocalCursor[] = [];
   /** The groups for which another broker is expected to claim it. */
   readonly #expected = new Set<StoredConsumer>();
-  /** Whether one may be expected to, once there are messages. */
+  /** Whether an assignee has yet to claim it, which matters only once there is a backlog. */
   #unclaimed = false;
 
   constructor(log: SharedPartition) {
@@ -58,15 +59,12 @@ export class Ownership {
     const log = this.#log;
     // A broker that is closing keeps its cursors on a topic that another has deleted.
     if (!log.exists) return;
+    const { db } = log.topic.store;
     let rows: Map<number, Row> | undefined;
     for (const cursor of log.cursors() as (Standby | SharedCursor)[]) {
       const group = cursor instanceof Standby ? cursor.group : cursor.place.consumer;
       if (!group?.reads(log.topic.name)) continue;
-      rows ??= new Map(
-        log.topic.store.db.all<Row & { consumer: number }>(SELECT, log.id).map((
-          row,
-        ) => [row.consumer, row]),
-      );
+      rows ??= new Map(db.all<GroupRow>(SELECT, log.id).map((row) => [row.consumer, row]));
       yield [cursor, group, rows.get(group.id)];
     }
   }
@@ -110,7 +108,10 @@ export class Ownership {
     if (owner !== null || assignee === null || assignee === this.#me) return;
     if (this.#expected.has(group) || !subscriber.hasMembers) return;
     // An assignee that has evicted the topic has no reason to claim it before there is a backlog.
-    if (row.progress >= this.#log.end) return void (this.#unclaimed = true);
+    if (row.progress >= this.#log.end) {
+      this.#unclaimed = true;
+      return;
+    }
     const { id, topic: { store: { db, members, poller, writer } } } = this.#log;
     const save = () => {
       const row = db.get<Row>(`${SELECT} AND consumer = ?`, id, group.id);
