@@ -71,8 +71,8 @@ async function quietLatency(): Promise<Figure[]> {
   return [["slowest of 9", Math.max(...samples)], ["(median)", percentile(samples, 0.5)]];
 }
 
-/** Percent of a core over a quiet minute. Two share a group, and one is alone. */
-async function idleCpu(): Promise<Figure[]> {
+/** Percent of a core, from a second after the last message. Two share a group, and one is alone. */
+async function idleCpu(duration: number): Promise<Figure[]> {
   const setting = { path: newPath(), defaults: { partitions: 2 } };
   const subscribers = await startRemotes(3, setting);
   await Promise.all(subscribers.map((remote, n) => remote("subscribe", ["t"], { grouped: n > 0 })));
@@ -82,7 +82,7 @@ async function idleCpu(): Promise<Figure[]> {
   await broker.close();
   await sleep(1000);
   await Promise.all(subscribers.map((remote) => remote("reset")));
-  await sleep(QUIET_MS);
+  await sleep(duration);
   const reports = await Promise.all(subscribers.map((remote) => remote("report")));
   const loads = reports.map(({ cpu, elapsed }) => cpu / elapsed * 100);
   return [["busiest of 3", Math.max(...loads)], ["(least busy)", Math.min(...loads)]];
@@ -114,6 +114,7 @@ async function throughput(
   sync: Sync,
   publish: Publish,
   consumes: boolean,
+  warmUpMs: number,
 ): Promise<number> {
   const setting = { path: newPath(), sync, defaults: consumes ? {} : { capacity: Infinity } };
   const broker = open(setting, mode !== "sole");
@@ -127,8 +128,7 @@ async function throughput(
   const member = consumes ? broker.subscribe("t", () => void handled++, { group: "t" }) : undefined;
   await member?.ready;
 
-  // By then the WAL has its full length, and the other broker has gone idle.
-  const warmUp = await publish(broker, scaled(1000));
+  const warmUp = await publish(broker, scaled(warmUpMs));
   await member?.drain();
   const elapsed = stopwatch();
   const count = await publish(broker, scaled(600));
@@ -146,27 +146,32 @@ function againstSoleOwner(sync: Sync): Row[] {
     text: "≥ 0.7×, the slower of the two",
     score: (alone, [watched, sole]) => Math.min(alone, watched!) / sole!,
   };
-  const row = (work: string, publish: Publish, consumes: boolean): Row => ({
+  // After a second the WAL has its full length, and the other broker has gone idle.
+  const row = (work: string, publish: Publish, consumes: boolean, warmUpMs = 1000): Row => ({
     work: `One broker: ${work}, \`"${sync}"\``,
     unit: "/s",
     ours: {
-      "shared": () => throughput("shared", sync, publish, consumes),
-      "beside an idle broker": () => throughput("watched", sync, publish, consumes),
-      "sole owner": () => throughput("sole", sync, publish, consumes),
+      "shared": () => throughput("shared", sync, publish, consumes, warmUpMs),
+      "beside an idle broker": () => throughput("watched", sync, publish, consumes, warmUpMs),
+      "sole owner": () => throughput("sole", sync, publish, consumes, warmUpMs),
     },
     goal,
     rounds: ROUNDS,
   });
   return [
     row("awaited publishes", singly, false),
+    row("awaited publishes just after opening", singly, false, 200),
     row("`publishAll`", inBulk, false),
     row("awaited publishes that its group consumes", singly, true),
     row("`publishAll` that its group consumes", inBulk, true),
   ];
 }
 
-/** Has processes publish to one partition over the same span of time, each as fast as it can. */
-async function flood(processes: number, sync: Sync, duration: number) {
+/**
+ * Has processes publish to one partition over the same span of time, each as fast as it can. Each has
+ * its own code to compile, so by default the warm-up grows with their number.
+ */
+async function flood(processes: number, sync: Sync, duration: number, warmUpMs = 500 * processes) {
   const setting = { path: newPath(), sync, defaults: { capacity: Infinity } };
   // It is closed meanwhile, so that one publisher really has the file to itself.
   const creator = open(setting);
@@ -181,8 +186,7 @@ async function flood(processes: number, sync: Sync, duration: number) {
     return { results, total: sum(results.map(({ count }) => count)), elapsed: now() - from };
   }
 
-  // Each process has its own code to compile, so each gets the same share of the warm-up.
-  const warmUp = await run(scaled(500) * processes);
+  const warmUp = await run(scaled(warmUpMs));
   const { results, total, elapsed } = await run(duration);
   await expectUnread(open(setting), warmUp.total + total);
   return { results, total, rate: total / elapsed * 1000 };
@@ -199,15 +203,16 @@ async function shares(sync: Sync): Promise<Figure[]> {
 }
 
 function publishers(sync: Sync): Row[] {
-  const trial = (processes: number) => async () =>
-    (await flood(processes, sync, scaled(1000))).rate;
-  return [{
-    work: `Publishing processes: together, \`"${sync}"\``,
+  const trial = (processes: number, warmUpMs?: number) => async () =>
+    (await flood(processes, sync, scaled(1000), warmUpMs)).rate;
+  const together = (work: string, warmUpMs?: number): Row => ({
+    work: `Publishing processes: ${work}, \`"${sync}"\``,
     unit: "/s",
-    ours: { "4:": trial(4), "1:": trial(1) },
+    ours: { "4:": trial(4, warmUpMs), "1:": trial(1, warmUpMs) },
     goal: timesTheBest(0.7),
     rounds: ROUNDS,
-  }, {
+  });
+  return [together("together"), together("just after opening", 300), {
     work: `Publishing processes: shares of four, \`"${sync}"\``,
     unit: "%",
     ours: { Sluice: () => shares(sync) },
@@ -314,13 +319,13 @@ export const rows: Row[] = [
     goal: atMost(50),
     rounds: 1,
   },
-  {
-    work: "CPU of an idle subscriber",
+  ...[scaled(10_000), QUIET_MS].map((duration): Row => ({
+    work: `CPU of an idle subscriber, over ${duration / 1000} seconds`,
     unit: "% of a core",
-    ours: { Sluice: idleCpu },
+    ours: { Sluice: () => idleCpu(duration) },
     goal: atMost(1),
     rounds: 1,
-  },
+  })),
   ...SYNCS.flatMap(againstSoleOwner),
   ...SYNCS.flatMap(publishers),
   {
