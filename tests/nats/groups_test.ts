@@ -5,7 +5,7 @@ import "../brokers/groups.ts";
 import { runOn } from "../brokers/harness.ts";
 import { fail, record } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { never, realDelay, until } from "../support/waiting.ts";
+import { never, until } from "../support/waiting.ts";
 import { startLink } from "./link.ts";
 import { nats } from "./rig.ts";
 import { join, natsTest, startServer } from "./server.ts";
@@ -157,23 +157,20 @@ natsTest("a job that outlasts its solo run does not pay for the killer after it"
   await using main = await join(server, { defaults: { partitions: 2 } });
   await foundGroup(main);
   const options = { group: "g", retry: { maxAttempts: 1 } };
-  // They are lost apart, so that the server sends them again in this order.
-  for (const payload of ["long", "killer"]) {
-    await using doomed = await join(server);
-    const member = doomed.broker.subscribe("t", options);
-    await main.broker.publish("t", payload);
-    assertEquals((await member.receive()).payload, payload);
-    await doomed.connection.close();
-    await realDelay(400);
-  }
-  {
+  for (const payload of ["a", "b"]) await main.broker.publish("t", payload);
+  const loseMemberWithBoth = async () => {
     await using doomed = await join(server);
     const { seen } = record(doomed.broker, "t", options, never);
     await until(() => seen.length === 2);
     await doomed.connection.close();
-    assertEquals(seen, ["long", "killer"]);
-  }
+    return seen;
+  };
+  await loseMemberWithBoth();
+  // Both are suspects now. The server may send either first, and that one outlasts its solo run.
+  const [long, killer] = await loseMemberWithBoth();
   const { seen } = record(main.broker, "t", options);
   await main.broker.drain();
-  assertEquals(seen, ["long"]);
+  assertEquals(seen, [long]);
+  const letters = await main.broker.deadLetters.list();
+  assertEquals(letters.map(({ message }) => message.payload), [killer]);
 });
