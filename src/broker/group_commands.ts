@@ -34,7 +34,7 @@ export async function setPaused(parts: Parts, name: string, paused: boolean): Pr
     store.saveGroup({ name, topics: group.topics, order: group.order, paused });
     group.setPaused(paused);
   });
-  if (paused) await store.peers?.heard(name);
+  if (paused) await store.peers?.confirmed(name);
 }
 
 export async function seek(
@@ -50,7 +50,7 @@ export async function seek(
   const only = options?.topic;
   if (store.server) return await store.server.seek(name, from, only);
   await exclusively(parts, SEEK, name, () => move(parts, name, from, only));
-  await store.peers?.heard(name);
+  await store.peers?.confirmed(name);
 }
 
 function move(parts: Parts, name: string, from: StartPosition, only: string | undefined): void {

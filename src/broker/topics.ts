@@ -4,6 +4,7 @@ import { NAME } from "../base/rules.ts";
 import type { Assignment } from "../delivery/assignment.ts";
 import { changesOf } from "../storage/config.ts";
 import type { AgingTopic, Store, Topic } from "../storage/engine.ts";
+import { topicDeleted } from "../storage/errors.ts";
 import { NameIndex } from "./name_index.ts";
 import { defaultsOf, overlaid, type Settings, settingsOf } from "./options.ts";
 import { selects } from "../storage/selector.ts";
@@ -240,9 +241,7 @@ export class OpenTopics {
   drop(handle: TopicHandle): Assignment[] {
     const { topic } = handle;
     // Publishers go first, or closing the assignments would let them in.
-    topic.rejectPending(() =>
-      new Error(`${cannot("publish to", topic.name)}: the topic was deleted`)
-    );
+    topic.rejectPending(() => topicDeleted("publish to", topic.name));
     return this.#remove(handle);
   }
 

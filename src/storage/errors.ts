@@ -167,3 +167,7 @@ export function notInGroup(group: string, topic: string): Error {
 
 /** What a stall says of a group that is paused. */
 export const PAUSED = "it is paused: call resume";
+
+export function topicDeleted(action: string, topic: string): Error {
+  return new Error(`${cannot(action, topic)}: the topic was deleted`);
+}

@@ -12,17 +12,17 @@ export interface Peers {
   catchUp(): void;
   /**
    * Catches up and runs `work`, while no other broker writes. It does so at once if none is writing,
-   * and in any case before later calls and publishes. Unless it is `lasting`, what it stores only
-   * has to outlive the process.
+   * and otherwise in the order of these calls, ahead of any publish that is not stored yet. Unless it
+   * is `synced`, what it stores only has to outlive the process.
    */
-  exclusively<T>(work: () => T, lasting?: boolean): MaybePromise<T>;
+  exclusively<T>(work: () => T, synced?: boolean): MaybePromise<T>;
   /** Once `deadline` aborts, no write waits for another broker for more than a moment. */
   limitWaits(deadline: AbortSignal): void;
   membersChanged(consumer: Membership): void;
   /** Whether another broker has members of the group, or one of its messages in hand. */
   readElsewhere(group: string): boolean;
-  /** Resolves once every live broker with members has heard of the last change to the group. */
-  heard(group: string): MaybePromise<void>;
+  /** Resolves once every live broker with members has acted on the last change to the group. */
+  confirmed(group: string): MaybePromise<void>;
   /** As in `Server`. */
   freezeEnds(): Cancel & { readonly known: Promise<unknown> };
   /** As in `Server`. */

@@ -3,7 +3,7 @@
 import { assert, assertEquals, assertRejects } from "@std/assert";
 import { HOUR, payloads, record, take } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { realDelay, until } from "../support/waiting.ts";
+import { realDelay, shiftClock, until } from "../support/waiting.ts";
 import { scenario, test } from "./harness.ts";
 
 test("brokers that create or change one group at once agree", {}, async (one, two) => {
@@ -92,14 +92,14 @@ scenario("the messages beside one that kills every member spend no attempt", asy
 
 scenario("a topic past its age is purged by a broker that never uses it", async (site) => {
   const extended = (age) => ({ topics: { extended: { retention: { age } } } });
-  await using first = await site.join(extended(300));
-  await first.broker.createTopic("old", { retention: { age: 300 } });
-  await first.broker.createTopic("young", { retention: { age: HOUR } });
+  await using first = await site.join(extended(HOUR));
+  await first.broker.createTopic("old", { retention: { age: HOUR } });
+  await first.broker.createTopic("young", { retention: { age: 3 * HOUR } });
   await first.broker.publish("extended", 1);
   for (const topic of ["old", "young"]) await first.broker.publish(topic, 1);
   await first.broker.close();
-  await realDelay(300);
-  await using second = await site.join(extended(HOUR));
+  using _ = shiftClock(2 * HOUR);
+  await using second = await site.join(extended(3 * HOUR));
   await second.broker.publish("another", 1);
   await second.broker.close();
   assertEquals(await Promise.all(["old", "young", "extended"].map(site.stored)), [0, 1, 1]);

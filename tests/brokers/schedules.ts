@@ -3,7 +3,7 @@
 import { assert, assertEquals } from "@std/assert";
 import { DAY, payloads, record, topicStats } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { realDelay, until } from "../support/waiting.ts";
+import { realDelay, shiftClock, until } from "../support/waiting.ts";
 import { errorsOf, replay, scenario, test } from "./harness.ts";
 
 const KEEP = { defaults: { retention: { messages: 10_000 } } };
@@ -30,12 +30,6 @@ scenario("three brokers publish a backlog of due messages once and in order", as
   assertEquals(payloads(await replay(one.broker)), range(300));
   assertEquals(all.flatMap(errorsOf), []);
 });
-
-function shiftClock(ms) {
-  const { now } = Date;
-  Date.now = () => now() + ms;
-  return { [Symbol.dispose]: () => Date.now = now };
-}
 
 test("a cancel that races with the due time wins or says it lost", KEEP, async (one, two) => {
   await Promise.all([one, two].map((broker) => broker.subscribe("t", () => {}).ready));

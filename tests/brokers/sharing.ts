@@ -179,7 +179,7 @@ test(
   },
 );
 
-test("two brokers that feed each other's full topics can close together", {
+test("two brokers that feed each other's full topics can drain together", {
   defaults: { capacity: 2 },
 }, async (one, two) => {
   const readers = [[one, "u", "v"], [two, "v", "u"]].map(([broker, reads, feeds]) => {

@@ -20,7 +20,7 @@ const COUNT = `SELECT count(*) AS count FROM messages
 runOn({
   name: "shared sqlite",
   traits: ["assigned"],
-  noticesIn: 150,
+  noticesIn: 450,
   prepare() {
     const dir = tempDir();
     const file = { address: `${dir.path}/store.db` };

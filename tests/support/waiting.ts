@@ -9,6 +9,13 @@ export const turn = () => new Promise((resolve) => setImmediate(resolve));
 /** Lets a process or server that has no clock of ours get on. */
 export const realDelay = (ms) => new Promise((resolve) => realSetTimeout(resolve, ms));
 
+/** Sets `Date.now` ahead until disposed, and leaves timers alone. */
+export function shiftClock(ms) {
+  const { now } = Date;
+  Date.now = () => now() + ms;
+  return { [Symbol.dispose]: () => Date.now = now };
+}
+
 export async function turns(count) {
   while (count-- > 0) await turn();
 }

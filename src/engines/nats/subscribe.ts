@@ -1,8 +1,8 @@
 // Sets up the consumers of a new subscriber or group.
 
-import { cannot } from "../../base/check.ts";
 import { isDate } from "../../base/rules.ts";
 import type { GroupSpec, StartPosition, Subscriber, WantedGroup } from "../../storage/engine.ts";
+import { topicDeleted } from "../../storage/errors.ts";
 import { isSame, namesOf } from "../../storage/selector.ts";
 import { isExact, locate, notSingle, startOn } from "../../storage/start.ts";
 import { groupConsumerName, mapFew, setUpGroupConsumer } from "./consumers.ts";
@@ -39,7 +39,7 @@ export async function startsOf(
   if (from !== "latest") await topic.purger.sweep();
   const state = await topic.refresh();
   if (state === undefined) {
-    throw new Error(`${cannot("subscribe to", topic.name)}: the topic was deleted`);
+    throw topicDeleted("subscribe to", topic.name);
   }
   const { start, end } = state;
   if (isExact(from)) {

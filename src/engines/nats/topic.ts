@@ -1,4 +1,3 @@
-import { cannot } from "../../base/check.ts";
 import { RESOLVED } from "../../base/pace.ts";
 import type { Cancel } from "../../base/queue.ts";
 import {
@@ -9,7 +8,7 @@ import {
   type TopicConfig,
 } from "../../storage/config.ts";
 import type { StartPosition, Subscriber, Topic, TopicState } from "../../storage/engine.ts";
-import { topicFull } from "../../storage/errors.ts";
+import { topicDeleted, topicFull } from "../../storage/errors.ts";
 import { type AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
 import { BaseTopic } from "../../storage/topic.ts";
 import { CONFIRM_MS } from "./api.ts";
@@ -195,9 +194,7 @@ export class NatsTopic extends BaseTopic implements Topic {
 
   /** Another broker has deleted the stream. */
   #onDeleted(): void {
-    this.#rejectPublishes(() =>
-      new Error(`${cannot("publish to", this.name)}: the topic was deleted`)
-    );
+    this.#rejectPublishes(() => topicDeleted("publish to", this.name));
     this.#partitions = [];
     this.#state = undefined;
     this.#opened = false;

@@ -12,7 +12,7 @@ import {
 } from "./schema.ts";
 import type { SqliteStore } from "./store.ts";
 
-const BY_KEY = "FROM letters WHERE message_id = ? AND subscription = ?";
+export const BY_KEY = "WHERE message_id = ? AND subscription = ?";
 
 const COLUMNS = "number, attempts, failed_at, error, offset, timestamp, key, headers, payload";
 
@@ -50,7 +50,7 @@ export class SqliteLetters implements LetterStore {
     const { entry } = letter;
     const key = keyOf(refOf(letter));
     const before = this.count();
-    const replaces = db.read(() => db.get(`SELECT 1 ${BY_KEY}`, ...key)) !== undefined;
+    const replaces = db.read(() => db.get(`SELECT 1 FROM letters ${BY_KEY}`, ...key)) !== undefined;
     if (!replaces && before >= capacity) return false;
     writer.commit(() => {
       this.#onWrite?.([refOf(letter)]);
@@ -98,7 +98,7 @@ export class SqliteLetters implements LetterStore {
     const { db, codec, host } = this.#store;
     const { id, topic, subscription } = letter;
     return db.read(() => {
-      const [row] = db.tuples<Row>(`SELECT ${COLUMNS} ${BY_KEY}`, ...keyOf(letter));
+      const [row] = db.tuples<Row>(`SELECT ${COLUMNS} FROM letters ${BY_KEY}`, ...keyOf(letter));
       if (row === undefined) return undefined;
       const [partition, attempts, failedAt, error, ...content] = row;
       const entry = decode(contentOf(content, id, topic, partition), codec, host.clones(topic));
@@ -113,7 +113,9 @@ export class SqliteLetters implements LetterStore {
     let deleted = 0;
     writer.commit(() => {
       this.#onWrite?.(letters);
-      for (const letter of letters) deleted += db.run(`DELETE ${BY_KEY}`, ...keyOf(letter));
+      for (const letter of letters) {
+        deleted += db.run(`DELETE FROM letters ${BY_KEY}`, ...keyOf(letter));
+      }
     });
     this.#count = before - deleted;
     return deleted;

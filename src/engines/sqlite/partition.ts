@@ -35,7 +35,7 @@ export interface PartitionRow {
 export class SqlitePartition extends LocalPartition implements Change {
   declare readonly topic: SqliteTopic;
   /** Trimming can be done again, and a new row comes with the publish that needs it. */
-  readonly fleeting = true;
+  readonly unsynced = true;
   #id: number | undefined;
   #stored = false;
   /** The staged publishes: those that have room, and wait for the next commit. */

@@ -115,7 +115,7 @@ export class PlaceWriter implements Change {
     if (consumer.grouped && this.#isNew) this.markUnsaved();
   }
 
-  get fleeting(): boolean {
+  get unsynced(): boolean {
     return !this.consumer.grouped;
   }
 

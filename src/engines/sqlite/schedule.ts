@@ -2,7 +2,7 @@
 
 import { LocalSchedule } from "../../log/schedule.ts";
 import { encodedEntry, type Entry, type Scheduled } from "../../storage/entry.ts";
-import { tooManyScheduled } from "../../storage/errors.ts";
+import { tooManyScheduled, topicDeleted } from "../../storage/errors.ts";
 import { decodeHeaders, type Encoded, encodeHeaders } from "../codec/codec.ts";
 import { type Exact, fromExact, fromNullable, toExact, toNullable } from "./schema.ts";
 import type { SqliteTopic } from "./topic.ts";
@@ -51,8 +51,10 @@ export class SqliteSchedule extends LocalSchedule<Item> {
     const { db, scheduled } = store;
     topic.prepare(entry);
     topic.checkSize("the id", toExact(id));
-    const added = await scheduled.write(topic, () => {
-      if (topic.deleted) return false;
+    let deleted = false;
+    const insert = (target: SqliteTopic) => {
+      deleted = target.deleted;
+      if (deleted) return false;
       const replaced = scheduled.delete(`${BY_ID} AND at > ?`, exact, toExact(id), dueBy);
       if (replaced === 0 && scheduled.count >= maxScheduled) return false;
       const { idempotencyKey, key, headers, encoded } = entry;
@@ -69,10 +71,11 @@ export class SqliteSchedule extends LocalSchedule<Item> {
         ...[encodeHeaders(headers), encoded!],
       ));
       return true;
-    });
-    if (added) return;
-    if (!topic.deleted) throw tooManyScheduled(topic.name, maxScheduled);
-    await topic.successor("schedule for").schedule.add({ id, at, entry });
+    };
+    if (await scheduled.write(topic, insert, true)) return;
+    throw deleted
+      ? topicDeleted("schedule for", topic.name)
+      : tooManyScheduled(topic.name, maxScheduled);
   }
 
   protected remove(id: string): Promise<boolean> {

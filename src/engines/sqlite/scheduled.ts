@@ -4,7 +4,10 @@ import type { SqliteTopic } from "./topic.ts";
 import type { Writer } from "./writer.ts";
 
 interface Write extends PromiseWithResolvers<boolean> {
-  readonly run: () => boolean;
+  topic: SqliteTopic;
+  /** Whether it inserts a row, which needs its topic stored. */
+  readonly inserts: boolean;
+  readonly run: (topic: SqliteTopic) => boolean;
   result?: boolean;
 }
 
@@ -48,12 +51,23 @@ export class ScheduledTable {
   }
 
   /** Runs `run` in the next commit, after its publishes, and resolves with what it returns. */
-  write(topic: SqliteTopic, run: () => boolean): Promise<boolean> {
-    const write = { run, ...Promise.withResolvers<boolean>() };
+  write(topic: SqliteTopic, run: Write["run"], inserts = false): Promise<boolean> {
+    const write = { topic, inserts, run, ...Promise.withResolvers<boolean>() };
     this.#writes.push(write);
     this.#topics.add(topic);
     this.#writer.plan();
     return write.promise;
+  }
+
+  insertsFor(topic: SqliteTopic): boolean {
+    return this.#writes.some((write) => write.inserts && write.topic === topic);
+  }
+
+  /** Has the staged writes of a deleted topic go to its successor, in their order. */
+  redirect(from: SqliteTopic, to: SqliteTopic): void {
+    for (const write of this.#writes) if (write.topic === from) write.topic = to;
+    this.#topics.delete(from);
+    this.#topics.add(to);
   }
 
   flush(): void {
@@ -91,7 +105,7 @@ export class ScheduledTable {
   }
 
   runWrites(): void {
-    for (const write of this.#writes) write.result = write.run();
+    for (const write of this.#writes) write.result = write.run(write.topic);
   }
 
   // After a commit.

@@ -9,7 +9,7 @@ import {
   type StatedConfig,
   type TopicConfig,
 } from "../../storage/config.ts";
-import type { StartPosition, Subscriber, Topic } from "../../storage/engine.ts";
+import type { StartPosition, Subscriber } from "../../storage/engine.ts";
 import { type Entry, type KeyUse, NO_HEADERS } from "../../storage/entry.ts";
 import { randomToken } from "../../storage/ids.ts";
 import type { AppendOptions, PendingPublish } from "../../storage/publish_queue.ts";
@@ -122,11 +122,6 @@ export class SqliteTopic extends LocalTopic<SqlitePartition> implements Change {
 
   protected markDeleted(): void {
     this.#deleted = true;
-  }
-
-  /** Returns the topic that takes over a call that this one was deleted under, or throws. */
-  successor(action: string): Topic {
-    throw new Error(`${cannot(action, this.name)}: the topic was deleted`);
   }
 
   protected createPartition(index: number): SqlitePartition {

@@ -14,7 +14,7 @@ import { ScheduledTable } from "./scheduled.ts";
 /** Something in memory that the file has to catch up with. */
 export interface Change {
   /** Whether it matters only while brokers run, and so need not survive a crash of the machine. */
-  readonly fleeting?: boolean;
+  readonly unsynced?: boolean;
   save(): void;
   /** Deletes messages. It runs after every `save`, since those say which are still needed. */
   trim?(): void;

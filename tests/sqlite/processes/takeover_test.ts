@@ -71,6 +71,22 @@ test("a partition that a frozen broker fails to claim goes to another", async ({
   assertEquals(payloads(await take(member, 2)).sort(), [2, 3]);
 });
 
+test("a worker that starts beside a frozen one gets what that has not claimed", async ({ path, open }) => {
+  const first = open();
+  record(first, "t", { group: "g" });
+  await first.publish("t", 0), await first.drain();
+  await using child = startScript(`
+    await open(${JSON.stringify(path)}).subscribe("t", () => {}, { group: "g" }).ready;
+    say("joined");`);
+  await heard(child, "joined");
+  await freeze(child, path);
+  await first.close();
+  const next = open();
+  const member = next.subscribe("t", { group: "g" });
+  await next.publish("t", 1);
+  assertEquals(payloads(await take(member, 1)), [1]);
+});
+
 test("a frozen broker keeps its partition", async ({ path, open }) => {
   const broker = open();
   await broker.createGroup("g", "t");

@@ -2,7 +2,7 @@
 
 import { TopicFullError } from "@sluice/broker";
 import { assertEquals, assertMatch, assertRejects } from "@std/assert";
-import { payloads, record, take, topicStats } from "../../conformance/harness.ts";
+import { HOUR, payloads, record, take, topicStats } from "../../conformance/harness.ts";
 import { range } from "../../support/data.ts";
 import { track, turns, until } from "../../support/waiting.ts";
 import { test } from "./support.ts";
@@ -46,6 +46,17 @@ test("a publish that waits for the lock can be aborted, and only so many wait", 
     await assertRejects(() => aborted, Error, "too slow");
   }
   assertEquals((await Promise.all(kept)).map(({ offset }) => offset), [0, 1]);
+});
+
+test("a short wait for the lock does not refuse a publishAll", async (t) => {
+  const broker = t.open({ defaults: { capacity: 2, maxWaiting: 1, retention: {} } });
+  let calls;
+  {
+    using _ = t.lock();
+    calls = [broker.createTopic("t"), broker.publishAll("t", range(50))];
+    await turns(2);
+  }
+  assertEquals(await Promise.all(calls), [undefined, 50]);
 });
 
 test("delivery goes on, and close gives up soon after its timeout", async (t) => {
@@ -115,15 +126,18 @@ test("calls that wait do not see the group of a later subscribe", async (t) => {
   assertEquals(payloads(await take(member, 2)), [0, 1]);
 });
 
-test("room that two brokers both see is given out once", async (t) => {
-  const [one, two] = range(2).map(() => t.open({ defaults: { capacity: 3 } }));
-  await one.createGroup("g", "t");
-  const outcomes = await Promise.allSettled(
-    [one, two].flatMap((broker) => range(2).map((n) => broker.publish("t", n, { wait: false }))),
-  );
-  const refusals = outcomes.filter(({ reason }) => reason instanceof TopicFullError);
-  assertEquals([refusals.length, t.count("messages")], [1, 3]);
-});
+for (const [options, defaults] of [[{ wait: false }, {}], [{}, { maxWaiting: 0 }]]) {
+  const name = Object.keys({ ...options, ...defaults });
+  test(`room that two brokers both see is given out once, and ${name} refuses the rest`, async (t) => {
+    const [one, two] = range(2).map(() => t.open({ defaults: { capacity: 3, ...defaults } }));
+    await one.createGroup("g", "t");
+    const outcomes = await Promise.allSettled(
+      [one, two].flatMap((broker) => range(2).map((n) => broker.publish("t", n, options))),
+    );
+    const refusals = outcomes.filter(({ reason }) => reason instanceof TopicFullError);
+    assertEquals([refusals.length, t.count("messages")], [1, 3]);
+  });
+}
 
 test("publishAll stores all that it counts, though another broker has taken the room", async (t) => {
   const [one, two] = range(2).map(() => t.open({ defaults: { partitions: 2, capacity: 2 } }));
@@ -171,4 +185,29 @@ test("a letter that is settled while calls wait is not redriven again", async (t
     await turns(3);
   }
   assertEquals(await Promise.all([own, other]), [0, 1]);
+});
+
+test("calls on a schedule keep their order after another broker deletes the topic", async (t) => {
+  const [one, two] = range(2).map(() => t.open());
+  await one.publish("t", 0);
+  await two.deleteTopic("t");
+  const add = (id, payload) => one.schedule("t", payload, { id, delay: HOUR });
+  const calls = [add("a", "cancelled"), one.unschedule("t", "a"), add("b", "replaced")];
+  calls.push(one.stats(), add("b", "kept")); // The first of these learns of the deletion.
+  assertEquals((await Promise.all(calls))[1], true);
+  assertEquals(["scheduled", "scheduled WHERE payload LIKE '%kept%'"].map(t.count), [1, 1]);
+  assertEquals((await topicStats(two)).scheduled, 1);
+});
+
+test("a redriven letter whose removal fails is listed by the other brokers again", async (t) => {
+  const [worker, other] = range(2).map(() => t.open());
+  const member = worker.subscribe("t", { group: "g", ack: "manual" });
+  await worker.publish("t", 1);
+  (await member.receive()).deadLetter("no");
+  await until(() => t.count("letters"));
+  t.exec("CREATE TRIGGER fault BEFORE DELETE ON letters BEGIN SELECT raise(FAIL, 'fault'); END");
+  await other.deadLetters.redrive();
+  (await member.receive()).ack();
+  assertMatch(await until(() => t.events("error")[0]), /fault/);
+  await until(async () => (await other.deadLetters.list()).length === 1);
 });

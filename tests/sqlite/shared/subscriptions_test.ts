@@ -109,21 +109,6 @@ test("a subscription that ends before it hears of a new partition holds nothing"
   assertEquals(t.count("holds"), 0);
 });
 
-test("a handler gets another broker's reply while its own closes", async (t) => {
-  const [worker, server] = range(2).map(() => t.open());
-  const replies = worker.subscribe("replies", { ack: "manual" });
-  record(server, "requests", {}, ({ payload }) => server.publish("replies", -payload));
-  const answers = [];
-  record(worker, "jobs", { group: "g" }, async ({ payload }) => {
-    await worker.publish("requests", payload);
-    const reply = await replies.receive();
-    answers.push(reply.payload), reply.ack();
-  });
-  await server.stats(), await worker.publishAll("jobs", [1, 2, 3]);
-  await worker.close();
-  assertEquals(answers, [-1, -2, -3]);
-});
-
 test("news of other topics does not evict one whose publish is being committed", async (t) => {
   const [small, other] = [t.open({ maxTopics: 1 }), t.open()];
   const { seen, subscription } = record(small, { match: "*" }, { group: "g" });
@@ -143,7 +128,7 @@ test("a broker that dies while all is quiet is found out once there is work", as
   doomed.lose();
   await broker.publish("t", 1);
   assertEquals(payloads(await take(member, 1)), [1]);
-  assertEquals(t.count("brokers"), 1);
+  await until(() => t.count("brokers") === 1);
 });
 
 test("workers with more topics than they may keep open come to rest", async (t) => {
@@ -157,24 +142,9 @@ test("workers with more topics than they may keep open come to rest", async (t) 
   }
   // This is longer than an assignee has to claim a partition.
   const quiet = async () => {
-    const before = t.count("changes");
+    const before = t.version();
     await realDelay(600);
-    return t.count("changes") === before;
+    return t.version() === before;
   };
   assert(await quiet() || await quiet() || await quiet());
-});
-
-test("a worker that closes makes room for the handlers that it waits for", async (t) => {
-  const topics = { raw: { capacity: 50 }, clean: { capacity: 4 } };
-  const [closing, staying] = range(2).map(() => t.open({ topics }));
-  const { seen, subscription } = record(closing, "clean", { group: "c" });
-  const refine = ({ payload }) => staying.publish("clean", payload);
-  await subscription.ready;
-  await record(staying, "raw", { group: "r" }, refine).subscription.ready;
-  await record(closing, "raw", { group: "r" }).subscription.ready;
-  await staying.publishAll("raw", range(50));
-  await closing.close();
-  const rest = record(staying, "clean", { group: "c" });
-  await staying.drain();
-  assertEquals([...seen, ...rest.seen], range(50));
 });

@@ -12,7 +12,7 @@ export function test(name, run) {
     const path = `${dir.path}/store.db`;
     const [brokers, events] = [[], []];
     let other;
-    const connection = () => other ??= new DatabaseSync(path);
+    const connection = () => other ??= new DatabaseSync(path, { timeout: 30_000 });
     const t = {
       path,
       folder: dir.path,
@@ -27,6 +27,9 @@ export function test(name, run) {
           .map((event) => events.splice(events.indexOf(event), 1)[0].description),
       /** Reads the live file, as another program would. */
       count: (rows) => connection().prepare(`SELECT count(*) AS n FROM ${rows}`).get().n,
+      /** Changes with each commit of a broker. */
+      version: () => connection().prepare("PRAGMA data_version").get().data_version,
+      exec: (sql) => connection().exec(sql),
       /** Keeps the write lock, as another program would, until disposed. */
       lock() {
         connection().exec("BEGIN IMMEDIATE");

@@ -63,22 +63,23 @@ interface Place {
   readonly partition: number;
   readonly topic: string;
   readonly number: number;
+  readonly owner: number | null;
   assignee: number | null;
+  moved?: true;
 }
 
-/** Deals a group's partitions out again, inside a commit. Returns those that have moved. */
+/** Deals a group's partitions out again, inside a commit. Returns them all. */
 export function rebalance(db: Database, group: number): Place[] {
   const shares = new Shares(db, group);
-  const sql = `SELECT partition, topic, number, assignee
+  const sql = `SELECT partition, topic, number, owner, assignee
     FROM positions JOIN partitions ON id = partition WHERE consumer = ?`;
   const places: Place[] = db.all<Omit<Place, "topic"> & { topic: Exact }>(sql, group)
     .map((row) => ({ ...row, topic: fromExact(row.topic) }));
-  const moved = new Set<Place>();
   const move = (place: Place, to: number | null) => {
     if (to === place.assignee) return;
     shares.move(place.partition, place.assignee, to);
     place.assignee = to;
-    moved.add(place);
+    place.moved = true;
   };
   for (const place of places) {
     const { topic, assignee } = place;
@@ -95,5 +96,5 @@ export function rebalance(db: Database, group: number): Place[] {
       uneven = true;
     }
   }
-  return [...moved];
+  return places;
 }

@@ -38,7 +38,7 @@ export class Brokers {
   }
 
   /** Whether `update` has to come before this broker writes anything else. */
-  get outdated(): boolean {
+  get needsUpdate(): boolean {
     return this.#id === 0 || this.#someDead;
   }
 

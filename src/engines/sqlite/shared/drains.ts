@@ -3,20 +3,23 @@
 
 import type { Cancel } from "../../../base/queue.ts";
 import type { Mirror } from "../../../storage/peers.ts";
+import { realNow } from "../../clock/clock.ts";
 import { SharedCursor } from "./cursor.ts";
 import type { SharedPartition } from "./partition.ts";
 import type { SharedTopic } from "./topic.ts";
 
 /** How far a group reads on at a time, since the drain then has to wait for that too. */
 const STEP = 32;
+/** A message that is in hand for this long, while publishes wait, is taken to wait for one of them. */
+const STUCK_MS = 1000;
 
 /** Where cursors take a log to end. */
 export interface DrainEnds {
-  /** For those that stand by. Their owner may be draining too, and so would never read more. */
+  /** For a standby. The partition's owner may be draining too, and so would never read more. */
   readonly initial: number;
-  /** For those that read here. It takes in what this broker publishes. */
+  /** For a cursor that reads here. It moves past this broker's own publishes. */
   own: number;
-  /** For those outside a group, if it is further. */
+  /** For a cursor outside a group, if it is further than `own`. */
   lone: number;
 }
 
@@ -24,6 +27,8 @@ export class Drains {
   readonly #mirror: Mirror;
   /** Of the partitions that have grown since the latest drain began. */
   readonly #ends = new Map<SharedPartition, DrainEnds>();
+  /** Since when each message has been seen in hand, by its id. */
+  #inHandSince = new Map<string, number>();
   #count = 0;
 
   constructor(mirror: Mirror) {
@@ -32,19 +37,23 @@ export class Drains {
 
   begin(): Cancel {
     this.#count++;
-    this.reset();
-    return { cancel: () => --this.#count === 0 && this.reset() };
+    this.#reset();
+    return { cancel: () => --this.#count === 0 && this.#reset() };
   }
 
   /** Lets cursors see all that there is now. */
-  reset(): void {
+  #reset(): void {
     const logs = [...this.#ends.keys()];
     this.#ends.clear();
+    this.#inHandSince.clear();
     for (const log of logs) log.wake();
   }
 
   endsOf(log: SharedPartition): DrainEnds | undefined {
-    return this.#ends.get(log);
+    const ends = this.#ends.get(log);
+    // A publish of this broker that waits for room will come after all that there is.
+    if (ends !== undefined && log.queue.size > 0) ends.own = log.end;
+    return ends;
   }
 
   /** `log` grows, from `end` on. */
@@ -56,18 +65,29 @@ export class Drains {
   /**
    * What the drain waits for may itself be waiting for this broker to read on: a handler here for a
    * reply, or one elsewhere for room. So it does, until the work from before the drain is done.
+   * Later work gets only room, and only once it is stuck, or a steady flow would never end.
    */
-  unblock(): void {
+  unblock(publishesWait: boolean): void {
     const held = [...this.#ends].filter(([log, ends]) => ends.lone < log.end || blocks(log, ends));
-    if (held.length === 0 || !(this.#hasEarlierInHand() || this.#awaitsOthers())) return;
+    if (held.length === 0) return;
+    const earlier = this.#hasEarlierInHand() || this.#hasEarlierElsewhere();
+    if (!earlier && !(publishesWait && this.#hasStuckInHand())) return;
     for (const [log, ends] of held) {
       if (blocks(log, ends)) ends.own = Math.min(ends.own + STEP, log.end);
-      ends.lone = log.end;
+      if (earlier) ends.lone = log.end;
       log.wake();
     }
   }
 
-  #awaitsOthers(): boolean {
+  #hasStuckInHand(): boolean {
+    const now = realNow();
+    const before = this.#inHandSince;
+    const entries = [...this.#mirror.inHand().values()].flat();
+    this.#inHandSince = new Map(entries.map(({ id }) => [id, before.get(id) ?? now]));
+    return [...this.#inHandSince.values()].some((since) => now - since > STUCK_MS);
+  }
+
+  #hasEarlierElsewhere(): boolean {
     return (this.#mirror.topics() as SharedTopic[]).some((topic) =>
       topic.standbys.some((one) => one.subscriber.watched && one.position < one.end)
     );

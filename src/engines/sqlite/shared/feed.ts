@@ -2,8 +2,8 @@
 // others have done with one query, and then reads only that again, however many topics there are.
 //
 // Steady traffic would add the same row again and again, at the cost of a page each time. So a commit
-// that changes only the partitions of the newest row adds none, and a broker that hears of any commit
-// reads those of the last row that it knew again.
+// adds none if it would repeat the newest and that names only partitions. A broker that hears of any
+// commit reads those of the last row that it knew again.
 
 import type { Database } from "../database.ts";
 

@@ -4,17 +4,17 @@
 import { RESOLVED } from "../../../base/pace.ts";
 import type { DeadLetterFilter, LetterStore } from "../../../storage/engine.ts";
 import { type Letter, letterKey, type LetterRef } from "../../../storage/entry.ts";
-import { keyOf, SqliteLetters } from "../letters.ts";
+import { BY_KEY, keyOf, SqliteLetters } from "../letters.ts";
 import { type Exact, fromExact } from "../schema.ts";
 import type { SharedStore } from "./store.ts";
-
-const BY_KEY = "WHERE message_id = ? AND subscription = ?";
 
 export class SharedLetters implements LetterStore {
   readonly #store: SharedStore;
   readonly #table: SqliteLetters;
   /** The letters whose row this broker has acted on. */
   readonly #taken = new Map<string, LetterRef>();
+  /** Those of them whose row the commit under way deletes. */
+  readonly #ending: string[] = [];
   /** Those that are settled or removed, and wait for the lock. */
   readonly #deleting = new Set<string>();
 
@@ -68,7 +68,7 @@ export class SharedLetters implements LetterStore {
       .finally(() => keys.forEach((key) => this.#deleting.delete(key)));
   }
 
-  /** A little later, since the caller is half way through a verdict, and a commit catches up. */
+  /** It waits a microtask: a commit applies others' changes, and the caller is inside an ack or nack. */
   #write<T>(work: () => T): Promise<T> {
     return RESOLVED.then(() => this.#store.writer.command(work));
   }
@@ -135,6 +135,11 @@ export class SharedLetters implements LetterStore {
 
   #endRedrive(letter: LetterRef): void {
     this.#store.db.run(`DELETE FROM redrives ${BY_KEY}`, ...keyOf(letter));
-    this.#taken.delete(letterKey(letter));
+    this.#ending.push(letterKey(letter));
+  }
+
+  /** A commit is over. If it has failed, the rows that it deleted are there again. */
+  conclude(committed: boolean): void {
+    for (const key of this.#ending.splice(0)) if (committed) this.#taken.delete(key);
   }
 }

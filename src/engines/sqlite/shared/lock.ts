@@ -44,6 +44,10 @@ export class WriteLock {
     return this.#waitingSince !== undefined;
   }
 
+  get waitingLong(): boolean {
+    return realNow() - (this.#waitingSince ?? Infinity) > LONG_MS;
+  }
+
   /** Begins a transaction, or returns `false`. `topic` is what a stall names. */
   take(unsynced: boolean, topic: () => string | undefined): boolean {
     const db = this.#db;

@@ -134,7 +134,7 @@ export class Members {
       .filter((row) => selects(selectorOf(row), topic)).map(({ broker }) => broker);
   }
 
-  /** The other brokers that have members of a group, and have heard of no `generation` from that on. */
+  /** The other brokers that have members of a group, and have yet to confirm `generation`. */
   othersIn(group: number, generation = Number.MAX_SAFE_INTEGER): number[] {
     const { db, brokers } = this.#store;
     const sql = `SELECT DISTINCT broker FROM members

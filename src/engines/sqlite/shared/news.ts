@@ -18,8 +18,8 @@ const BACKLOG = `SELECT 1 FROM positions WHERE ${IN_PARTITION} AND (gaps > 0 OR 
 const namesPartition = (item: Item) => item.length === 3;
 
 /**
- * It has to run in one snapshot of the file. Running it again does no harm. Returns `false` if it was
- * all traffic on topics that no one reads here.
+ * It has to run in one snapshot of the file, and may be run again if it throws. Returns `false` if it
+ * was all traffic on topics that no one reads here.
  */
 export function applyNews(store: SharedStore, news: News | undefined): boolean {
   const { brokers, letters, scheduled, host: { mirror } } = store;

@@ -79,7 +79,7 @@ export class Ownership {
     return new Standby(log, subscriber, group, row ?? AT_START);
   }
 
-  /** Has the next commit call `settle`. */
+  /** Has the next commit call `beforeCommit`. */
   plan(): void {
     this.#log.topic.store.ownerships.add(this);
     this.#log.topic.store.writer.nudge();
@@ -146,7 +146,7 @@ export class Ownership {
   }
 
   /** Gives new rows an assignee, and claims or releases the partition, at the end of a commit. */
-  settle(sharesOf: (group: number) => Shares): void {
+  beforeCommit(sharesOf: (group: number) => Shares): void {
     const log = this.#log;
     const { name, store: { db, feed } } = log.topic;
     const me = this.#me;
@@ -194,7 +194,7 @@ export class Ownership {
   }
 
   /** The commit has gone through. */
-  settled(): void {
+  afterCommit(): void {
     const log = this.#log;
     for (const old of this.#changing.splice(0)) {
       if (!log.cursors().includes(old)) continue;

@@ -106,22 +106,26 @@ export class SharedPartition extends SqlitePartition {
   override append(entry: Entry, options: AppendOptions): PendingPublish | undefined {
     const { config: { capacity, maxWaiting }, store: { writer } } = this.topic;
     // Without a subscriber there is always room, so nothing else bounds those that wait for the lock.
-    if (this.staged >= capacity + maxWaiting && writer.blocked && !options.ignoresMaxWaiting) {
-      throw this.queue.refusal(options);
+    if (this.staged >= capacity + maxWaiting && !options.ignoresMaxWaiting) {
+      // A `publishAll` stages many at a time, and a moment's wait must not cut it short.
+      if (options.inSeries ? writer.lock.waitingLong : writer.blocked) {
+        throw this.queue.refusal(options);
+      }
     }
     return super.append(entry, options);
   }
 
   /** Takes on a publish that had room elsewhere, or earlier. */
   resubmit(publish: PendingPublish, front = false): void {
-    const { signal, wait } = publish.options;
+    const { signal, wait, ignoresMaxWaiting } = publish.options;
     if (signal?.aborted) return publish.reject(signal.reason);
     if (!front && this.queue.size === 0 && this.#keepsRoom(publish)) {
       return void this.write(publish.entry, publish.options, publish);
     }
     this.queue.add(publish, front);
     if (!front) this.review();
-    if (wait === false && publish.queued) publish.reject(this.queue.refusal(publish.options));
+    const mayWait = wait !== false && (ignoresMaxWaiting || this.topic.config.maxWaiting > 0);
+    if (!mayWait && publish.queued) publish.reject(this.queue.refusal(publish.options));
   }
 
   /** Takes out the staged publishes. */
@@ -265,7 +269,7 @@ export class SharedPartition extends SqlitePartition {
 
   // Cursors.
 
-  /** Attaches a subscriber that began before the topic was opened here. It had settled up to `known`. */
+  /** Attaches a subscriber outside a command. `known` is where the log ended when it was evicted. */
   rejoin(subscriber: Subscriber, known: number): void {
     if (subscriber.group) return void this.attach(subscriber, 0);
     const held = Math.max(this.holds.own ?? this.end, known);

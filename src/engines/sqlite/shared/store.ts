@@ -23,6 +23,7 @@ import { openFailure, openShared } from "../open.ts";
 import { SqliteStore } from "../store.ts";
 import { rebalance, Shares } from "./balance.ts";
 import { Brokers } from "./brokers.ts";
+import { Checkpoints } from "./checkpoints.ts";
 import { Confirmations } from "./confirmations.ts";
 import { Drains } from "./drains.ts";
 import { Feed } from "./feed.ts";
@@ -45,6 +46,7 @@ export class SharedStore extends SqliteStore implements Peers {
   readonly members: Members = new Members(this);
   readonly feed: Feed;
   readonly brokers: Brokers;
+  readonly checkpoints: Checkpoints;
   /** The partitions that the next commit may have to claim or release. */
   readonly ownerships: Set<Ownership> = new Set();
   /** The topics that were evicted or deleted since the last commit, which the file does not show. */
@@ -68,6 +70,7 @@ export class SharedStore extends SqliteStore implements Peers {
     const db = openShared(path, sync);
     super(db, codec, host);
     try {
+      this.checkpoints = new Checkpoints(db);
       this.feed = new Feed(db);
       this.brokers = new Brokers(db);
       // If another broker is writing, the first commit does it instead.
@@ -156,16 +159,18 @@ export class SharedStore extends SqliteStore implements Peers {
 
   #look(): void {
     this.catchUp();
-    // Two brokers that drain may each be waiting for room that only the other can make.
-    if (this.#waiting > 0) this.drains.reset();
-    else this.drains.unblock();
+    try {
+      this.drains.unblock(this.#waiting > 0);
+    } catch {
+      // `catchUp` reports a file that cannot be read.
+    }
   }
 
   #check(): void {
     const { brokers, letters, writer } = this;
     // A probe costs more than a look, and a dead broker with nothing to settle holds nothing back.
     if (++this.#checks % IDLE_CHECKS === 0 || this.#awaitsOthers()) brokers.probe();
-    if (brokers.outdated || writer.behind) writer.nudge();
+    if (brokers.needsUpdate || writer.behind) writer.nudge();
     letters.returnUnwanted();
   }
 
@@ -200,8 +205,10 @@ export class SharedStore extends SqliteStore implements Peers {
   beforeCommit(): void {
     const { db, feed, scheduled, ownerships, host: { mirror } } = this;
     for (const group of this.members.save()) {
-      for (const { topic, number } of rebalance(db, group)) {
-        feed.tell("work", topic, number);
+      for (const { topic, number, owner, moved } of rebalance(db, group)) {
+        if (moved) feed.tell("work", topic, number);
+        // A new member also has to notice a free partition that its assignee fails to claim.
+        else if (owner !== null) continue;
         const partition = (mirror.topic(topic) as SharedTopic | undefined)?.partition(number);
         if (partition) ownerships.add(partition.ownership);
       }
@@ -209,7 +216,7 @@ export class SharedStore extends SqliteStore implements Peers {
     const shares = new Map<number, Shares>();
     const sharesOf = (group: number) =>
       shares.get(group) ?? shares.set(group, new Shares(db, group)).get(group)!;
-    for (const ownership of ownerships) ownership.settle(sharesOf);
+    for (const ownership of ownerships) ownership.beforeCommit(sharesOf);
     for (const { name } of scheduled.topics) feed.tell("schedule", name);
     if (this.#closed) this.brokers.leave().forEach((item) => feed.tell(...item));
     feed.write(scheduled.takeChange());
@@ -218,17 +225,18 @@ export class SharedStore extends SqliteStore implements Peers {
   /** Returns what has to wait until the rest of the broker has heard of the commit. */
   committed(): () => void {
     const { db, ownerships, retired, host: { mirror } } = this;
-    const [settled, names] = [[...ownerships], [...retired.keys()]];
+    const [saved, names] = [[...ownerships], [...retired.keys()]];
     ownerships.clear();
     retired.clear();
     this.feed.committed();
     this.members.saved();
+    this.letters.conclude(true);
     this.#othersDone = undefined;
     this.poller.active();
     this.#updateAttention();
     return () => {
       if (this.#closed) return;
-      for (const ownership of settled) ownership.settled();
+      for (const ownership of saved) ownership.afterCommit();
       this.#confirmations.review();
       // Those that were opened again meanwhile have read rows that are now out of date.
       for (const name of names) {
@@ -240,9 +248,9 @@ export class SharedStore extends SqliteStore implements Peers {
 
   // What the broker calls.
 
-  exclusively<T>(work: () => T, lasting = true): MaybePromise<T> {
+  exclusively<T>(work: () => T, synced = true): MaybePromise<T> {
     if (this.writer.staging) this.writer.commitPublishes();
-    return this.writer.command(work, lasting);
+    return this.writer.command(work, synced);
   }
 
   limitWaits(deadline: AbortSignal): void {
@@ -264,7 +272,7 @@ export class SharedStore extends SqliteStore implements Peers {
     return [...members.othersIn(id), ...owners].some((broker) => brokers.isAlive(broker));
   }
 
-  heard(group: string): MaybePromise<void> {
+  confirmed(group: string): MaybePromise<void> {
     return this.#confirmations.await(group);
   }
 
@@ -294,6 +302,7 @@ export class SharedStore extends SqliteStore implements Peers {
     this.#closed = true;
     this.brokers.unlock();
     writer.close();
+    this.checkpoints.close();
     this.closeFile();
   }
 }

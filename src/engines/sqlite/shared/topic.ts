@@ -6,6 +6,7 @@ import type {
   TopicState,
 } from "../../../storage/engine.ts";
 import type { Receipt } from "../../../storage/entry.ts";
+import { topicDeleted } from "../../../storage/errors.ts";
 import type { PendingPublish } from "../../../storage/publish_queue.ts";
 import type { PartitionRow } from "../partition.ts";
 import { resolve, SqliteTopic } from "../topic.ts";
@@ -87,18 +88,24 @@ export class SharedTopic extends SqliteTopic {
     for (const row of rows) (this.logs[row.number] ?? this.openPartition(row.number)).refresh(row);
   }
 
-  /** Publishes that have room go on to a new topic, since they may have come after the deletion. */
+  /** What is staged goes on to a new topic, since it may have come after the deletion. */
   #giveWay(): void {
+    const { scheduled, writer } = this.store;
     const staged = this.logs.flatMap((log) => log.takeStaged());
     this.#deletedElsewhere = true;
     this.markDeleted();
     this.host.mirror.topicDeleted(this.name);
-    if (staged.length > 0) this.successor("publish to").#resubmit(staged);
+    if (staged.length > 0) this.#successor("publish to").#resubmit(staged);
+    if (this.host.mirror.closed || !scheduled.insertsFor(this)) return;
+    const successor = this.#successor("schedule for");
+    scheduled.redirect(this, successor);
+    if (!successor.upToDate) writer.add(successor);
   }
 
-  override successor(action: string): SharedTopic {
-    const replaced = this.#deletedElsewhere && !this.open;
-    return (replaced ? this.host.mirror.open(this.name) : super.successor(action)) as SharedTopic;
+  /** Returns the topic that takes over a call that this one was deleted under, or throws. */
+  #successor(action: string): SharedTopic {
+    if (!this.#deletedElsewhere || this.open) throw topicDeleted(action, this.name);
+    return this.host.mirror.open(this.name) as SharedTopic;
   }
 
   #takePublishes(): PendingPublish[] {
@@ -157,7 +164,7 @@ export class SharedTopic extends SqliteTopic {
 
   override configure(stated: () => StatedConfig): MaybePromise<void> {
     return this.store.exclusively(() => {
-      if (this.deleted) return void this.successor("create topic").#configure(stated);
+      if (this.deleted) return void this.#successor("create topic").#configure(stated);
       this.#configure(stated);
     });
   }

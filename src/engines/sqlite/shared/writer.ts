@@ -10,15 +10,14 @@ import { Queue } from "../../../base/queue.ts";
 import type { MaybePromise } from "../../../storage/engine.ts";
 import type { Database } from "../database.ts";
 import { type Change, Writer } from "../writer.ts";
-import { Checkpoints } from "./checkpoints.ts";
 import { WriteLock } from "./lock.ts";
 import { SharedPartition } from "./partition.ts";
 import type { SharedStore } from "./store.ts";
 
-const NOTHING: Change = { fleeting: true, save(): void {}, saved(): void {} };
+const NOTHING: Change = { unsynced: true, save(): void {}, saved(): void {} };
 
 interface Command {
-  readonly lasting: boolean;
+  readonly synced: boolean;
   /** Does not throw. */
   run(): void;
 }
@@ -27,7 +26,6 @@ export class SharedWriter extends Writer {
   declare protected readonly appending: Set<SharedPartition>;
   readonly lock: WriteLock;
   readonly #store: SharedStore;
-  readonly #checkpoints: Checkpoints;
   readonly #commands = new Queue<Command>();
   #busy = false;
   #inCommand = false;
@@ -40,7 +38,6 @@ export class SharedWriter extends Writer {
     super(store.db, store.host);
     this.#store = store;
     this.lock = new WriteLock(store.db, store.host);
-    this.#checkpoints = new Checkpoints(store.db);
   }
 
   /** Whether this is called from within a commit, or what follows from one. */
@@ -74,14 +71,14 @@ export class SharedWriter extends Writer {
   // The transaction.
 
   /** Returns `false`, and plans another try, if `work` cannot run now. */
-  #withLock(lasting: boolean, work: () => void): boolean {
+  #withLock(synced: boolean, work: () => void): boolean {
     if (this.#busy || this.db.inTransaction) {
       this.plan();
       return false;
     }
     this.#busy = true;
     try {
-      if (!this.#begin(!lasting && [...this.changes].every(({ fleeting }) => fleeting))) {
+      if (!this.#begin(!synced && [...this.changes].every(({ unsynced }) => unsynced))) {
         this.plan();
         return false;
       }
@@ -114,25 +111,30 @@ export class SharedWriter extends Writer {
     return true;
   }
 
-  /** Returns `false` if the transaction has gone to other work, and a new one has to begin. */
+  /** Returns `false` if it has used the transaction to update `brokers` or to checkpoint. */
   #catchUp(): boolean {
     const store = this.#store;
-    if (store.brokers.outdated) {
+    if (store.brokers.needsUpdate) {
       store.updateBrokers();
       return false;
     }
-    if (this.#checkpoints.runIfDue()) return false;
+    if (store.checkpoints.runIfDue()) return false;
     store.readNews();
     // The news may be that this broker was taken for dead.
-    return !store.brokers.outdated;
+    return !store.brokers.needsUpdate;
   }
 
   protected override write(work: () => void): void {
     if (!this.db.inTransaction) throw this.#failure;
-    this.db.write(() => {
-      work();
-      this.#store.beforeCommit();
-    });
+    try {
+      this.db.write(() => {
+        work();
+        this.#store.beforeCommit();
+      });
+    } catch (error) {
+      this.#store.letters.conclude(false);
+      throw error;
+    }
     this.#afterCommit = this.#store.committed();
     if (this.#notedReach && this.#store.brokers.id !== 0) {
       this.note(() => this.notes.run("DELETE FROM reaches"), true);
@@ -147,9 +149,9 @@ export class SharedWriter extends Writer {
   // What is committed.
 
   /** Runs `work` with the lock, at once if it can. */
-  command<T>(work: () => T, lasting = true): MaybePromise<T> {
+  command<T>(work: () => T, synced = true): MaybePromise<T> {
     let result!: T;
-    const now = !this.hasCommands && this.#withLock(lasting, () => result = this.#run(work));
+    const now = !this.hasCommands && this.#withLock(synced, () => result = this.#run(work));
     if (now) return result;
     return new Promise((resolve, reject) => {
       const run = () => {
@@ -159,7 +161,7 @@ export class SharedWriter extends Writer {
           reject(error);
         }
       };
-      this.#commands.push({ lasting, run });
+      this.#commands.push({ synced, run });
     });
   }
 
@@ -184,7 +186,7 @@ export class SharedWriter extends Writer {
   protected override commitPlanned(): void {
     const commands = this.#commands;
     while (commands.size > 0) {
-      if (!this.#withLock(commands.first!.value.lasting, () => commands.shift()!.run())) break;
+      if (!this.#withLock(commands.first!.value.synced, () => commands.shift()!.run())) break;
       if (pace() !== undefined) return this.plan();
     }
     if (!this.hasCommands) this.#commitRest();
@@ -202,7 +204,7 @@ export class SharedWriter extends Writer {
     this.#withLock(true, () => super.commitPublishes());
   }
 
-  /** Catching up may open and close topics, which those who call this are not ready for. */
+  /** Only plans a commit: one made now could open or close topics under the caller. */
   override flush(): void {
     if (this.changes.size > 0) this.plan();
   }
@@ -223,6 +225,5 @@ export class SharedWriter extends Writer {
     this.changes.clear();
     super.close();
     this.lock.stopWaiting();
-    this.#checkpoints.close();
   }
 }
