@@ -111,10 +111,16 @@ natsTest("a group that the server refuses in part leaves nothing behind", async 
 });
 
 if (serverIsAtLeast("2.15")) {
-  test("a topic can have over a thousand consumers", {}, async (one, _two, { api }) => {
+  test("a topic can have over a thousand consumers", {}, async (one, _two, main) => {
+    const { api, connection } = main;
     await one.createTopic("t", { partitions: 1024 });
+    // An update of so wide a stream is slow. All tries of one request have the same reply subject.
+    const updates = new Set();
+    const callback = (_, { reply }) => updates.add(reply);
+    connection.subscribe("$JS.API.STREAM.UPDATE.>", { callback });
     await one.createGroup("g", "t");
     assertEquals((await api("STREAM.INFO.sluice_topic_t")).state.consumer_count, 1024);
+    assertEquals(updates.size, 1);
   });
 }
 

@@ -34,6 +34,7 @@ export function isBefore(version: string | undefined, other: string): boolean {
 export class Api {
   readonly link: Link;
   readonly #domain: string | undefined;
+  readonly #underWay = new Map<string, Promise<void>>();
 
   constructor(link: Link, domain: string | undefined) {
     this.link = link;
@@ -47,6 +48,13 @@ export class Api {
 
   subject(endpoint: string): string {
     return `$JS.${this.#domain === undefined ? "" : `${this.#domain}.`}API.${endpoint}`;
+  }
+
+  /** Runs `work`, unless work under `key` is under way. Resolves when whichever it is has ended. */
+  coalesce(key: string, work: () => Promise<void>): Promise<void> {
+    const underWay = this.#underWay;
+    if (!underWay.has(key)) underWay.set(key, work().finally(() => underWay.delete(key)));
+    return underWay.get(key)!;
   }
 
   /** Tries until JetStream answers, if only with an error. The request must be safe to repeat. */

@@ -205,9 +205,14 @@ export async function createConsumer(
     }
     const existing = error instanceof Refused && await consumerInfo(api, stream, name);
     if (existing) return existing;
-    if (isRefusal(error, CODES.tooManyConsumers)) await liftConsumerLimit(api, stream);
-    else if (isRefusal(error, CODES.ackPendingTooHigh)) config = { ...config, max_ack_pending: 0 };
-    else throw error;
+    if (isRefusal(error, CODES.tooManyConsumers)) {
+      // Many are refused at once, and an update for each would keep the server busy for seconds.
+      await api.coalesce(`limit ${stream}`, () => liftConsumerLimit(api, stream));
+    } else if (isRefusal(error, CODES.ackPendingTooHigh)) {
+      config = { ...config, max_ack_pending: 0 };
+    } else {
+      throw error;
+    }
     return await putConsumer(api, stream, name, config);
   }
 }
