@@ -224,6 +224,7 @@ export class OpenTopics {
   }
 
   async configure(name: string, options: TopicOptions): Promise<void> {
+    this.#store.peers?.catchUp(); // The open topic of that name may have been deleted.
     const handle = this.#open.get(name) ?? this.#draft(name, "create a topic", options);
     const given = settingsOf(defaultsOf(), options, true);
     // An earlier call may yet change the settings that these are laid over.

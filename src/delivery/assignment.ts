@@ -14,6 +14,8 @@ import { RedriveSource } from "./redrive_source.ts";
 import type { SubscriptionStats } from "./types.ts";
 import { UnorderedReader } from "./unordered_reader.ts";
 
+const ELSEWHERE = "it is read by another broker, which may be slow or frozen";
+
 const READERS = { partition: PartitionSource, key: KeyReader, none: UnorderedReader };
 const NO_MISHAPS = { retried: 0, deadLettered: 0, skipped: 0 };
 
@@ -272,6 +274,8 @@ export class Assignment implements Subscriber {
     const { members } = this;
     if (this.consumer.paused) return PAUSED;
     if (context.deadLetters.holdsUp(this)) return context.deadLetters.diagnose();
+    const elsewhere = this.#readElsewhere();
+    if (elsewhere && members.length === 0) return ELSEWHERE;
     if (!this.consumer.hasMembers) return "the group has no members: join it, or call deleteGroup";
     if (members.length === 0) {
       return "no member reads this topic: subscribe with the group's topics";
@@ -281,7 +285,16 @@ export class Assignment implements Subscriber {
     // Every member that is not busy says the same: a message is not acknowledged.
     if (this.#inFlight > 0) return members[0]!.diagnose();
     if (backoffs.size > 0) return "it is retrying a message that fails";
-    if (members.some((member) => member.attended)) return "it is waiting for the engine";
-    return "nobody reads it";
+    if (!members.some((member) => member.attended)) return "nobody reads it";
+    return elsewhere ? ELSEWHERE : "it is waiting for the engine";
+  }
+
+  #readElsewhere(): boolean {
+    const { grouped, name, context: { store } } = this.consumer;
+    try {
+      return grouped && store.peers?.readElsewhere(name) === true;
+    } catch {
+      return false; // The engine reports storage that cannot be read.
+    }
   }
 }

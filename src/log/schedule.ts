@@ -88,7 +88,8 @@ export abstract class LocalSchedule<Item extends Scheduled = Scheduled> implemen
     // If those before it failed, a repeat would take over, and pass them.
     if (key !== undefined && this.#underWay > 0 && topic.isPublishing(key)) return false;
     const onRejected = (error: unknown) => {
-      if (!stop.signal.aborted && !this.#stopped && error !== OVERTAKEN) this.failed(error);
+      if (error === OVERTAKEN) this.#queued?.stop.abort(); // Or it would pass this one.
+      else if (!stop.signal.aborted && !this.#stopped) this.failed(error);
       this.#ended(item);
     };
     const options = { signal: stop.signal, ignoresMaxWaiting: true, since: item.at, onRejected };

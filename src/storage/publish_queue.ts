@@ -29,8 +29,12 @@ interface Position {
   readonly since: number;
 }
 
+let serials = 0;
+
 /** A publish that is not yet accepted. */
 export class PendingPublish {
+  /** Rises with each publish that is made. */
+  readonly serial: number = serials++;
   readonly entry: Entry;
   readonly options: AppendOptions;
   readonly promise: Promise<Receipt>;

@@ -85,3 +85,24 @@ test("brokers that fill each other's topics only after they begin to drain both 
   await Promise.all(drains);
   await until(() => readers.every(({ seen }) => seen.length === 10));
 });
+
+test("a broker that waits for another's job still answers it as a group", async (t) => {
+  const [closing, staying] = range(2).map(() => t.open());
+  const answer = ({ payload }) => closing.publish("replies", -payload);
+  await record(closing, "requests", { group: "servers" }, answer).subscription.ready;
+  const replies = staying.subscribe("replies");
+  const begun = Promise.withResolvers();
+  const answers = [];
+  const { seen, subscription } = record(staying, "jobs", { group: "g" }, async ({ payload }) => {
+    await begun.promise;
+    await staying.publish("requests", payload);
+    answers.push((await replies.receive()).payload);
+  });
+  await subscription.ready, await staying.publish("jobs", 1);
+  await until(() => seen.length === 1);
+  await record(closing, "jobs", { group: "g" }).subscription.ready;
+  const closed = closing.close();
+  begun.resolve();
+  await closed;
+  assertEquals(answers, [-1]);
+});

@@ -2,6 +2,7 @@
 
 import { TopicFullError } from "@sluice/broker";
 import { assertEquals, assertMatch, assertRejects } from "@std/assert";
+import { FakeTime } from "@std/testing/time";
 import { HOUR, payloads, record, take, topicStats } from "../../conformance/harness.ts";
 import { range } from "../../support/data.ts";
 import { track, turns, until } from "../../support/waiting.ts";
@@ -187,27 +188,18 @@ test("a letter that is settled while calls wait is not redriven again", async (t
   assertEquals(await Promise.all([own, other]), [0, 1]);
 });
 
-test("calls on a schedule keep their order after another broker deletes the topic", async (t) => {
-  const [one, two] = range(2).map(() => t.open());
-  await one.publish("t", 0);
-  await two.deleteTopic("t");
-  const add = (id, payload) => one.schedule("t", payload, { id, delay: HOUR });
-  const calls = [add("a", "cancelled"), one.unschedule("t", "a"), add("b", "replaced")];
-  calls.push(one.stats(), add("b", "kept")); // The first of these learns of the deletion.
-  assertEquals((await Promise.all(calls))[1], true);
-  assertEquals(["scheduled", "scheduled WHERE payload LIKE '%kept%'"].map(t.count), [1, 1]);
-  assertEquals((await topicStats(two)).scheduled, 1);
-});
-
-test("a redriven letter whose removal fails is listed by the other brokers again", async (t) => {
-  const [worker, other] = range(2).map(() => t.open());
-  const member = worker.subscribe("t", { group: "g", ack: "manual" });
-  await worker.publish("t", 1);
-  (await member.receive()).deadLetter("no");
-  await until(() => t.count("letters"));
-  t.exec("CREATE TRIGGER fault BEFORE DELETE ON letters BEGIN SELECT raise(FAIL, 'fault'); END");
-  await other.deadLetters.redrive();
-  (await member.receive()).ack();
-  assertMatch(await until(() => t.events("error")[0]), /fault/);
-  await until(async () => (await other.deadLetters.list()).length === 1);
+test("due messages keep their order when another broker takes their room", async (t) => {
+  using time = new FakeTime();
+  const [broker, other] = range(2).map(() => t.open({ defaults: { capacity: 2 } }));
+  await broker.createGroup("g", "t");
+  await Promise.all(range(4).map((n) => broker.schedule("t", n, { delay: HOUR })));
+  {
+    using _ = t.lock();
+    time.tick(HOUR);
+    await until(async () => (await topicStats(broker)).waitingPublishers === 1);
+  }
+  // These commit at once, ahead of the broker that is waiting for the lock.
+  await Promise.all([other.publish("t", "other"), other.createTopic("u"), other.close()]);
+  const member = broker.subscribe("t", { group: "g" });
+  assertEquals(payloads(await take(member, 5)), ["other", ...range(4)]);
 });

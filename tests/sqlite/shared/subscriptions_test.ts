@@ -148,3 +148,24 @@ test("workers with more topics than they may keep open come to rest", async (t) 
   };
   assert(await quiet() || await quiet() || await quiet());
 });
+
+test("a stall does not call a group deserted that another broker reads", async (t) => {
+  const [worker, web] = range(2).map(() => t.open({ defaults: { capacity: 1 }, stallTimeout: 20 }));
+  const member = worker.subscribe("t", { group: "g" });
+  await member.ready, await web.publish("t", 0);
+  const waiting = web.publish("t", 1);
+  assertMatch(await until(() => t.events("stall")[0]), /"g" \(it is read by another broker/);
+  await take(member, 1), await waiting;
+});
+
+test("a batch does not linger while another broker's publishers are out of room", async (t) => {
+  const [worker, web] = range(2).map(() => t.open({ defaults: { capacity: 10 } }));
+  const member = worker.subscribe("t", { group: "g" });
+  await member.ready;
+  const published = web.publishAll("t", range(30));
+  const seen = [];
+  for await (const batch of member.batches({ size: 100, linger: HOUR })) {
+    if (seen.push(...payloads(batch)) === 30) break;
+  }
+  assertEquals([seen, await published], [range(30), 30]);
+});

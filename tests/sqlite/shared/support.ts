@@ -29,7 +29,13 @@ export function test(name, run) {
       count: (rows) => connection().prepare(`SELECT count(*) AS n FROM ${rows}`).get().n,
       /** Changes with each commit of a broker. */
       version: () => connection().prepare("PRAGMA data_version").get().data_version,
-      exec: (sql) => connection().exec(sql),
+      /** Has commits fail at that statement, such as "INSERT ON messages", until disposed. */
+      fail(statement) {
+        connection().exec(
+          `CREATE TRIGGER f BEFORE ${statement} BEGIN SELECT raise(FAIL, 'fault'); END`,
+        );
+        return { [Symbol.dispose]: () => other.exec("DROP TRIGGER f") };
+      },
       /** Keeps the write lock, as another program would, until disposed. */
       lock() {
         connection().exec("BEGIN IMMEDIATE");

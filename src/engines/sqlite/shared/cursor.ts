@@ -13,6 +13,11 @@ export class SharedCursor extends SqliteCursor {
     return this.subscriber.group ? ends.own : Math.max(ends.own, ends.lone);
   }
 
+  /** Another broker's publishers may be waiting. */
+  override get urgent(): boolean {
+    return super.urgent || this.log.full;
+  }
+
   override pending(): boolean {
     return this.position < this.end || this.awaitMore();
   }

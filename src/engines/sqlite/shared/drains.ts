@@ -21,7 +21,11 @@ export interface DrainEnds {
   own: number;
   /** For a cursor outside a group, if it is further than `own`. */
   lone: number;
+  /** Messages before this count as work from before the drain. */
+  earlier: number;
 }
+
+type InHand = ReturnType<Mirror["inHand"]>;
 
 export class Drains {
   readonly #mirror: Mirror;
@@ -59,7 +63,7 @@ export class Drains {
   /** `log` grows, from `end` on. */
   growing(log: SharedPartition, end: number): void {
     if (this.#count === 0 || this.#ends.has(log)) return;
-    this.#ends.set(log, { initial: end, own: end, lone: end });
+    this.#ends.set(log, { initial: end, own: end, lone: end, earlier: end });
   }
 
   /**
@@ -68,21 +72,26 @@ export class Drains {
    * Later work gets only room, and only once it is stuck, or a steady flow would never end.
    */
   unblock(publishesWait: boolean): void {
-    const held = [...this.#ends].filter(([log, ends]) => ends.lone < log.end || blocks(log, ends));
+    const held = [...this.#ends].filter(([log, ends]) => ends.lone < log.end || stopped(log, ends));
     if (held.length === 0) return;
-    const earlier = this.#hasEarlierInHand() || this.#hasEarlierElsewhere();
-    if (!earlier && !(publishesWait && this.#hasStuckInHand())) return;
+    const inHand = this.#mirror.inHand();
+    const earlier = hasEarlier(inHand) || this.#hasEarlierElsewhere();
+    if (!earlier && !(publishesWait && this.#hasStuck(inHand))) return;
     for (const [log, ends] of held) {
-      if (blocks(log, ends)) ends.own = Math.min(ends.own + STEP, log.end);
+      if (stopped(log, ends)) {
+        if (log.full) ends.own = Math.min(ends.own + STEP, log.end);
+        // It only waits for other brokers, whose handlers may have asked one of its groups.
+        else if (inHand.size === 0) ends.earlier = ++ends.own;
+      }
       if (earlier) ends.lone = log.end;
       log.wake();
     }
   }
 
-  #hasStuckInHand(): boolean {
+  #hasStuck(inHand: InHand): boolean {
     const now = realNow();
     const before = this.#inHandSince;
-    const entries = [...this.#mirror.inHand().values()].flat();
+    const entries = [...inHand.values()].flat();
     this.#inHandSince = new Map(entries.map(({ id }) => [id, before.get(id) ?? now]));
     return [...this.#inHandSince.values()].some((since) => now - since > STUCK_MS);
   }
@@ -92,19 +101,19 @@ export class Drains {
       topic.standbys.some((one) => one.subscriber.watched && one.position < one.end)
     );
   }
-
-  #hasEarlierInHand(): boolean {
-    return [...this.#mirror.inHand()].some(([{ topic }, entries]) =>
-      entries.some(({ partition, offset }) => {
-        const log = (topic as SharedTopic).partition(partition);
-        return offset < (log?.drainEnds?.initial ?? Infinity);
-      })
-    );
-  }
 }
 
-/** Whether publishers have no room, while a reader here has stopped short of the end. */
-function blocks(log: SharedPartition, { own }: DrainEnds): boolean {
-  return own < log.end && log.full &&
+function hasEarlier(inHand: InHand): boolean {
+  return [...inHand].some(([{ topic }, entries]) =>
+    entries.some(({ partition, offset }) => {
+      const log = (topic as SharedTopic).partition(partition);
+      return offset < (log?.drainEnds?.earlier ?? Infinity);
+    })
+  );
+}
+
+/** Whether a reader here has stopped short of the end. */
+function stopped(log: SharedPartition, { own }: DrainEnds): boolean {
+  return own < log.end &&
     log.cursors().some((cursor) => cursor instanceof SharedCursor && cursor.position >= own);
 }

@@ -14,6 +14,7 @@ const BACKLOG = `SELECT 1 FROM positions WHERE ${IN_PARTITION} AND (gaps > 0 OR 
   UNION ALL SELECT 1 FROM holds
   WHERE ${IN_PARTITION} AND broker = ?3 AND (progress < frontier OR ${UNREAD}
     OR frontier < (SELECT start FROM partitions WHERE id = partition))`;
+const TOPIC = "SELECT 1 FROM topics WHERE name = ?";
 
 const namesPartition = (item: Item) => item.length === 3;
 
@@ -22,7 +23,7 @@ const namesPartition = (item: Item) => item.length === 3;
  * was all traffic on topics that no one reads here.
  */
 export function applyNews(store: SharedStore, news: News | undefined): boolean {
-  const { brokers, letters, scheduled, host: { mirror } } = store;
+  const { db, brokers, letters, scheduled, host: { mirror } } = store;
   let items = news?.items ?? everything(store);
   const has = (kind: Item[0]) => items.some((item) => item[0] === kind);
   const named = (wanted: Item[0]) =>
@@ -50,7 +51,7 @@ export function applyNews(store: SharedStore, news: News | undefined): boolean {
     if (kind === "work" && !topicOf(name) && hasBacklog(store, name, number)) mirror.offer(name);
   }
   for (const name of named("schedule")) {
-    if (!topicOf(name)) mirror.offer(name);
+    if (!topicOf(name) && db.get(TOPIC, toExact(name))) mirror.offer(name);
   }
   if (has("letters")) letters.changed();
   if (has("redrives")) letters.takeRequests();

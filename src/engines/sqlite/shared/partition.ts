@@ -193,8 +193,9 @@ export class SharedPartition extends SqlitePartition {
   override conclude(error: Error | undefined): void {
     const leftOut = this.#leftOut.splice(0);
     this.topic.store.drains.growing(this, this.end);
-    super.conclude(error);
+    // First, so that they are back in the queue before it is given room.
     for (const end of leftOut) end();
+    super.conclude(error);
     if (leftOut.length === 0) return;
     this.review();
     this.wake();

@@ -49,7 +49,7 @@ export class SharedStore extends SqliteStore implements Peers {
   readonly checkpoints: Checkpoints;
   /** The partitions that the next commit may have to claim or release. */
   readonly ownerships: Set<Ownership> = new Set();
-  /** The topics that were evicted or deleted since the last commit, which the file does not show. */
+  /** The topics that were evicted since the last commit, which the file does not show. */
   readonly retired: Map<string, SharedTopic> = new Map();
   readonly #confirmations: Confirmations = new Confirmations(this);
   readonly poller: Poller;
@@ -266,7 +266,8 @@ export class SharedStore extends SqliteStore implements Peers {
 
   readElsewhere(name: string): boolean {
     const { db, brokers, consumers, members } = this;
-    const { id } = consumers.find(name)!;
+    const id = consumers.find(name)?.id;
+    if (id === undefined) return false;
     const sql = "SELECT DISTINCT owner FROM positions WHERE consumer = ? AND owner != ?";
     const owners = db.read(() => db.tuples<[number]>(sql, id, brokers.id)).map(([owner]) => owner);
     return [...members.othersIn(id), ...owners].some((broker) => brokers.isAlive(broker));

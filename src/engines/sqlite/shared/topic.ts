@@ -116,8 +116,9 @@ export class SharedTopic extends SqliteTopic {
     });
   }
 
+  /** Routes publishes anew, in the order of their calls. */
   #resubmit(publishes: readonly PendingPublish[]): void {
-    for (const publish of publishes) {
+    for (const publish of publishes.toSorted((one, other) => one.serial - other.serial)) {
       try {
         this.prepare(publish.entry);
         const index = this.route(publish.entry.key);
@@ -158,7 +159,7 @@ export class SharedTopic extends SqliteTopic {
       return super.connect(subscriber, from, named);
     }
     const earlier = retired.get(this.name);
-    const settled = earlier?.evicted && earlier.epoch === this.epoch ? earlier : undefined;
+    const settled = earlier?.epoch === this.epoch ? earlier : undefined;
     this.logs.forEach((log) => log.rejoin(subscriber, settled?.partition(log.index)?.end ?? 0));
   }
 
@@ -200,9 +201,15 @@ export class SharedTopic extends SqliteTopic {
       now.logs.every(({ index, end }) => end === this.logs[index]?.end);
   }
 
+  /** If it fails it is not tried again, since by then others may have put the name to use. */
   override delete(): void {
-    this.store.retired.set(this.name, this);
-    super.delete();
+    this.markDeleted();
+    try {
+      this.store.writer.commit(() => this.deleteRows());
+    } catch (error) {
+      this.host.mirror.offer(this.name);
+      throw error;
+    }
   }
 
   // Saving.
