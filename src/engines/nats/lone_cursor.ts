@@ -29,6 +29,7 @@ import type { NatsTopic } from "./topic.ts";
 /** How many unsettled messages are read ahead, if the order is by partition. */
 const WINDOW = 1024;
 const HEARTBEAT_MS = 1000;
+const MAX_DOUBTS = 5;
 /** How long the server keeps the consumer after its reader has gone. */
 const INACTIVE_MS = 10_000;
 const NEVER_MS = 10 * 365 * 86_400_000;
@@ -68,6 +69,8 @@ export class LoneCursor extends NatsCursor {
   #verified = Infinity;
   /** Where the partition ended once the consumer had been replaced. */
   #endAtRisk: number | undefined;
+  /** How many checks in a row could not rule out a loss. */
+  #doubts = 0;
   readonly #failures = new Map<number, Entry>();
   #window = WINDOW;
   #closed = false;
@@ -329,10 +332,13 @@ export class LoneCursor extends NatsCursor {
     // If the subscription has had every offset from `since` on, in any partition, none is missing.
     const hasAll = this.#verified >= since && since + count === state.end;
     if (hasAll || start <= this.#verified) {
+      this.#doubts = 0;
       this.#verified = received < this.#endAtRisk ? received : Infinity;
       this.#scheduleFlush();
       return this.wake();
     }
+    // What is on its way to another partition may yet make the count complete.
+    if (++this.#doubts < MAX_DOUBTS) return;
     this.subscriber.fail(
       new Error(
         `Cannot go on reading ${show(name)}: the subscription was out of touch with NATS ` +
