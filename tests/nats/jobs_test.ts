@@ -6,6 +6,7 @@ import "../brokers/jobs.ts";
 import { fail, payloads, record, take } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
 import { never, realDelay, until } from "../support/waiting.ts";
+import { startLink } from "./link.ts";
 import { nats } from "./rig.ts";
 import { join, natsTest, startServer } from "./server.ts";
 import { foundGroup, test } from "./support.ts";
@@ -86,15 +87,18 @@ natsTest("closing waits for the acks of jobs that come as the worker leaves", as
   await using main = await join(server, PARTITIONED);
   await main.broker.createGroup("g", "t", { order: "none" });
   const consumers = async () => (await main.api("CONSUMER.LIST.sluice_topic_t")).consumers;
-  for (const round of range(6)) {
-    await using leaving = await join(server);
+  await using link = await startLink(server);
+  for (const _ of range(6)) {
+    await using leaving = await join(link);
     const { subscription } = record(leaving.broker, "t", JOBS);
     await subscription.drain();
     await until(async () => (await consumers()).every(({ num_waiting }) => num_waiting === 1));
+    link.up = "hold"; // The server does not hear that the pulls are withdrawn.
     subscription.unsubscribe();
     const closed = leaving.broker.close().then(() => leaving.connection.close());
-    await realDelay(5 + round * 7); // Within the time for which a withdrawn pull stays open.
     await main.broker.publishAll("t", range(4));
+    await until(async () => (await consumers()).every((info) => info.num_ack_pending === 1));
+    link.resume();
     await closed;
     assertEquals((await consumers()).map((info) => info.num_ack_pending), [0, 0, 0, 0]);
   }
