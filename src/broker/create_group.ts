@@ -2,7 +2,7 @@ import { cannot, check, checkOptions } from "../base/check.ts";
 import { NAME } from "../base/rules.ts";
 import { Consumer } from "../delivery/consumer.ts";
 import { GROUP_OPTIONS } from "../delivery/policy.ts";
-import type { GroupSpec, StartPosition } from "../storage/engine.ts";
+import type { GroupSpec, StartPosition, TopicState } from "../storage/engine.ts";
 import { backlogLeftOut, orderInUse } from "../storage/errors.ts";
 import { isSame, namesOf, selectorOf, selects } from "../storage/selector.ts";
 import { isExact, notSingle } from "../storage/start.ts";
@@ -92,8 +92,11 @@ function checkChange(group: Consumer, { name, topics, order }: GroupSpec): void 
   checkOrder(group, order);
   for (const { topic, lag, readers } of group.assignments) {
     if (selects(topics, topic.name)) continue;
-    // Publishes that were made before this call count, though they are not accepted yet.
-    const count = readers.reduce((sum, { cursor }) => sum + cursor.due - cursor.end, lag);
+    // Publishes that were made before this call count, though they are not accepted yet. A cursor's
+    // own `end` will not do for that, since a drain may hold it back.
+    const { partitions } = topic.describe() as TopicState;
+    const coming = readers.map(({ cursor }) => cursor.due - partitions[cursor.partition]!.end);
+    const count = coming.reduce((sum, more) => sum + more, lag);
     if (count > 0) throw backlogLeftOut(name, topic.name, count);
   }
 }

@@ -14,7 +14,7 @@ import { RedriveSource } from "./redrive_source.ts";
 import type { SubscriptionStats } from "./types.ts";
 import { UnorderedReader } from "./unordered_reader.ts";
 
-const ELSEWHERE = "it is read by another broker, which may be slow or frozen";
+const ELSEWHERE = "it is read by another broker, which is slow, frozen or not on this topic";
 
 const READERS = { partition: PartitionSource, key: KeyReader, none: UnorderedReader };
 const NO_MISHAPS = { retried: 0, deadLettered: 0, skipped: 0 };

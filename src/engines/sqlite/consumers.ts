@@ -139,7 +139,7 @@ export class StoredConsumers {
     // backlog and leave the group.
     writer.add({
       save: () => {
-        // After such a failure another broker may change the group, which brings it back here.
+        // If another broker has changed the group since a commit failed, this one has loaded it again.
         if (this.find(name)?.id === group.id) return;
         db.run("DELETE FROM groups WHERE id = ?", group.id);
         for (const sql of FORGET_CONSUMER) db.run(sql, group.id);

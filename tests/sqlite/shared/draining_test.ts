@@ -106,3 +106,33 @@ test("a broker that waits for another's job still answers it as a group", async 
   await closed;
   assertEquals(answers, [-1]);
 });
+
+test("a handler that acknowledges first gets room for all that it then publishes", async (t) => {
+  const [worker, other] = range(2).map(() => t.open({ defaults: { capacity: 4 } }));
+  const fanOut = (message) => (message.ack(), worker.publishAll("render", range(400)));
+  const render = ({ payload }) => other.publish("results", payload);
+  const [jobs, rendered, results] = [
+    record(worker, "jobs", { group: "j" }, fanOut),
+    record(other, "render", { group: "r" }, render),
+    record(worker, "results", { group: "s" }),
+  ];
+  await Promise.all([jobs, rendered, results].map(({ subscription }) => subscription.ready));
+  await worker.publish("jobs", 1);
+  await worker.close();
+  const rest = record(other, "results", { group: "s" });
+  await until(() => results.seen.length + rest.seen.length === 400);
+  assertEquals([...results.seen, ...rest.seen], range(400));
+});
+
+test("a group may leave out a topic that it has finished during a drain", async (t) => {
+  const [broker, worker] = range(2).map(() => t.open());
+  await record(worker, ["t", "u"], { group: "g" }).subscription.ready;
+  const job = Promise.withResolvers();
+  record(broker, "jobs", {}, () => job.promise);
+  await broker.publish("jobs", 1);
+  const drained = broker.drain();
+  await worker.publish("u", 1), await worker.close();
+  await broker.createGroup("g", "t");
+  job.resolve(), await drained;
+  assertEquals(t.count("positions"), 0);
+});

@@ -2,6 +2,7 @@
 // each log to end where it did when the drain began.
 
 import type { Cancel } from "../../../base/queue.ts";
+import type { Topic } from "../../../storage/engine.ts";
 import type { Mirror } from "../../../storage/peers.ts";
 import { realNow } from "../../clock/clock.ts";
 import { SharedCursor } from "./cursor.ts";
@@ -10,8 +11,10 @@ import type { SharedTopic } from "./topic.ts";
 
 /** How far a group reads on at a time, since the drain then has to wait for that too. */
 const STEP = 32;
-/** A message that is in hand for this long, while publishes wait, is taken to wait for one of them. */
+/** Publishes are stuck once they have waited for room for this long, and none has got any. */
 const STUCK_MS = 1000;
+/** For how long the broker then makes room for others, since the next would get stuck as well. */
+const RELIEF_MS = 4000;
 
 /** Where cursors take a log to end. */
 export interface DrainEnds {
@@ -25,14 +28,13 @@ export interface DrainEnds {
   earlier: number;
 }
 
-type InHand = ReturnType<Mirror["inHand"]>;
-
 export class Drains {
   readonly #mirror: Mirror;
   /** Of the partitions that have grown since the latest drain began. */
   readonly #ends = new Map<SharedPartition, DrainEnds>();
-  /** Since when each message has been seen in hand, by its id. */
-  #inHandSince = new Map<string, number>();
+  /** For each topic on which publishes wait, since when its count of published has stood still. */
+  #waits = new Map<Topic, { published: number; since: number }>();
+  #stuckAt = -Infinity;
   #count = 0;
 
   constructor(mirror: Mirror) {
@@ -49,7 +51,7 @@ export class Drains {
   #reset(): void {
     const logs = [...this.#ends.keys()];
     this.#ends.clear();
-    this.#inHandSince.clear();
+    this.#waits.clear();
     for (const log of logs) log.wake();
   }
 
@@ -69,31 +71,38 @@ export class Drains {
   /**
    * What the drain waits for may itself be waiting for this broker to read on: a handler here for a
    * reply, or one elsewhere for room. So it does, until the work from before the drain is done.
-   * Later work gets only room, and only once it is stuck, or a steady flow would never end.
+   * Later work gets only room, and only once a publish is stuck, or a steady flow would never end.
    */
-  unblock(publishesWait: boolean): void {
+  unblock(): void {
     const held = [...this.#ends].filter(([log, ends]) => ends.lone < log.end || stopped(log, ends));
     if (held.length === 0) return;
     const inHand = this.#mirror.inHand();
     const earlier = hasEarlier(inHand) || this.#hasEarlierElsewhere();
-    if (!earlier && !(publishesWait && this.#hasStuck(inHand))) return;
+    if (!earlier && !this.#wasStuckLately()) return;
     for (const [log, ends] of held) {
       if (stopped(log, ends)) {
         if (log.full) ends.own = Math.min(ends.own + STEP, log.end);
         // It only waits for other brokers, whose handlers may have asked one of its groups.
-        else if (inHand.size === 0) ends.earlier = ++ends.own;
+        else if (earlier && inHand.size === 0) ends.earlier = ++ends.own;
       }
       if (earlier) ends.lone = log.end;
       log.wake();
     }
   }
 
-  #hasStuck(inHand: InHand): boolean {
+  #wasStuckLately(): boolean {
     const now = realNow();
-    const before = this.#inHandSince;
-    const entries = [...inHand.values()].flat();
-    this.#inHandSince = new Map(entries.map(({ id }) => [id, before.get(id) ?? now]));
-    return [...this.#inHandSince.values()].some((since) => now - since > STUCK_MS);
+    const before = this.#waits;
+    this.#waits = new Map();
+    for (const topic of this.#mirror.topics()) {
+      if (topic.waiting === 0) continue;
+      const { published } = topic;
+      const last = before.get(topic);
+      const wait = last?.published === published ? last : { published, since: now };
+      this.#waits.set(topic, wait);
+      if (now - wait.since > STUCK_MS) this.#stuckAt = now;
+    }
+    return now - this.#stuckAt < RELIEF_MS;
   }
 
   #hasEarlierElsewhere(): boolean {
@@ -103,7 +112,7 @@ export class Drains {
   }
 }
 
-function hasEarlier(inHand: InHand): boolean {
+function hasEarlier(inHand: ReturnType<Mirror["inHand"]>): boolean {
   return [...inHand].some(([{ topic }, entries]) =>
     entries.some(({ partition, offset }) => {
       const log = (topic as SharedTopic).partition(partition);

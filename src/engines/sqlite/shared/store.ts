@@ -160,7 +160,7 @@ export class SharedStore extends SqliteStore implements Peers {
   #look(): void {
     this.catchUp();
     try {
-      this.drains.unblock(this.#waiting > 0);
+      this.drains.unblock();
     } catch {
       // `catchUp` reports a file that cannot be read.
     }
