@@ -1,8 +1,10 @@
 // Calls of a broker that has yet to hear that another has deleted their topic.
 
 import { assertEquals } from "@std/assert";
+import { FakeTime } from "@std/testing/time";
 import { HOUR, payloads, take, topicStats } from "../../conformance/harness.ts";
 import { range } from "../../support/data.ts";
+import { turns, until } from "../../support/waiting.ts";
 import { test } from "./support.ts";
 
 test("calls on a schedule keep their order after another broker deletes the topic", async (t) => {
@@ -41,4 +43,22 @@ test("news of its schedule does not bring a deleted topic back", async (t) => {
   await web.schedule("t", 1, { delay: HOUR });
   await web.deleteTopic("t");
   assertEquals((await other.stats()).topics, []);
+});
+
+test("a due message of the new topic is published once", async (t) => {
+  using time = new FakeTime();
+  const [late, admin] = range(2).map(() => t.open({ defaults: { retention: {} } }));
+  await late.schedule("t", "old", { delay: HOUR });
+  await admin.deleteTopic("t");
+  await admin.schedule("t", "new", { delay: HOUR });
+  await admin.close();
+  {
+    using _ = t.lock();
+    time.tick(HOUR); // The old topic's timer finds the new one's row.
+    await turns(2), await late.stats(), await turns(3);
+  }
+  await late.schedule("t", "last", { delay: 0 });
+  await until(() => t.count("scheduled") === 0);
+  const replay = late.subscribe("t", { from: "earliest", until: "end" });
+  assertEquals(payloads(await Array.fromAsync(replay)), ["new", "last"]);
 });

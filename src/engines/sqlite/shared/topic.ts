@@ -1,3 +1,4 @@
+import { OVERTAKEN } from "../../../log/schedule.ts";
 import type { StatedConfig } from "../../../storage/config.ts";
 import type {
   MaybePromise,
@@ -9,6 +10,7 @@ import type { Receipt } from "../../../storage/entry.ts";
 import { topicDeleted } from "../../../storage/errors.ts";
 import type { PendingPublish } from "../../../storage/publish_queue.ts";
 import type { PartitionRow } from "../partition.ts";
+import type { DueEntry } from "../schedule.ts";
 import { resolve, SqliteTopic } from "../topic.ts";
 import { SharedPartition } from "./partition.ts";
 import { Standby } from "./standby.ts";
@@ -91,10 +93,15 @@ export class SharedTopic extends SqliteTopic {
   /** What is staged goes on to a new topic, since it may have come after the deletion. */
   #giveWay(): void {
     const { scheduled, writer } = this.store;
-    const staged = this.logs.flatMap((log) => log.takeStaged());
+    const { due = [], staged = [] } = Object.groupBy(
+      this.logs.flatMap((log) => log.takeStaged()),
+      ({ entry }) => (entry as DueEntry).sequence === undefined ? "staged" : "due",
+    );
     this.#deletedElsewhere = true;
     this.markDeleted();
     this.host.mirror.topicDeleted(this.name);
+    // If such a row is the new topic's, that will read it too.
+    for (const publish of due) publish.reject(OVERTAKEN);
     if (staged.length > 0) this.#successor("publish to").#resubmit(staged);
     if (this.host.mirror.closed || !scheduled.insertsFor(this)) return;
     const successor = this.#successor("schedule for");
