@@ -1,6 +1,7 @@
 // What one broker's subscriptions mean for another's publishers.
 
 import { assert, assertEquals, assertMatch, assertRejects } from "@std/assert";
+import { DatabaseSync } from "node:sqlite";
 import { joinInThread } from "../../brokers/shared_file.ts";
 import {
   fail,
@@ -118,6 +119,16 @@ test("news of other topics does not evict one whose publish is being committed",
   assertEquals(t.count("partitions WHERE topic NOT IN (SELECT name FROM topics)"), 0);
 });
 
+function isLocked(path) {
+  try {
+    using db = new DatabaseSync(path, { readOnly: true });
+    db.exec("PRAGMA schema_version");
+    return false;
+  } catch (error) {
+    return /locked/.test(error.message);
+  }
+}
+
 test("a broker that dies while all is quiet is found out once there is work", async (t) => {
   await using doomed = await joinInThread({ address: t.path });
   const broker = t.open();
@@ -126,9 +137,10 @@ test("a broker that dies while all is quiet is found out once there is work", as
   const member = broker.subscribe("t", { group: "g" });
   await member.ready;
   doomed.lose();
+  await until(() => !isLocked(`${t.path}-broker-1`)); // The thread takes a moment to end.
   await broker.publish("t", 1);
   assertEquals(payloads(await take(member, 1)), [1]);
-  await until(() => t.count("brokers") === 1);
+  assertEquals(t.count("brokers"), 1);
 });
 
 test("workers with more topics than they may keep open come to rest", async (t) => {
