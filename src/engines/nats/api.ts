@@ -50,7 +50,7 @@ export class Api {
     return `$JS.${this.#domain === undefined ? "" : `${this.#domain}.`}API.${endpoint}`;
   }
 
-  /** Runs `work`, unless work under `key` is under way. Resolves when whichever it is has ended. */
+  /** Runs `work`. Calls with the same `key` that come before it has ended share that one run. */
   coalesce(key: string, work: () => Promise<void>): Promise<void> {
     const underWay = this.#underWay;
     if (!underWay.has(key)) underWay.set(key, work().finally(() => underWay.delete(key)));

@@ -29,6 +29,7 @@ import type { NatsTopic } from "./topic.ts";
 /** How many unsettled messages are read ahead, if the order is by partition. */
 const WINDOW = 1024;
 const HEARTBEAT_MS = 1000;
+/** The subscription fails after this many checks in a row that cannot rule out a lost message. */
 const MAX_DOUBTS = 5;
 /** How long the server keeps the consumer after its reader has gone. */
 const INACTIVE_MS = 10_000;

@@ -34,6 +34,10 @@ export interface DueEntry extends Entry {
   readonly sequence?: number;
 }
 
+export function isDue({ sequence }: DueEntry): boolean {
+  return sequence !== undefined;
+}
+
 interface Item extends Scheduled {
   readonly entry: DueEntry;
 }

@@ -32,7 +32,7 @@ export class Drains {
   readonly #mirror: Mirror;
   /** Of the partitions that have grown since the latest drain began. */
   readonly #ends = new Map<SharedPartition, DrainEnds>();
-  /** For each topic on which publishes wait, since when its count of published has stood still. */
+  /** For each topic on which publishes wait: how many it has published, and since when no more. */
   #waits = new Map<Topic, { published: number; since: number }>();
   #stuckAt = -Infinity;
   #count = 0;
@@ -82,7 +82,7 @@ export class Drains {
     for (const [log, ends] of held) {
       if (stopped(log, ends)) {
         if (log.full) ends.own = Math.min(ends.own + STEP, log.end);
-        // It only waits for other brokers, whose handlers may have asked one of its groups.
+        // This broker is idle, and a handler elsewhere may be waiting for one of its groups to reply.
         else if (earlier && inHand.size === 0) ends.earlier = ++ends.own;
       }
       if (earlier) ends.lone = log.end;

@@ -1,9 +1,9 @@
 // A commit adds a row to `changes` that names what it has changed. So a broker finds out what
 // others have done with one query, and then reads only that again, however many topics there are.
 //
-// Steady traffic would add the same row again and again, at the cost of a page each time. So a commit
-// adds none if it would repeat the newest and that names only partitions. A broker that hears of any
-// commit reads those of the last row that it knew again.
+// Steady traffic would add the same row again and again, at the cost of a page each time. So a row
+// that names only partitions is not added twice in a row. To make up for that, after any commit a
+// broker reads again the partitions that its last known row names.
 
 import type { Database } from "../database.ts";
 

@@ -110,8 +110,8 @@ export class WriteLock {
     const busy = this.#db.inTransaction || now - this.#freedAt < RETRY_MS;
     const run = busy ? now - this.#runStart : 0;
     if (this.#waitingSince === undefined) return !alone && run > RUN_MS ? RETRY_MS : 0;
+    if (this.waitingLong) return SLOW_RETRY_MS;
     const waited = now - this.#waitingSince;
-    if (waited > LONG_MS) return SLOW_RETRY_MS;
     // The first retry is prompt, in case the other had just one commit to make.
     return waited < RETRY_MS ? RETRY_MS : Math.max(this.#rest - waited, RETRY_MS);
   }

@@ -10,7 +10,7 @@ import type { AppendOptions, PendingPublish } from "../../../storage/publish_que
 import type { StoredConsumer } from "../consumers.ts";
 import { type PartitionRow, SqlitePartition } from "../partition.ts";
 import type { PlaceWriter, Position } from "../place.ts";
-import type { DueEntry } from "../schedule.ts";
+import { type DueEntry, isDue } from "../schedule.ts";
 import { SharedCursor } from "./cursor.ts";
 import type { DrainEnds } from "./drains.ts";
 import { Holds } from "./holds.ts";
@@ -159,7 +159,7 @@ export class SharedPartition extends SqlitePartition {
     while (this.#contested && this.staged > 0 && !this.fits(this.staged)) {
       if (this.#keepsRoom(this.publishes.at(-1)!)) break;
       const publish = this.publishes.pop()!;
-      const due = (publish.entry as DueEntry).sequence !== undefined;
+      const due = isDue(publish.entry);
       this.#leftOut.push(() => due ? publish.reject(OVERTAKEN) : this.resubmit(publish, true));
     }
     this.#contested = false;

@@ -50,7 +50,7 @@ export class SharedStore extends SqliteStore implements Peers {
   /** The partitions that the next commit may have to claim or release. */
   readonly ownerships: Set<Ownership> = new Set();
   /** The topics that were evicted since the last commit, which the file does not show. */
-  readonly retired: Map<string, SharedTopic> = new Map();
+  readonly evictions: Map<string, SharedTopic> = new Map();
   readonly #confirmations: Confirmations = new Confirmations(this);
   readonly poller: Poller;
   readonly drains: Drains = new Drains(this.host.mirror);
@@ -208,7 +208,7 @@ export class SharedStore extends SqliteStore implements Peers {
       for (const { topic, number, owner, moved } of rebalance(db, group)) {
         if (moved) feed.tell("work", topic, number);
         // A new member also has to notice a free partition that its assignee fails to claim.
-        else if (owner !== null) continue;
+        if (!moved && owner !== null) continue;
         const partition = (mirror.topic(topic) as SharedTopic | undefined)?.partition(number);
         if (partition) ownerships.add(partition.ownership);
       }
@@ -224,10 +224,10 @@ export class SharedStore extends SqliteStore implements Peers {
 
   /** Returns what has to wait until the rest of the broker has heard of the commit. */
   committed(): () => void {
-    const { db, ownerships, retired, host: { mirror } } = this;
-    const [saved, names] = [[...ownerships], [...retired.keys()]];
+    const { db, ownerships, evictions, host: { mirror } } = this;
+    const [saved, names] = [[...ownerships], [...evictions.keys()]];
     ownerships.clear();
-    retired.clear();
+    evictions.clear();
     this.feed.committed();
     this.members.saved();
     this.letters.conclude(true);

@@ -10,7 +10,7 @@ import type { Receipt } from "../../../storage/entry.ts";
 import { topicDeleted } from "../../../storage/errors.ts";
 import type { PendingPublish } from "../../../storage/publish_queue.ts";
 import type { PartitionRow } from "../partition.ts";
-import type { DueEntry } from "../schedule.ts";
+import { isDue } from "../schedule.ts";
 import { resolve, SqliteTopic } from "../topic.ts";
 import { SharedPartition } from "./partition.ts";
 import { Standby } from "./standby.ts";
@@ -95,12 +95,12 @@ export class SharedTopic extends SqliteTopic {
     const { scheduled, writer } = this.store;
     const { due = [], staged = [] } = Object.groupBy(
       this.logs.flatMap((log) => log.takeStaged()),
-      ({ entry }) => (entry as DueEntry).sequence === undefined ? "staged" : "due",
+      ({ entry }) => isDue(entry) ? "due" : "staged",
     );
     this.#deletedElsewhere = true;
     this.markDeleted();
     this.host.mirror.topicDeleted(this.name);
-    // If such a row is the new topic's, that will read it too.
+    // A due message is either deleted with this topic, or in the new one's schedule, which publishes it.
     for (const publish of due) publish.reject(OVERTAKEN);
     if (staged.length > 0) this.#successor("publish to").#resubmit(staged);
     if (this.host.mirror.closed || !scheduled.insertsFor(this)) return;
@@ -159,13 +159,13 @@ export class SharedTopic extends SqliteTopic {
   }
 
   protected override connect(subscriber: Subscriber, from: StartPosition, named: boolean): void {
-    const { writer, retired } = this.store;
+    const { writer, evictions } = this.store;
     if (writer.inCommand) {
       // Others have to get the same partitions, and a deletion has to show.
       if (!this.stored) writer.add(this);
       return super.connect(subscriber, from, named);
     }
-    const earlier = retired.get(this.name);
+    const earlier = evictions.get(this.name);
     const settled = earlier?.epoch === this.epoch ? earlier : undefined;
     this.logs.forEach((log) => log.rejoin(subscriber, settled?.partition(log.index)?.end ?? 0));
   }
@@ -188,13 +188,13 @@ export class SharedTopic extends SqliteTopic {
 
   override forget(): void {
     if (this.deleted) return;
-    const { brokers, retired, writer } = this.store;
+    const { brokers, evictions, writer } = this.store;
     this.#evicted = true;
-    retired.set(this.name, this);
+    evictions.set(this.name, this);
     // Another broker may have it open, and would take this for a deletion.
     const save = () => {
       const unused = brokers.alone && !this.host.mirror.topic(this.name);
-      if (!unused || retired.get(this.name) !== this || !this.#dispensableStill) return;
+      if (!unused || evictions.get(this.name) !== this || !this.#dispensableStill) return;
       this.markDeleted();
       this.deleteRows();
     };
