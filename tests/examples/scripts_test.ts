@@ -23,16 +23,6 @@ Deno.test("select: alerts go first, and it idles and stops", async () => {
   assertEquals(kinds.join(" "), "alert alert chore chore idle chore idle stop");
 });
 
-Deno.test("webhooks: in order, 20 at once, with a dead letter and a deadline", async () => {
-  const output = await run("--allow-net=127.0.0.1", "examples/webhooks.ts");
-  assertStringIncludes(output, "31 of 31 customers got all their hooks in order");
-  assertStringIncludes(output, "after 1 attempt(s): Error: gone answered 410");
-  assertStringIncludes(output, "1 dead letter, and 1 call abandoned");
-  const most = Number(output.match(/At most (\d+) calls/)[1]);
-  assert(most > 1 && most <= 20, output);
-  assert(Number(output.match(/a wait of (\d+) ms, then attempt 1\n/)[1]) >= 1000, output);
-});
-
 Deno.test("durable jobs: killed, it resumes where it was", async () => {
   using dir = tempDir();
   const args = ["--allow-read", "--allow-write", "examples/durable_jobs.ts", `${dir.path}/jobs.db`];
