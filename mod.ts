@@ -46,6 +46,7 @@ export type {
   TopicStats,
 } from "./src/broker/types.ts";
 export type { BrokerEvent, DeadLetter } from "./src/delivery/events.ts";
+export type { Telemetry } from "./src/delivery/telemetry.ts";
 export type {
   Batch,
   BatchMessage,

@@ -2,7 +2,7 @@
 // one version recognize each other's channels, engines and errors by the symbols made here.
 
 /** The version in deno.json. */
-export const VERSION = "0.1.0";
+export const VERSION = "0.2.0";
 
 /** A symbol that is the same in every copy of this version. */
 export function sharedSymbol(name: string): symbol {

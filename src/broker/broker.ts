@@ -17,7 +17,7 @@ import { Drain } from "./drain.ts";
 import { seek, setPaused } from "./group_commands.ts";
 import { exclusively } from "./mirror.ts";
 import { checkBrokerOptions, TOPIC_OPTIONS } from "./options.ts";
-import { assemble, type Parts } from "./parts.ts";
+import { assemble, PARTS, type Parts } from "./parts.ts";
 import { listPending } from "./pending.ts";
 import { schedule, unschedule } from "./schedule.ts";
 import { Shutdown } from "./shutdown.ts";
@@ -74,6 +74,11 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
     this.deadLetters = createDeadLetters(parts) as DeadLetters<Topics>;
   }
 
+  /** @internal */
+  get [PARTS](): Parts {
+    return this.#parts;
+  }
+
   /** Whether `close` has been called. */
   get closing(): boolean {
     return this.#shutdown !== undefined;
@@ -89,7 +94,12 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
     payload: NoInfer<Topics[Name]>,
     options?: PublishOptions,
   ): Promise<Receipt<Name>> {
-    return this.#parts.publisher.publish(topic, payload, options) as Promise<Receipt<Name>>;
+    const { publisher, observer } = this.#parts;
+    const receipt = observer === undefined
+      ? publisher.publish(topic, payload, options)
+      // Not an arrow function, whose scope would be allocated without telemetry too.
+      : observer.send(topic, options, publisher.publish.bind(publisher, topic, payload, options));
+    return receipt as Promise<Receipt<Name>>;
   }
 
   /**
@@ -102,7 +112,14 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
     payloads: NoInfer<Iterable<Topics[Name]> | AsyncIterable<Topics[Name]>>,
     options?: NoInfer<PublishAllOptions<Topics[Name]>>,
   ): Promise<number> {
-    return this.#parts.publisher.publishAll(topic, payloads, options as PublishAllOptions);
+    const { publisher, observer } = this.#parts;
+    const call = publisher.publishAll.bind(
+      publisher,
+      topic,
+      payloads,
+      options as PublishAllOptions,
+    );
+    return observer === undefined ? call() : observer.send(topic, options, call, true);
   }
 
   /**
@@ -123,7 +140,11 @@ export class Broker<Topics extends object = Record<string, unknown>> implements 
     payload: NoInfer<Topics[Name]>,
     options: ScheduleOptions,
   ): Promise<ScheduleReceipt<Name>> {
-    return schedule(this.#parts, topic, payload, options) as Promise<ScheduleReceipt<Name>>;
+    const parts = this.#parts;
+    const receipt = parts.observer === undefined
+      ? schedule(parts, topic, payload, options)
+      : parts.observer.send(topic, options, schedule.bind(null, parts, topic, payload, options));
+    return receipt as Promise<ScheduleReceipt<Name>>;
   }
 
   /** Cancels what is scheduled under `id`. Resolves with whether anything was still waiting. */

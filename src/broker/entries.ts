@@ -4,7 +4,7 @@ import { cannot, check } from "../base/check.ts";
 import { TEXT } from "../base/rules.ts";
 import { show } from "../base/show.ts";
 import { snapshot } from "../storage/clone.ts";
-import { type Entry, NO_HEADERS } from "../storage/entry.ts";
+import type { Entry } from "../storage/entry.ts";
 import { InvalidPayloadError } from "../storage/errors.ts";
 import type { TopicHandle } from "./topics.ts";
 import type { PublishOptions, Schema } from "./types.ts";
@@ -43,15 +43,17 @@ function validate(topic: string, payload: unknown, schema: Schema): void {
   if (result.issues) throw new InvalidPayloadError(topic, result.issues);
 }
 
+/** Telemetry's `added` headers replace any of the same name. */
 export function copyHeaders(
   action: string,
   topic: string,
   headers: PublishOptions["headers"],
+  added: Entry["headers"],
 ): Entry["headers"] {
-  if (headers === undefined) return NO_HEADERS;
+  if (headers === undefined) return added;
   const entries = Object.entries(headers).filter(([, value]) => value !== undefined);
   for (const [name, value] of entries) {
     if (!TEXT.is(value)) check(value, TEXT, `header ${show(name)}`, action, topic);
   }
-  return Object.freeze(Object.fromEntries(entries) as Entry["headers"]);
+  return Object.freeze(Object.assign(Object.fromEntries(entries) as Entry["headers"], added));
 }

@@ -18,6 +18,7 @@ import {
   oneOf,
   PLAIN_OBJECT,
 } from "../base/rules.ts";
+import { START } from "../delivery/telemetry.ts";
 import { DEFAULT_CONFIG, type StatedConfig } from "../storage/config.ts";
 import { OPEN } from "../storage/engine.ts";
 import type { BrokerOptions, Schema, TopicOptions } from "./types.ts";
@@ -52,10 +53,15 @@ const BROKER_OPTIONS: Rules = {
     allowed: "made by sqlite() or jetstream()",
     is: (value) => isObject(value) && OPEN in value,
   },
+  telemetry: {
+    allowed: "made by openTelemetry()",
+    is: (value) => isObject(value) && START in value,
+  },
 };
 
 export function checkBrokerOptions(options: BrokerOptions): void {
   refuseOtherVersion(options?.engine, OPEN, "create a broker");
+  refuseOtherVersion(options?.telemetry, START, "create a broker");
   checkOptions(options, BROKER_OPTIONS, "create a broker");
   for (const [name, topic] of Object.entries(options.topics ?? {})) {
     check(name, NAME, "the name", "configure", name);

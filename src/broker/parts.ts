@@ -1,9 +1,11 @@
+import { sharedSymbol } from "../base/copies.ts";
 import { nextTurn } from "../base/pace.ts";
 import { overlay } from "../base/rules.ts";
 import { Context } from "../delivery/context.ts";
 import { type DeadLetterLimits, DeadLetterQueue } from "../delivery/dead_letter_queue.ts";
 import { Monitor } from "../delivery/monitor.ts";
 import { Stalls } from "../delivery/stalls.ts";
+import { type Observer, START } from "../delivery/telemetry.ts";
 import { openMemory } from "../engines/memory/store.ts";
 import { type Host, OPEN, type Store } from "../storage/engine.ts";
 import { namesOf } from "../storage/selector.ts";
@@ -11,12 +13,16 @@ import { Consumers } from "./consumers.ts";
 import { Expiry } from "./expiry.ts";
 import { createMirror } from "./mirror.ts";
 import { Publisher } from "./publisher.ts";
+import { collectBacklogs } from "./stats.ts";
 import { Subscriptions } from "./subscribe.ts";
 import { Timetable } from "./timetable.ts";
 import { OpenTopics } from "./topics.ts";
 import type { BrokerOptions } from "./types.ts";
 
 const DEFAULT_DEAD_LETTERS: DeadLetterLimits = { capacity: 10_000, overflow: "wait" };
+
+/** The key under which a broker shows its parts to the command line. */
+export const PARTS: unique symbol = sharedSymbol("parts") as never;
 
 /** What a broker is made of. */
 export interface Parts {
@@ -27,6 +33,7 @@ export interface Parts {
   readonly consumers: Consumers;
   readonly publisher: Publisher;
   readonly subscriptions: Subscriptions;
+  readonly observer: Observer | undefined;
 }
 
 /** Opens the engine and wires everything to it. */
@@ -90,11 +97,26 @@ export function assemble(options: BrokerOptions): Parts {
   const expiry: Expiry = new Expiry(context, topics);
   const consumers: Consumers = new Consumers(context, store, topics);
   const publisher = new Publisher(topics, store.peers);
-  const subscriptions = new Subscriptions(context, topics, consumers, store.durable);
-  const parts: Parts = { store, context, topics, timetable, consumers, publisher, subscriptions };
+  const observer = options.telemetry?.[START]({
+    report: host.report,
+    deadLetters: () => context.deadLetters.count(),
+    backlogs: () => collectBacklogs(parts),
+  });
+  const subscriptions = new Subscriptions(context, topics, consumers, observer);
+  const parts: Parts = {
+    store,
+    context,
+    topics,
+    timetable,
+    consumers,
+    publisher,
+    subscriptions,
+    observer,
+  };
   try {
     consumers.restore();
   } catch (error) {
+    observer?.close();
     context.close();
     store.close();
     throw error;

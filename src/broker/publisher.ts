@@ -52,13 +52,18 @@ export class Publisher {
     return this.#progress;
   }
 
-  publish(name: string, payload: unknown, options: PublishOptions | undefined): Promise<Receipt> {
+  /** Telemetry passes `headers` to add. */
+  publish(
+    name: string,
+    payload: unknown,
+    options: PublishOptions | undefined,
+    headers: Entry["headers"] = NO_HEADERS,
+  ): Promise<Receipt> {
     try {
       let appendOptions = WAIT;
-      let headers = NO_HEADERS;
       if (options !== undefined && !hasOnlyKeys(options)) {
         checkOptions(options, OPTIONS, ACTION, name);
-        headers = copyHeaders(ACTION, name, options.headers);
+        headers = copyHeaders(ACTION, name, options.headers, headers);
         appendOptions = { wait: options.wait, signal: options.signal };
         throwIfAborted(options.signal);
         if (options.wait === false) this.#peers?.catchUp(); // Another broker may have made room.
@@ -81,11 +86,18 @@ export class Publisher {
     }
   }
 
-  async publishAll(name: string, payloads: Payloads, options?: PublishAllOptions): Promise<number> {
+  /** Telemetry passes headers to add, and a function that counts each message. */
+  async publishAll(
+    name: string,
+    payloads: Payloads,
+    options: PublishAllOptions | undefined,
+    added: Entry["headers"] = NO_HEADERS,
+    sent?: () => void,
+  ): Promise<number> {
     checkOptions(options, ALL_OPTIONS, ACTION, name);
     check(payloads, PAYLOADS, "payloads", ACTION, name);
     const { key: keyOf, idempotencyKey: onceBy, signal } = options ?? {};
-    const headers = copyHeaders(ACTION, name, options?.headers);
+    const headers = copyHeaders(ACTION, name, options?.headers, added);
     this.#handle(name);
     const append = (payload: unknown, appendOptions: AppendOptions) => {
       const key = keyOf?.(payload);
@@ -95,6 +107,7 @@ export class Publisher {
       const handle = this.#handle(name);
       const entry = createEntry(handle, payload, key, headers);
       this.#progress++;
+      sent?.();
       if (once === undefined) return this.#append(handle, entry, appendOptions);
       return this.#appendOnce(handle, entry, once, appendOptions);
     };

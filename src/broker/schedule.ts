@@ -1,6 +1,7 @@
 import { cannot, check, checkOptions, number, type Rules } from "../base/check.ts";
 import { pace } from "../base/pace.ts";
 import { isDate, PLAIN_OBJECT, SOME_TEXT, TEXT } from "../base/rules.ts";
+import { type Entry, NO_HEADERS } from "../storage/entry.ts";
 import { brokerClosed } from "../storage/errors.ts";
 import { randomToken } from "../storage/ids.ts";
 import { copyHeaders, createEntry } from "./entries.ts";
@@ -37,6 +38,7 @@ export async function schedule(
   name: string,
   payload: unknown,
   options: ScheduleOptions | undefined,
+  added: Entry["headers"] = NO_HEADERS,
 ): Promise<ScheduleReceipt> {
   checkOptions(options, OPTIONS, ACTION, name);
   const { delay, at: time, id = generateId(), key, headers, idempotencyKey } = options ?? {};
@@ -46,7 +48,7 @@ export async function schedule(
   }
   if (context.closed) throw brokerClosed(ACTION, name);
   const handle = topics.get(name, "schedule");
-  const entry = createEntry(handle, payload, key, copyHeaders(ACTION, name, headers));
+  const entry = createEntry(handle, payload, key, copyHeaders(ACTION, name, headers, added));
   if (idempotencyKey !== undefined) entry.idempotencyKey = idempotencyKey;
   const now = Date.now();
   const at = Math.ceil(time === undefined ? now + delay! : Math.max(now, +time));

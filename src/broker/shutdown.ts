@@ -60,13 +60,14 @@ export class Shutdown {
   }
 
   #end(): void {
-    const { context, store, timetable } = this.#parts;
+    const { context, store, timetable, observer } = this.#parts;
     const error = new BrokerClosedError("The broker closed before all messages were settled");
     // In memory, a subscription that no loop is reading stays readable to its end.
     const stays = (member: Member) =>
       member.active && !member.attended && !store.durable && !member.consumer.paused;
     const members = [...context.members];
     const staying = members.filter(stays);
+    observer?.close();
     context.close();
     timetable.stop();
     const abandoned = this.#stop(members.filter((member) => !stays(member)), error);

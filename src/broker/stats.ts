@@ -1,8 +1,10 @@
 import type { Assignment } from "../delivery/assignment.ts";
+import type { Backlog } from "../delivery/telemetry.ts";
 import type { SubscriptionStats } from "../delivery/types.ts";
 import type { Entry } from "../storage/entry.ts";
 import type { Parts } from "./parts.ts";
 import { entriesInHand } from "./pending.ts";
+import { looksGenerated } from "./subscribe.ts";
 import { assignmentsOf, type TopicHandle } from "./topics.ts";
 import type { BrokerStats, TopicStats } from "./types.ts";
 
@@ -19,6 +21,20 @@ export async function collectStats({ store, topics, context }: Parts): Promise<B
     ...topics.all().map((handle) => describe(handle, inHand)),
   ]);
   return { deadLetters, topics: described };
+}
+
+/** For telemetry. It opens no topic, and a group goes by its own name whatever its members' are. */
+export async function collectBacklogs({ store, topics, context }: Parts): Promise<Backlog[]> {
+  store.peers?.catchUp();
+  const inHand = entriesInHand(context);
+  const described = await Promise.all(topics.all().map((handle) => describe(handle, inHand)));
+  return described.flatMap(({ name: topic, subscriptions }) =>
+    subscriptions.map(({ name, lag, oldestAt }) => {
+      const consumer = context.find(name);
+      if (consumer?.grouped) return { topic, subscription: consumer.name, lag, oldestAt };
+      return { topic, subscription: looksGenerated(name) ? undefined : name, lag, oldestAt };
+    })
+  );
 }
 
 /** On an engine that answers at once, every figure is of the moment of the call. */

@@ -8,6 +8,7 @@ import type { Member } from "../delivery/member.ts";
 import { policyOf } from "../delivery/policy.ts";
 import { PullMember } from "../delivery/pull_member.ts";
 import { Subscription, SubscriptionHandle } from "../delivery/subscription.ts";
+import type { Observer } from "../delivery/telemetry.ts";
 import type { Handler, HandlerOptions } from "../delivery/types.ts";
 import type { GroupSpec } from "../storage/engine.ts";
 import { randomToken } from "../storage/ids.ts";
@@ -17,31 +18,41 @@ import type { Consumers } from "./consumers.ts";
 import { isSame, labelOf, namesOf, selectorOf } from "../storage/selector.ts";
 import type { OpenTopics, TopicHandle } from "./topics.ts";
 
+/** It goes by the name alone, which is all that is known of another broker's subscription. */
+export function looksGenerated(name: string): boolean {
+  return /#([0-9a-v]{8}-)?\d+$/.test(name);
+}
+
 /** Turns calls of `subscribe` into members of consumers. */
 export class Subscriptions {
   readonly #context: Context;
   readonly #topics: OpenTopics;
   readonly #consumers: Consumers;
+  readonly #observer: Observer | undefined;
   readonly #nameTag: string;
   #generated = 0;
 
-  constructor(context: Context, topics: OpenTopics, consumers: Consumers, durable: boolean) {
+  constructor(context: Context, topics: OpenTopics, consumers: Consumers, observer?: Observer) {
     this.#context = context;
     this.#topics = topics;
     this.#consumers = consumers;
+    this.#observer = observer;
     // Stored dead letters outlive the broker, so a generated name must not come up again.
-    this.#nameTag = durable ? `#${randomToken().slice(0, 8)}-` : "#";
+    this.#nameTag = context.store.durable ? `#${randomToken().slice(0, 8)}-` : "#";
   }
 
   subscribe(
     topics: unknown,
     handler: Handler | undefined,
     options: HandlerOptions = {},
+    peeks = false,
   ): SubscriptionHandle {
     const context = this.#context;
     const selector = selectorOf(topics, "subscribe");
     const label = labelOf(selector);
-    const policy = policyOf(options, handler !== undefined, label);
+    let policy = policyOf(options, handler !== undefined, label);
+    const observer = peeks ? undefined : this.#observer?.member(options.group, options.name);
+    if (observer) policy = { ...policy, observer };
     const grouped = options.group !== undefined;
     const name = options.name ?? options.group ?? this.#generateName(label);
     const spec = {
@@ -62,7 +73,7 @@ export class Subscriptions {
     // An aborted subscription ends at once, as the member of a consumer that reads nothing.
     const consumer = aborted
       ? new Consumer(context, spec, "lone")
-      : existing ?? new Consumer(context, spec, kindOf(options));
+      : existing ?? new Consumer(context, spec, peeks ? "lone, peeking" : kindOf(options));
     const bounded = options.until !== undefined;
     const member = handler
       ? new HandlerMember(name, consumer, policy, bounded)
@@ -74,7 +85,7 @@ export class Subscriptions {
     }
     if (options.signal) member.endOn(options.signal);
     if (member instanceof PullMember) return new Subscription(member);
-    member.run(handler!, options.concurrency);
+    member.run(observer?.wrap(handler!) ?? handler!, options.concurrency);
     return new SubscriptionHandle(member);
   }
 
@@ -163,7 +174,8 @@ export class Subscriptions {
     }
     // A member that has ended at once, for `until`, still leaves what is due to its group.
     const keepsMessages = consumer.grouped ? !member.failure : member.active;
-    if (this.#context.store.durable && keepsMessages) this.#consumers.takeUp(member);
+    if (!keepsMessages || consumer.peeks) return;
+    if (this.#context.store.durable) this.#consumers.takeUp(member);
   }
 
   /** Keeps a subscription that has too few partitions from first creating its topics with those. */

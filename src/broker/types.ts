@@ -1,6 +1,7 @@
 // The public face of the broker: its options, its results, and how topic types reach messages.
 
 import type { BrokerEvent, DeadLetter } from "../delivery/events.ts";
+import type { Telemetry } from "../delivery/telemetry.ts";
 import type { Message, SubscribeOptions, SubscriptionStats } from "../delivery/types.ts";
 import type { DeadLetterFilter, Engine } from "../storage/engine.ts";
 import type { MessageData } from "../storage/entry.ts";
@@ -105,6 +106,8 @@ export interface BrokerOptions<Topics = Record<string, unknown>> {
   onEvent?: ((event: BrokerEvent) => unknown) | undefined;
   /** Where messages are kept. In memory by default. */
   engine?: Engine | undefined;
+  /** Where traces and metrics go. There are none by default. */
+  telemetry?: Telemetry | undefined;
 }
 
 /** Options of `publish`. */

@@ -207,6 +207,10 @@ export class Assignment implements Subscriber {
     return this.consumer.skips;
   }
 
+  get peeks(): boolean {
+    return this.consumer.peeks;
+  }
+
   get watched(): boolean {
     return this.consumer.watched;
   }

@@ -21,7 +21,7 @@ import type { PartitionReader } from "./partition_reader.ts";
 import { ReadyChannel } from "./ready_channel.ts";
 
 /** A `"group"` outlives its members. The others have one member, and end with it. */
-export type ConsumerKind = "group" | "lone" | "lone, skipping";
+export type ConsumerKind = "group" | "lone" | "lone, skipping" | "lone, peeking";
 
 /** A group or a lone subscription: a position in some topics, and the members that share it. */
 export class Consumer implements StoredGroup {
@@ -70,7 +70,12 @@ export class Consumer implements StoredGroup {
   }
 
   get skips(): boolean {
-    return this.#kind === "lone, skipping";
+    return this.#kind === "lone, skipping" || this.peeks;
+  }
+
+  /** Whether it only looks, as `tail` does: it runs no schedule, and is given bytes it cannot decode. */
+  get peeks(): boolean {
+    return this.#kind === "lone, peeking";
   }
 
   /** What stats and stalls call it: the name that all its members share, or else its own. */

@@ -19,6 +19,7 @@ import type { Assignment } from "./assignment.ts";
 import type { Member } from "./member.ts";
 import { attemptOf, Message } from "./message.ts";
 import { backoff } from "./policy.ts";
+import type { Outcome } from "./telemetry.ts";
 
 // The states of a lane.
 
@@ -154,13 +155,14 @@ export class Lane {
     if (entry === undefined) return undefined;
 
     let message: Message;
+    let batch: Entry[] | undefined;
     if (batching === undefined) {
       message = new Message(this, entry, entry, payloadOf(entry));
       source.cursor.delivered(entry);
       if (this.#queued !== NO_ENTRIES) this.#dequeue(1);
       this.#inFlight = 1;
     } else {
-      const batch = this.#gather(member, entry, batching);
+      batch = this.#gather(member, entry, batching);
       if (batch === undefined) return undefined;
       message = new Message(this, batch, entry, undefined);
       source.cursor.delivered(batch);
@@ -169,9 +171,10 @@ export class Lane {
     assignment.countInFlight(this.#inFlight);
     this.#state = IN_FLIGHT;
     if (this.#member !== member) this.#member = member; // A store costs more than the test.
-    const { ackTimeout } = member.policy;
+    const { ackTimeout, observer } = member.policy;
     if (this.#linger !== undefined) this.#clearLinger();
     if (ackTimeout !== undefined) this.#startAckTimer(member, message, ackTimeout);
+    if (observer !== undefined) observer.delivered(message, batch);
     return message;
   }
 
@@ -186,7 +189,7 @@ export class Lane {
       if (wait !== undefined) return this.#idleUntil(wait);
     }
     const entry = this.#queued[0] as Entry;
-    if (entry.spent! < maxAttempts) return entry;
+    if (entry.spent! < maxAttempts || member.consumer.peeks) return entry;
     // It is out of attempts already: by crashes, by another member's limit, or being undecodable.
     // No user code runs between such entries, so the lane itself lets the event loop turn.
     const turn = pace();
@@ -279,12 +282,14 @@ export class Lane {
 
   ack(message: Message): void {
     this.#settle(message);
-    this.#end(message);
+    this.#end(message, "acknowledged");
   }
 
   /** `ack` and then `deliver`, without the ready channel, when that would only hand the lane back. */
   ackAndDeliver(message: Message, member: Member): Message | undefined {
+    const { observer } = member.policy;
     this.#settle(message);
+    if (observer !== undefined) observer.ended(message, "acknowledged", undefined);
     this.#commit();
     return this.deliver(member, undefined);
   }
@@ -313,20 +318,20 @@ export class Lane {
     } else {
       this.#toDeadLetters(entries, member, error, attempt);
     }
-    this.#end(message);
+    this.#end(message, retries ? "retried" : "dead-lettered", error);
   }
 
   deadLetter(message: Message, error: unknown): void {
     const entries = this.#close(message);
     this.#toDeadLetters(entries, this.#member!, error, attemptIn(entries));
-    this.#end(message);
+    this.#end(message, "dead-lettered", error);
   }
 
   /** Retries after `delay`, without spending the attempt. */
   putOff(message: Message, error: unknown, delay: number): void {
     const entries = this.#close(message);
     this.#retry(entries, error, attemptIn(entries) - 1, delay);
-    this.#end(message);
+    this.#end(message, "put-off", error);
   }
 
   /** Its member has left. Unless it was told to stop, that is a failed attempt, without backoff. */
@@ -338,12 +343,10 @@ export class Lane {
     } else {
       const entries = this.#close(message);
       const attempt = attemptIn(entries);
-      if (attempt < member.policy.retry.maxAttempts || this.#assignment.closed) {
-        this.#retry(entries, error, attempt, 0);
-      } else {
-        this.#toDeadLetters(entries, member, error, attempt);
-      }
-      this.#end(message);
+      const retries = attempt < member.policy.retry.maxAttempts || this.#assignment.closed;
+      if (retries) this.#retry(entries, error, attempt, 0);
+      else this.#toDeadLetters(entries, member, error, attempt);
+      this.#end(message, retries ? "retried" : "dead-lettered", error);
     }
     Message.abort(message, new DOMException(error.message, "AbortError"));
   }
@@ -356,7 +359,7 @@ export class Lane {
     // After a seek the engine must not hear of it, or it would store an attempt that is forgotten.
     const moved = this.#assignment.current !== this.#assignment;
     this.#putBack(moved ? entries : entries.flatMap(kept));
-    this.#end(message);
+    this.#end(message, "returned");
   }
 
   /** An entry has been taken out of the batch, which stays in flight. */
@@ -411,8 +414,10 @@ export class Lane {
 
   // From in flight to whatever comes next.
 
-  #end(message: Message): void {
+  #end(message: Message, outcome: Outcome, error?: unknown): void {
     const member = this.#member!; // Advancing may hand the lane to another.
+    const { observer } = member.policy;
+    if (observer !== undefined) observer.ended(message, outcome, error);
     this.#advance();
     member.messageClosed(message);
   }

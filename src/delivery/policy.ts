@@ -8,6 +8,7 @@ import {
   SIGNAL,
 } from "../base/check.ts";
 import { DURATION, FUNCTION, isDate, limit, NAME, nested, oneOf, overlay } from "../base/rules.ts";
+import type { MemberObserver } from "./telemetry.ts";
 import type { HandlerOptions, RetryOptions } from "./types.ts";
 
 export type Retry = { readonly [Name in keyof RetryOptions]-?: NonNullable<RetryOptions[Name]> };
@@ -17,6 +18,7 @@ export interface Policy {
   readonly retry: Retry;
   readonly ackTimeout: number | undefined;
   readonly manual: boolean;
+  readonly observer: MemberObserver | undefined;
 }
 
 const DEFAULT_RETRY: Retry = {
@@ -28,7 +30,12 @@ const DEFAULT_RETRY: Retry = {
   isRetriable: () => true,
 };
 
-const DEFAULT_POLICY: Policy = { retry: DEFAULT_RETRY, ackTimeout: undefined, manual: false };
+const DEFAULT_POLICY: Policy = {
+  retry: DEFAULT_RETRY,
+  ackTimeout: undefined,
+  manual: false,
+  observer: undefined,
+};
 
 /** The options that `subscribe` and `createGroup` share. */
 export const GROUP_OPTIONS: Rules = {
@@ -86,7 +93,8 @@ export function policyOf(options: HandlerOptions, hasHandler: boolean, subject: 
   // The default cap gives way to a longer first wait.
   const defaults = { ...DEFAULT_RETRY, maxTimeout: Math.max(DEFAULT_RETRY.maxTimeout, minTimeout) };
   const retry = overlay(defaults, options.retry as Partial<Retry>);
-  return { retry, ackTimeout: options.ackTimeout, manual: options.ack === "manual" };
+  const manual = options.ack === "manual";
+  return { ...DEFAULT_POLICY, retry, ackTimeout: options.ackTimeout, manual };
 }
 
 /** The wait after attempt number `attempt`. */

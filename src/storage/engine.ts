@@ -40,6 +40,8 @@ export interface Store {
   readonly server?: Server;
   /** Set if several brokers each keep a copy of the groups. */
   readonly peers?: Peers;
+  /** Set if it is all in one file. */
+  readonly file?: StoreFile;
   /** Returns a handle on a topic. Nothing is stored until it is used. */
   topic(name: string, stated: StatedConfig): Topic;
   /** The stored topics, open or not. It may leave out those that `pattern` does not match. */
@@ -55,6 +57,12 @@ export interface Store {
   deleteGroup(name: string): MaybePromise<void>;
   /** Never rejects. Once `deadline` aborts, it waits no more than a moment. */
   close(deadline?: AbortSignal): MaybePromise<void>;
+}
+
+export interface StoreFile {
+  readonly path: string;
+  /** Overwrites `target` with all that is committed at one moment, while others go on writing. */
+  copyTo(target: string): Promise<void>;
 }
 
 /** A topic's log. `BaseTopic` has the part that all engines share. */
@@ -271,6 +279,8 @@ export interface Subscriber extends Blocker {
   readonly order: GroupSpec["order"];
   /** Whether it gives up unread messages rather than hold publishers back. */
   readonly skips: boolean;
+  /** Whether it skips, and must hold no one back even while its process is frozen. */
+  readonly peeks: boolean;
   /** Whether anyone is waiting for its messages to be settled. */
   readonly watched: boolean;
   /** Whether any of its members in this broker reads this topic. */

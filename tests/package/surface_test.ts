@@ -19,6 +19,8 @@ const MAY_IMPORT = {
   nats: ["base", "channel", "storage", "codec", "clock"],
   delivery: SHARED,
   broker: [...SHARED, "memory", "delivery"],
+  otel: ["base", "storage", "delivery", "broker"],
+  cli: ["base", "storage", "codec", "sqlite", "delivery", "broker"],
 };
 
 async function json(...args) {
@@ -52,7 +54,7 @@ Deno.test("package: the exports are those in exports.txt", async () => {
 for (const [name, file] of Object.entries(ENTRIES)) {
   Deno.test(`package: "${name}" has no dependency, and its imports point one way`, async () => {
     const graph = await graphOf(file);
-    const allowed = /sqlite|nats/.test(name) ? /^(file|node):/ : /^file:/;
+    const allowed = /sqlite|nats|cli/.test(name) ? /^(file|node):/ : /^file:/;
     assertEquals([...graph.keys()].filter((url) => !allowed.test(url)), []);
 
     const layerOf = (url) => url.match(/\/src\/(?:engines\/)?(\w+)\/[\w/]+\.ts$/)?.[1];

@@ -56,7 +56,10 @@ export function attemptsKey(token: string, group: string, partition: number | "*
   return `attempts.${token}.${tokenOf(group)}.${partition}`;
 }
 
-/** How a consumer's name begins: g for a group, s a subscription, k one that skips, x a search. */
+/**
+ * How a consumer's name begins: g for a group, s a subscription, k one that skips, and x a search or
+ * a subscription that peeks, for which no purge waits.
+ */
 export type ConsumerKind = "g" | "s" | "k" | "x";
 
 export function consumerName(kind: ConsumerKind, token: string, partition: number): string {

@@ -84,8 +84,8 @@ export class LoneCursor extends NatsCursor {
   /** Creates a consumer that begins at `start`, in place of any earlier one. */
   async open(start: number): Promise<void> {
     const { context: { api, link, scheduler }, stream } = this.topic;
-    const { skips, name, order } = this.subscriber;
-    const consumer = consumerName(skips ? "k" : "s", randomToken(), this.partition);
+    const { skips, peeks, name, order } = this.subscriber;
+    const consumer = consumerName(peeks ? "x" : skips ? "k" : "s", randomToken(), this.partition);
     const inbox = link.newInbox();
     this.#subscription?.unsubscribe();
     this.#subscription = link.subscribe(inbox, (message) => this.#onMessage(message));
@@ -229,7 +229,12 @@ export class LoneCursor extends NatsCursor {
     if (this.subscriber.skips || delivery.offset < this.#received) this.#scheduleFlush();
     if (delivery.offset < this.#received) return;
     this.#held.push({ message, delivery });
+    const passed = delivery.offset - this.#received;
     this.#received = delivery.offset + 1;
+    // With several partitions, the offsets between may be another's.
+    if (passed > 0 && this.subscriber.peeks && this.topic.partitions.length === 1) {
+      this.listener?.skip(passed, this.position);
+    }
     if (delivery.offset >= this.#tally.since) this.#tally.count++;
     this.#undelivered = this.countAfter(delivery);
     this.arrived(delivery.offset);

@@ -1,4 +1,5 @@
 import { DatabaseSync, type SQLInputValue, type StatementSync } from "node:sqlite";
+import * as sqlite from "node:sqlite"; // Before Node 22.16, importing `backup` by name would fail.
 import { show } from "../../base/show.ts";
 
 const NUMBERED = /\?(\d+)/g;
@@ -179,6 +180,11 @@ export class Database {
       // After some failures, such as a full disk, SQLite has rolled back already.
     }
     this.#inTransaction = false;
+  }
+
+  /** It takes one step, since another connection's commit between two would make it start over. */
+  async copyTo(target: string): Promise<void> {
+    await sqlite.backup(this.#db, target, { rate: 2 ** 31 - 1 });
   }
 
   close(): void {

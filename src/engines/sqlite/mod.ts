@@ -28,6 +28,7 @@ import { BOOLEAN, check, checkOptions, type Rule, type Rules } from "../../base/
 import { oneOf } from "../../base/rules.ts";
 import { type Engine, OPEN } from "../../storage/engine.ts";
 import { CODEC, type Codec } from "../codec/codec.ts";
+import { openOwned, openShared } from "./open.ts";
 import { OwnedStore } from "./owned.ts";
 import { SharedStore } from "./shared/store.ts";
 
@@ -70,8 +71,8 @@ export function sqlite(path: string | URL, options?: SqliteOptions): Engine {
   if (shared && file === ":memory:") {
     throw new TypeError('Cannot use SQLite: a shared store needs a file, and not ":memory:"');
   }
-  const Store = shared ? SharedStore : OwnedStore;
-  return { [OPEN]: (host) => new Store(file, sync, codec, host) };
+  if (shared) return { [OPEN]: (host) => new SharedStore(openShared(file, sync), codec, host) };
+  return { [OPEN]: (host) => new OwnedStore(openOwned(file, sync), codec, host) };
 }
 
 /** Some runtimes' SQLite reads a name that starts with "file:" as a URL, and others' does not. */

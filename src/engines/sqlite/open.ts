@@ -44,6 +44,23 @@ export function openShared(path: string, sync: Sync): Database {
   });
 }
 
+/**
+ * Neither makes nor upgrades a store, and returns its format. The connection could write, or it would
+ * leave a `-wal` and a `-shm` behind where it found none.
+ */
+export function openExisting(path: string): [db: Database, format: number] {
+  const found = statSync(path, { throwIfNoEntry: false });
+  if (!found?.isFile()) {
+    throw openFailure(path, new Error(found ? "it is not a file" : "there is no such file"));
+  }
+  let format = 0;
+  const db = open(path, { sync: "full", patience: READ_PATIENCE_MS }, (db) => {
+    format = identify(db);
+    if (format === 0) throw new Error("it is empty");
+  });
+  return [db, format];
+}
+
 function open(
   path: string,
   options: { sync: Sync; patience?: number },

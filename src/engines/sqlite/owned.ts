@@ -1,9 +1,8 @@
 import type { StatedConfig } from "../../storage/config.ts";
 import type { Host, Topic } from "../../storage/engine.ts";
 import type { Codec } from "../codec/codec.ts";
-import type { Sync } from "./database.ts";
+import type { Database } from "./database.ts";
 import { SqliteLetters } from "./letters.ts";
-import { openOwned } from "./open.ts";
 import { clearUp } from "./shared/leftovers.ts";
 import { SqliteStore } from "./store.ts";
 import { SqliteTopic } from "./topic.ts";
@@ -16,8 +15,7 @@ export class OwnedStore extends SqliteStore {
   #lastGroupId = 0;
   #lastLoneId = 0;
 
-  constructor(path: string, sync: Sync, codec: Codec | undefined, host: Host) {
-    const db = openOwned(path, sync);
+  constructor(db: Database, codec: Codec | undefined, host: Host) {
     super(db, codec, host);
     try {
       this.writer.commit(() => {

@@ -6,6 +6,7 @@ import type {
   MaybePromise,
   Store,
   StoredGroup,
+  StoreFile,
   Topic,
 } from "../../storage/engine.ts";
 import type { Entry } from "../../storage/entry.ts";
@@ -39,6 +40,10 @@ export abstract class SqliteStore implements Store {
     this.scheduled = this.writer.scheduled;
     this.consumers = new StoredConsumers(this);
     this.crashes = new Crashes(this.writer, host);
+  }
+
+  get file(): StoreFile {
+    return this.db;
   }
 
   abstract readonly letters: LetterStore;

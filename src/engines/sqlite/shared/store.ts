@@ -10,6 +10,7 @@
 //   drains, confirmations      How `drain`, `pause` and `seek` wait beside other brokers.
 //
 // `topic`, `partition`, `cursor`, `letters` and `stats` add all this to what a sole owner has.
+// `read_only` is for the command line, which looks without joining.
 
 import { RESOLVED } from "../../../base/pace.ts";
 import type { Cancel } from "../../../base/queue.ts";
@@ -18,8 +19,8 @@ import type { Host, MaybePromise, StoredGroup } from "../../../storage/engine.ts
 import type { LetterRef } from "../../../storage/entry.ts";
 import type { Membership, Peers } from "../../../storage/peers.ts";
 import type { Codec } from "../../codec/codec.ts";
-import { isLocked, type Sync } from "../database.ts";
-import { openFailure, openShared } from "../open.ts";
+import { type Database, isLocked } from "../database.ts";
+import { openFailure } from "../open.ts";
 import { SqliteStore } from "../store.ts";
 import { rebalance, Shares } from "./balance.ts";
 import { Brokers } from "./brokers.ts";
@@ -66,22 +67,25 @@ export class SharedStore extends SqliteStore implements Peers {
   /** Set for the last commit, and from then on. */
   #closed = false;
 
-  constructor(path: string, sync: Sync, codec: Codec | undefined, host: Host) {
-    const db = openShared(path, sync);
+  constructor(db: Database, codec: Codec | undefined, host: Host) {
     super(db, codec, host);
     try {
       this.checkpoints = new Checkpoints(db);
       this.feed = new Feed(db);
       this.brokers = new Brokers(db);
-      // If another broker is writing, the first commit does it instead.
-      if (db.tryLock(true)) this.updateBrokers();
-      else this.writer.nudge();
+      this.join();
     } catch (error) {
       this.writer.close();
       db.close();
-      throw openFailure(path, (error as Error).cause ?? error);
+      throw openFailure(db.path, (error as Error).cause ?? error);
     }
     this.poller = new Poller(() => this.#look(), () => this.#check());
+  }
+
+  /** Lists this broker. If another is writing, the first commit does it instead. */
+  protected join(): void {
+    if (this.db.tryLock(true)) this.updateBrokers();
+    else this.writer.nudge();
   }
 
   protected createWriter(): SharedWriter {
