@@ -8,6 +8,7 @@ import process from "node:process";
 import { connect, headers } from "@nats-io/transport-node";
 import { jetstream } from "@sluice/broker/nats";
 import { sqlite } from "@sluice/broker/sqlite";
+import { operate } from "./operating.ts";
 import { exercise, flood, restart, share } from "./program.ts";
 
 const [path, servers] = process.argv.slice(2) as [string, string];
@@ -42,5 +43,6 @@ const left = readdirSync(dirname(file)).filter((name) =>
 );
 if (left.length > 0) throw new Error(`Side files are left: ${left}`);
 
+console.log("telemetry and commands", await operate(shared()));
 console.log("nats", await exercise(jetstream({ connection, headers, prefix: `p${process.pid}` })));
 await connection.close();
