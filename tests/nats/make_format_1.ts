@@ -4,7 +4,8 @@
 //   SLUICE_NATS_SERVER=… deno run -A tests/nats/make_format_1.ts
 
 import { range } from "../support/data.ts";
-import { joinAsRelease, run } from "./release.ts";
+import { pack } from "../support/fixtures.ts";
+import { joinAsRelease } from "./release.ts";
 import { serverIsAtLeast, startServer } from "./server.ts";
 
 if (serverIsAtLeast("2.9.11")) throw new Error("Set SLUICE_NATS_SERVER to a server 2.9.10");
@@ -58,6 +59,4 @@ await using server = await startServer();
 }
 await server.kill("SIGINT");
 Deno.writeTextFileSync(`${server.dir}/receipts.json`, JSON.stringify(receipts));
-const anonymous = ["--owner=0", "--group=0", "--numeric-owner"];
-const contents = ["-C", server.dir, "jetstream", "receipts.json"];
-run("tar", "-czf", "tests/nats/format_1.tar.gz", ...anonymous, ...contents);
+pack("tests/nats/format_1.tar.gz", server.dir, ["jetstream", "receipts.json"]);

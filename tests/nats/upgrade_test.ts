@@ -4,9 +4,10 @@ import { TopicFullError } from "@sluice/broker";
 import { assertEquals, assertRejects } from "@std/assert";
 import { payloads, record, take, topicStats } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
+import { receiptOf } from "../support/fixtures.ts";
 import { until, withinPatience } from "../support/waiting.ts";
-import { run } from "./release.ts";
-import { join, natsTest, startServer } from "./server.ts";
+import { startServerOn } from "./fixtures.ts";
+import { join, natsTest } from "./server.ts";
 
 const USERS = "user:é/1";
 const order = (id) => ({ id, at: new Date(id), total: 10n, tags: new Set([Uint8Array.of(id)]) });
@@ -14,12 +15,7 @@ const order = (id) => ({ id, at: new Date(id), total: 10n, tags: new Set([Uint8A
 /** Runs `check` on a copy of the store, with a function that returns a topic's receipts. */
 function test(name, check) {
   natsTest(`format 1: ${name}`, async () => {
-    await using server = await startServer();
-    await server.kill();
-    Deno.removeSync(`${server.dir}/jetstream`, { recursive: true });
-    run("tar", "-xzf", "tests/nats/format_1.tar.gz", "-C", server.dir);
-    server.port = -1; // Another test may have taken the old one.
-    await server.start();
+    await using server = await startServerOn("tests/nats/format_1.tar.gz");
     const receipts = JSON.parse(Deno.readTextFileSync(`${server.dir}/receipts.json`));
     const receiptsOf = (name) => receipts.filter(({ topic }) => topic === name);
     await using main = await join(server);
@@ -27,10 +23,6 @@ function test(name, check) {
     assertEquals(main.events.filter(({ type }) => type === "error"), []);
   });
 }
-
-const receiptOf = ({ id, topic, partition, offset, timestamp }) => (
-  { id, topic, partition, offset, timestamp }
-);
 
 const byPlace = (a, b) => a.topic.localeCompare(b.topic) || a.offset - b.offset;
 

@@ -3,11 +3,9 @@
 import { assert, assertEquals } from "@std/assert";
 import { payloads, take } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
+import { readAll } from "../support/fixtures.ts";
 import { runScript } from "../support/process.ts";
 import { execute, IMPORTS, LIMIT, NOT_LINUX, open, test } from "./support.ts";
-
-const readAll = (broker, topics, options) =>
-  Array.fromAsync(broker.subscribe(topics, { ...options, until: "end" }));
 
 const FIXTURES = {
   async "format_1.db"(broker) {
