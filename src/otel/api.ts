@@ -29,6 +29,8 @@ export type Attributes = Record<string, string | number | boolean>;
 
 export interface Context {
   getValue(key: symbol): unknown;
+  setValue(key: symbol, value: unknown): Context;
+  deleteValue(key: symbol): Context;
 }
 
 export interface SpanContext {
