@@ -28,6 +28,7 @@ const SUITES = [
   "jobs",
   "later",
   "queues",
+  "operating",
   "nats",
 ];
 const HERE = import.meta.dirname!;
@@ -40,8 +41,8 @@ function configFor(checkout: string): string {
   for (const name of Object.keys(config.imports)) {
     if (!name.startsWith("@sluice/broker")) continue;
     const entry = name.replace("@sluice/broker", ".");
-    if (!exports?.[entry]) throw new Error(`${checkout} does not export "${entry}"`);
-    config.imports[name] = pathToFileURL(resolve(checkout, exports[entry])).href;
+    // An older checkout may lack an entry point, and then a suite that needs it fails.
+    config.imports[name] = exports[entry] && pathToFileURL(resolve(checkout, exports[entry])).href;
   }
   const path = join(temporaryFolder(), "deno.json");
   Deno.writeTextFileSync(path, JSON.stringify(config));

@@ -10,7 +10,7 @@ import { counted } from "./table.ts";
 export async function* backUp(file: StoreFile | undefined, target: string): Output {
   const refusal = cannot("back up to", target);
   if (file === undefined) {
-    throw new Error(`${refusal}: only a SQLite store is a file. On NATS, use nats stream backup`);
+    throw new Error(`${refusal}: only a SQLite store is a file`);
   }
   // Resolved, so that SQLite takes no name for a URL or for memory.
   const partial = resolve(`${target}.partial`);

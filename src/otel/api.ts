@@ -1,5 +1,5 @@
 // The part of `@opentelemetry/api` that Sluice uses. It is declared here so that the package has no
-// dependency, and with methods so that the real module's wider and narrower types both fit.
+// dependency, and with methods whose parameters may be narrower than the real module's.
 
 /** The module `@opentelemetry/api`, as `import * as api` gives it. */
 export interface OpenTelemetryApi {
@@ -40,9 +40,9 @@ export interface SpanContext {
 }
 
 export interface SpanOptions {
-  kind?: number | undefined;
-  attributes?: Record<string, unknown> | undefined;
-  links?: { context: SpanContext }[] | undefined;
+  kind: number;
+  attributes: Attributes;
+  links: { context: SpanContext }[];
 }
 
 export interface Tracer {
@@ -52,15 +52,15 @@ export interface Tracer {
 export interface Span {
   spanContext(): SpanContext;
   setAttributes(attributes: Attributes): unknown;
-  setStatus(status: { code: number; message?: string | undefined }): unknown;
+  setStatus(status: { code: number; message: string }): unknown;
   recordException(exception: string | Error): void;
   end(): void;
 }
 
 export interface MetricOptions {
-  description?: string | undefined;
-  unit?: string | undefined;
-  advice?: { explicitBucketBoundaries?: number[] | undefined } | undefined;
+  description: string;
+  unit: string;
+  advice?: { explicitBucketBoundaries: number[] };
 }
 
 export interface Counter {

@@ -3,6 +3,7 @@ import { jetstream } from "@sluice/broker/nats";
 import { sqlite } from "@sluice/broker/sqlite";
 import { assert, assertEquals } from "@std/assert";
 import { connect, headers, startServer } from "../nats/server.ts";
+import { sourceOf } from "../recipes/source.ts";
 import { startDeno, tempDir } from "../support/process.ts";
 import { NATS_SERVER } from "../support/programs.ts";
 import { until, withinPatience } from "../support/waiting.ts";
@@ -42,7 +43,11 @@ async function prepare(name, stack) {
   const connection = await connect({ servers: address });
   stack.defer(() => connection.close());
   const engine = (options) => jetstream({ connection, headers, ...options });
-  return { engine, ...commandLine("run", "-A", "--quiet", "tests/cli/on_nats.ts", address) };
+  const script = `${stack.use(tempDir()).path}/cli.ts`;
+  const source = sourceOf("monitoring", "On any broker");
+  assert(source.includes("127.0.0.1:4222"));
+  Deno.writeTextFileSync(script, source.replace("127.0.0.1:4222", address));
+  return { engine, ...commandLine("run", "-A", "--quiet", "--config", "deno.json", script) };
 }
 
 /** A test of real processes beside the brokers that it opens: on a file, and perhaps on NATS. */

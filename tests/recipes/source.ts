@@ -4,7 +4,7 @@
 export function sourceOf(page, heading) {
   const text = Deno.readTextFileSync(new URL(`../../docs/${page}.md`, import.meta.url));
   const section = text.split(/^## /m).find((part) => part.startsWith(`${heading}\n`));
-  const source = section?.match(/^```ts\n(.*?)^```$/ms)?.[1];
+  const source = section?.match(/^```ts(?: ignore)?\n(.*?)^```$/ms)?.[1];
   if (!source) throw new Error(`docs/${page}.md has no code under "${heading}"`);
   return source;
 }

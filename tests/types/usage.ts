@@ -1,8 +1,12 @@
 // Never run, only type-checked. Each expected error fails the check if it goes away.
 
+// deno-lint-ignore-file no-import-prefix -- the package itself must not map OpenTelemetry
+import * as api from "npm:@opentelemetry/api@1.10.0";
+import * as olderApi from "npm:@opentelemetry/api@1.9.0";
 import { after, Broker, Channel, select, trySelect } from "@sluice/broker";
 import type { ChannelReceiveOptions, ChannelSendOptions, Message } from "@sluice/broker";
 import type * as channels from "@sluice/broker/channel";
+import { openTelemetry } from "@sluice/broker/otel";
 
 type Same<A, B> = (<T>() => T extends A ? 1 : 2) extends (<T>() => T extends B ? 1 : 2) ? true
   : false;
@@ -138,3 +142,8 @@ numbers.receive(stop.signal);
 // The compiler cannot see that a spread leaves the verdicts behind.
 declare const received: Message<string>;
 ({ ...received, payload: 1 }) satisfies Message<number>;
+
+new Broker({ telemetry: openTelemetry(api) });
+openTelemetry(olderApi);
+// @ts-expect-error: it takes the whole module
+openTelemetry(api.trace);

@@ -1,4 +1,4 @@
-// What is on the server, as docs/nats.md describes it. Each stream has a format of its own, and a
+// What is on the server, as docs/formats.md describes it. Each stream has a format of its own, and a
 // change that an older release would misread needs a new one.
 
 import { createHash } from "node:crypto";

@@ -1,4 +1,4 @@
-// Format 2 of the file. docs/sqlite.md describes it, and any change needs a new version.
+// Format 2 of the file. docs/formats.md describes it, and any change needs a new version.
 
 import { Buffer } from "node:buffer";
 import { decodeHeaders, type Encoded, type Stored } from "../codec/codec.ts";
