@@ -11,10 +11,12 @@ export function show(value: unknown): string {
     text = "an object";
   }
   if (text.length > MAX_LENGTH) text = `${text.slice(0, MAX_LENGTH)}…`;
-  return text.replace(
-    /[\p{Cc}\u2028\u2029]/gu,
-    (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`,
-  );
+  return text.replace(/[\p{Cc}\u2028\u2029]/gu, escapeChar);
+}
+
+/** One UTF-16 unit as JSON would escape it. */
+export function escapeChar(char: string): string {
+  return `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`;
 }
 
 /** Like `show`, for what was thrown: it has the message of any object, and the root cause. */

@@ -1,7 +1,7 @@
 // All that the command line prints goes through here, so that no text reaches a terminal as a
 // control code.
 
-import { explain } from "../base/show.ts";
+import { escapeChar, explain } from "../base/show.ts";
 
 /** The arguments are wrong, whatever the store holds. */
 export class UsageError extends Error {}
@@ -17,10 +17,7 @@ export class Interrupted {
 
 /** Escapes what could steer a terminal, or reorder a line. JSON stays valid. */
 export function printable(text: string): string {
-  return text.replace(
-    /[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu,
-    (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`,
-  );
+  return text.replace(/[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu, escapeChar);
 }
 
 /** What a command prints, some lines at a time. */

@@ -11,7 +11,7 @@ import { DURATION, FUNCTION, isDate, limit, NAME, nested, oneOf, overlay } from 
 import type { MemberObserver } from "./telemetry.ts";
 import type { HandlerOptions, RetryOptions } from "./types.ts";
 
-export type Retry = { readonly [Name in keyof RetryOptions]-?: NonNullable<RetryOptions[Name]> };
+type Retry = { readonly [Name in keyof RetryOptions]-?: NonNullable<RetryOptions[Name]> };
 
 /** How one member treats the messages that it takes. */
 export interface Policy {

@@ -12,7 +12,7 @@ const DAY = 24 * HOUR;
 const NO_FALLS: readonly Fall[] = [];
 
 /** The clock was set back `from` one time `to` another, before the entry at `offset`. */
-export interface Fall {
+interface Fall {
   readonly offset: number;
   readonly from: number;
   readonly to: number;

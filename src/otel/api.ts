@@ -39,7 +39,7 @@ export interface SpanContext {
   readonly traceFlags: number;
 }
 
-export interface SpanOptions {
+interface SpanOptions {
   kind: number;
   attributes: Attributes;
   links: { context: SpanContext }[];
@@ -57,7 +57,7 @@ export interface Span {
   end(): void;
 }
 
-export interface MetricOptions {
+interface MetricOptions {
   description: string;
   unit: string;
   advice?: { explicitBucketBoundaries: number[] };

@@ -49,6 +49,6 @@ test("operations: a thread publishes in order, passes refusals on, and closes", 
     "-RW",
   );
   assertEquals([code, stderr], [0, ""]);
-  assertMatch(stdout, /^99\n.*TopicFullError.*\nDataCloneError.*\nother\n$/);
+  assertMatch(stdout, /^99\n.*TopicFullError.*\n.*could not be cloned.*\nother\n$/);
   assertEquals(payloads(await take(broker.subscribe("t", { group: "g" }), 100)), range(100));
 });

@@ -129,7 +129,7 @@ class Packer {
         this.#count((value as Uint8Array).length * 4 / 3);
         // A release that does not know of buffers still reads the bytes.
         return {
-          ...tagged("Uint8Array", toBase64(value as Uint8Array)),
+          ...tagged("Uint8Array", Buffer.from(value as Uint8Array).toString("base64")),
           ...kind === "Buffer" && { buffer: true },
         };
       default:
@@ -204,14 +204,6 @@ function unpack(data: unknown): unknown {
     if (kind === "object") return Object.fromEntries(items);
   }
   throw new SyntaxError(`Malformed ${TAG} tag ${show(kind)}`);
-}
-
-export function toBase64(bytes: Uint8Array): string {
-  let binary = "";
-  for (let i = 0; i < bytes.length; i += 8192) {
-    binary += String.fromCharCode(...bytes.subarray(i, i + 8192));
-  }
-  return btoa(binary);
 }
 
 export function fromBase64(text: string): Uint8Array {

@@ -3,7 +3,7 @@
 
 import { createHash } from "node:crypto";
 import { cannot, isObject } from "../../base/check.ts";
-import { show } from "../../base/show.ts";
+import { escapeChar, show } from "../../base/show.ts";
 import { type Entry, NO_HEADERS } from "../../storage/entry.ts";
 import { bytesOf, type Codec, encode } from "../codec/codec.ts";
 import type { NatsHeaders } from "./client.ts";
@@ -71,8 +71,7 @@ export function consumerName(kind: ConsumerKind, token: string, partition: numbe
  * out "Nats-", which servers before 2.11.11 would take for the start of a header of their own.
  */
 export function ascii(value: unknown): string {
-  const escape = (char: string) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  return JSON.stringify(value).replace(/[^ -~]|N(?=ats-)/g, escape);
+  return JSON.stringify(value).replace(/[^ -~]|N(?=ats-)/g, escapeChar);
 }
 
 /** Adds the key and headers to `fields`. */
@@ -98,7 +97,7 @@ export function bodyOf(entry: Entry, codec: Codec | undefined, limit: number): U
   throw new RangeError(`${cannot("publish to", entry.topic)}: ${reason}`);
 }
 
-export function parseOrKeep(json: string): unknown {
+function parseOrKeep(json: string): unknown {
   try {
     return JSON.parse(json);
   } catch {

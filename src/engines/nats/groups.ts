@@ -25,7 +25,7 @@ const CHANGE_MS = 10_000;
 const POLL_MS = 50;
 
 /** What members agree on. A group with no topics does not exist. */
-export interface Agreement {
+interface Agreement {
   readonly topics: readonly string[];
   readonly order: GroupSpec["order"];
 }

@@ -38,7 +38,7 @@ const NEVER_MS = 10 * 365 * 86_400_000;
 const GAP = -1;
 
 /** How many messages from the offset `since` on have come, to all cursors of one subscription. */
-export interface Tally {
+interface Tally {
   readonly since: number;
   count: number;
 }

@@ -13,7 +13,7 @@ import type { NatsCursor } from "./cursor.ts";
 import type { NatsTopic } from "./topic.ts";
 
 /** A partition's counts as a sweep begins, to tell what has changed by the time it ends. */
-export interface Snapshot {
+interface Snapshot {
   readonly finished: number;
   readonly releases: number;
   readonly impatient: number;

@@ -16,7 +16,7 @@ const EXPIRED = 408;
 /** Long enough for a message that the server is about to send. */
 const LINGER_MS = 50;
 
-export interface PullListener {
+interface PullListener {
   /**
    * The server sent `message` no later than `sentBy`. `closing` is given if the pull has been
    * withdrawn, and resolves once no more can come of it.

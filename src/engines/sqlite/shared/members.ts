@@ -16,7 +16,7 @@ export function selectorOf({ topic, pattern }: Wants): Selector {
   return topic === null ? { match: fromExact(pattern!) } : [fromExact(topic)];
 }
 
-export interface Reader extends Wants {
+interface Reader extends Wants {
   readonly broker: number;
   readonly name: Exact;
   readonly skips: number;

@@ -10,7 +10,7 @@ import { resolve } from "node:path";
 import { Database, patiently } from "../database.ts";
 import { IN_HAND, MAX_OFFSET, OFFSET_BITS } from "../schema.ts";
 
-export interface Notes {
+interface Notes {
   readonly inHand: [partition: number, offset: number, consumer: number, standing: number][];
   readonly reaches: [partition: number, consumer: number, reach: number][];
 }
