@@ -1,10 +1,9 @@
 import type { Assignment } from "../delivery/assignment.ts";
-import type { Backlog } from "../delivery/telemetry.ts";
 import type { SubscriptionStats } from "../delivery/types.ts";
+import type { Backlog } from "../storage/engine.ts";
 import type { Entry } from "../storage/entry.ts";
 import type { Parts } from "./parts.ts";
 import { entriesInHand } from "./pending.ts";
-import { looksGenerated } from "./subscribe.ts";
 import { assignmentsOf, type TopicHandle } from "./topics.ts";
 import type { BrokerStats, TopicStats } from "./types.ts";
 
@@ -23,18 +22,20 @@ export async function collectStats({ store, topics, context }: Parts): Promise<B
   return { deadLetters, topics: described };
 }
 
-/** For telemetry. It opens no topic, and a group goes by its own name whatever its members' are. */
+/** For telemetry, which asks often. So unlike `stats` it opens no topic, and counts nothing else. */
 export async function collectBacklogs({ store, topics, context }: Parts): Promise<Backlog[]> {
-  store.peers?.catchUp();
+  const { server, peers } = store;
+  peers?.catchUp();
   const inHand = entriesInHand(context);
-  const described = await Promise.all(topics.all().map((handle) => describe(handle, inHand)));
-  return described.flatMap(({ name: topic, subscriptions }) =>
-    subscriptions.map(({ name, lag, oldestAt }) => {
-      const consumer = context.find(name);
-      if (consumer?.grouped) return { topic, subscription: consumer.name, lag, oldestAt };
-      return { topic, subscription: looksGenerated(name) ? undefined : name, lag, oldestAt };
-    })
-  );
+  const own = topics.all().flatMap(assignmentsOf)
+    .filter(({ group, peeks }) => !peeks && !(group && server))
+    .map((assignment) => ({
+      topic: assignment.topic.name,
+      subscription: assignment.group?.name ?? assignment.members[0]?.policy.observer?.name,
+      lag: assignment.lag,
+      oldestAt: oldestAtOf(assignment, inHand.get(assignment)),
+    }));
+  return [...own, ...await server?.backlogs() ?? []];
 }
 
 /** On an engine that answers at once, every figure is of the moment of the call. */

@@ -18,11 +18,6 @@ import type { Consumers } from "./consumers.ts";
 import { isSame, labelOf, namesOf, selectorOf } from "../storage/selector.ts";
 import type { OpenTopics, TopicHandle } from "./topics.ts";
 
-/** It goes by the name alone, which is all that is known of another broker's subscription. */
-export function looksGenerated(name: string): boolean {
-  return /#([0-9a-v]{8}-)?\d+$/.test(name);
-}
-
 /** Turns calls of `subscribe` into members of consumers. */
 export class Subscriptions {
   readonly #context: Context;

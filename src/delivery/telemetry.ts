@@ -1,6 +1,7 @@
 // The boundary between a broker and its telemetry, which lives behind an entry point of its own.
 
 import { sharedSymbol } from "../base/copies.ts";
+import type { Backlog } from "../storage/engine.ts";
 import type { Entry } from "../storage/entry.ts";
 import type { Handler, Message } from "./types.ts";
 
@@ -20,15 +21,6 @@ export interface Observed {
   deadLetters(): Promise<number>;
   /** Of the topics that the broker has open. */
   backlogs(): Promise<Backlog[]>;
-}
-
-/** What a subscription or group has not settled of one topic. */
-export interface Backlog {
-  readonly topic: string;
-  /** The group's name, or outside a group the subscription's. Unset if that is generated. */
-  readonly subscription: string | undefined;
-  readonly lag: number;
-  readonly oldestAt: number | null;
 }
 
 /** One broker's telemetry. Nothing here throws, or changes how a call ends. */
@@ -53,6 +45,8 @@ export type Outcome = "acknowledged" | "retried" | "put-off" | "dead-lettered" |
 
 /** Hears of the attempts that one member makes. */
 export interface MemberObserver {
+  /** The member's, unless that is generated. */
+  readonly name: string | undefined;
   /** `batch` is set if the message stands for one. */
   delivered(message: Message, batch: readonly Entry[] | undefined): void;
   ended(message: Message, outcome: Outcome, error: unknown): void;

@@ -12,6 +12,7 @@ import type { Signals } from "./signals.ts";
 const MAX_LINKS = 128;
 
 export class Attempts implements MemberObserver {
+  readonly name: string | undefined;
   readonly #signals: Signals;
   readonly #labels: Attributes = {};
   readonly #details: Attributes = {};
@@ -19,6 +20,7 @@ export class Attempts implements MemberObserver {
 
   constructor(signals: Signals, group: string | undefined, name: string | undefined) {
     const subscription = group ?? name;
+    this.name = name;
     this.#signals = signals;
     if (subscription !== undefined) this.#labels[SUBSCRIPTION] = subscription;
     if (group !== undefined) this.#labels[GROUP] = group;

@@ -1,7 +1,8 @@
 // Lag, age and dead letters are read from the broker whenever the SDK collects.
 
 import { BACKGROUND_TIMERS, startTimer } from "../base/timer.ts";
-import type { Backlog, Observed } from "../delivery/telemetry.ts";
+import type { Observed } from "../delivery/telemetry.ts";
+import type { Backlog } from "../storage/engine.ts";
 import type { Meter, Observations } from "./api.ts";
 import { SUBSCRIPTION, SYSTEM, TOPIC } from "./attributes.ts";
 

@@ -226,6 +226,8 @@ export interface Server {
   seek(group: string, from: StartPosition, topic: string | undefined): Promise<void>;
   /** What groups have stored of their messages. It includes the oldest `limit`, in any order. */
   pending(filter: PendingFilter, limit: number): Promise<Unsettled[]>;
+  /** Of the groups on the topics that this broker uses. It holds up no publish. */
+  backlogs(): Promise<Backlog[]>;
   /** Learns of topics that other brokers have made. */
   refresh(): Promise<void>;
   /** Asks where each partition ends. If `due`, after this broker's waiting publishes. */
@@ -374,6 +376,15 @@ export interface GroupState {
   readonly oldestAt: number | null;
   /** How many other brokers have members. */
   readonly brokers: number;
+}
+
+/** What a subscription or group has not settled of one topic. */
+export interface Backlog {
+  readonly topic: string;
+  /** The group's name, or outside a group the subscription's. Unset if that is generated. */
+  readonly subscription: string | undefined;
+  readonly lag: number;
+  readonly oldestAt: number | null;
 }
 
 /** Which messages `pending` lists. */

@@ -1,6 +1,6 @@
-import type { GroupState, TopicState } from "../../storage/engine.ts";
+import type { Backlog, GroupState, TopicState } from "../../storage/engine.ts";
 import { countBrokers } from "./brokers.ts";
-import { mapFew, type OwnConsumer } from "./consumers.ts";
+import { listOwnConsumers, mapFew, type OwnConsumer } from "./consumers.ts";
 import { metadataOf } from "./format.ts";
 import { readGroup } from "./groups.ts";
 import { floorOf, lagOf } from "./jetstream.ts";
@@ -19,13 +19,34 @@ export async function statsOf(
     const end = await stream.endOf(state, index) ?? state.end;
     return { start: await stream.startOf(state, index) ?? end, end };
   });
-  const byGroup = Map.groupBy(consumers.filter(({ kind }) => kind === "g"), ({ name }) => name);
   const [partitions, scheduled, groups] = await Promise.all([
     Promise.all(spans),
     topic.context.scheduled.timers.count(stream.token),
-    mapFew([...byGroup], ([name, consumers]) => groupStateOf(topic, name, consumers)),
+    mapFew(byGroup(consumers), ([name, consumers]) => groupStateOf(topic, name, consumers)),
   ]);
   return { held: state.info.state.messages, scheduled, partitions, groups };
+}
+
+/** Unlike `stats`, it only reads, and waits for no call on the topic. */
+export async function backlogsOf(topic: NatsTopic): Promise<Backlog[]> {
+  if (topic.provisional) return [];
+  const groups = byGroup(await listOwnConsumers(topic.context.api, topic.stream));
+  return await mapFew(groups, async ([subscription, consumers]) => {
+    return { topic: topic.name, subscription, ...await figuresOf(topic, consumers) };
+  });
+}
+
+function byGroup(consumers: readonly OwnConsumer[]): [string, OwnConsumer[]][] {
+  return [...Map.groupBy(consumers.filter(({ kind }) => kind === "g"), ({ name }) => name)];
+}
+
+async function figuresOf(
+  topic: NatsTopic,
+  consumers: OwnConsumer[],
+): Promise<Pick<GroupState, "lag" | "oldestAt">> {
+  const oldest = Math.min(...await mapFew(consumers, (consumer) => oldestAtOf(topic, consumer)));
+  const lag = consumers.reduce((sum, { lag }) => sum + lag, 0);
+  return { lag, oldestAt: oldest === Infinity ? null : oldest };
 }
 
 async function groupStateOf(
@@ -34,22 +55,16 @@ async function groupStateOf(
   consumers: OwnConsumer[],
 ): Promise<GroupState> {
   const { context } = topic;
-  const [record, answered, times] = await Promise.all([
+  const [record, answered, figures] = await Promise.all([
     readGroup(context, name),
     countBrokers(context, name).catch(() => 0), // This user may not be allowed to ask.
-    mapFew(consumers, (consumer) => oldestAtOf(topic, consumer)),
+    figuresOf(topic, consumers),
   ]);
   // An older release does not make itself known, but its pulls show.
   const pulled = !context.memberships.has(name) &&
     consumers.some(({ info }) => info.num_waiting > 0);
-  const oldest = Math.min(...times);
-  return {
-    name,
-    lag: consumers.reduce((sum, { lag }) => sum + lag, 0),
-    paused: record?.paused ?? false,
-    oldestAt: oldest === Infinity ? null : oldest,
-    brokers: answered || Number(pulled),
-  };
+  const paused = record?.paused ?? false;
+  return { name, ...figures, paused, brokers: answered || Number(pulled) };
 }
 
 async function oldestAtOf(

@@ -4,6 +4,7 @@ import type { Cancel } from "../../base/queue.ts";
 import { select } from "../../channel/select.ts";
 import type { StatedConfig } from "../../storage/config.ts";
 import type {
+  Backlog,
   GroupSpec,
   PendingFilter,
   Server,
@@ -24,6 +25,7 @@ import { listStreams, type StreamInfo } from "./jetstream.ts";
 import { NatsLetters } from "./letters.ts";
 import { pendingOn } from "./pending.ts";
 import { Redrives } from "./redrives.ts";
+import { backlogsOf } from "./stats.ts";
 import type { Limits } from "./stream.ts";
 import { defineGroup } from "./subscribe.ts";
 import { NatsTopic } from "./topic.ts";
@@ -169,6 +171,10 @@ export class NatsStore implements Store, Server {
     if (topic === undefined) await this.refresh();
     const topics = await storedTopics(this.#context, topic === undefined ? this.#names : [topic]);
     return (await mapFew(topics, (topic) => pendingOn(topic, subscription, limit))).flat();
+  }
+
+  async backlogs(): Promise<Backlog[]> {
+    return (await mapFew([...this.#context.topics], backlogsOf)).flat();
   }
 
   /** Runs `change` after earlier calls on the group. It may make room in any topic. */
