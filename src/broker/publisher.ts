@@ -86,7 +86,7 @@ export class Publisher {
     }
   }
 
-  /** Telemetry passes headers to add, and a function that counts each message. */
+  /** Telemetry passes headers to add, and a function that counts each message that is accepted. */
   async publishAll(
     name: string,
     payloads: Payloads,
@@ -107,9 +107,13 @@ export class Publisher {
       const handle = this.#handle(name);
       const entry = createEntry(handle, payload, key, headers);
       this.#progress++;
-      sent?.();
-      if (once === undefined) return this.#append(handle, entry, appendOptions);
-      return this.#appendOnce(handle, entry, once, appendOptions);
+      const pending = once === undefined
+        ? this.#append(handle, entry, appendOptions)
+        : this.#appendOnce(handle, entry, once, appendOptions);
+      if (sent === undefined) return pending;
+      if (pending === undefined) sent();
+      else pending.promise.then(sent, () => {});
+      return pending;
     };
     const awaitRoom = (partition: number) => {
       this.#progress++;

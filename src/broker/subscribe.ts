@@ -40,7 +40,23 @@ export class Subscriptions {
     topics: unknown,
     handler: Handler | undefined,
     options: HandlerOptions = {},
-    peeks = false,
+  ): SubscriptionHandle {
+    return this.#subscribe(topics, handler, options, false);
+  }
+
+  /**
+   * Follows a topic without a trace. It skips rather than hold a publisher back, runs no schedule, has
+   * no telemetry, and gets as bytes what another would dead-letter as undecodable.
+   */
+  peek(topic: string, from: HandlerOptions["from"]): Subscription {
+    return this.#subscribe(topic, undefined, { from }, true) as Subscription;
+  }
+
+  #subscribe(
+    topics: unknown,
+    handler: Handler | undefined,
+    options: HandlerOptions,
+    peeks: boolean,
   ): SubscriptionHandle {
     const context = this.#context;
     const selector = selectorOf(topics, "subscribe");

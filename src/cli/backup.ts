@@ -4,13 +4,16 @@ import { cannot } from "../base/check.ts";
 import { show } from "../base/show.ts";
 import type { StoreFile } from "../storage/engine.ts";
 import type { Output } from "./output.ts";
-import { counted } from "./table.ts";
+import { counted } from "./words.ts";
 
 /** The copy is made under another name, so that one that is cut short never passes for a backup. */
 export async function* backUp(file: StoreFile | undefined, target: string): Output {
   const refusal = cannot("back up to", target);
   if (file === undefined) {
     throw new Error(`${refusal}: only a SQLite store is a file`);
+  }
+  if (target === "" || resolve(target).startsWith(`${resolve(file.path)}-`)) {
+    throw new Error(`${refusal}: ${target ? "such names belong to the store" : "<file> is empty"}`);
   }
   // Resolved, so that SQLite takes no name for a URL or for memory.
   const partial = resolve(`${target}.partial`);

@@ -1,25 +1,26 @@
 // The program `cli events.db <command>`: opens the file in the way that the command needs.
 
-import { rmSync } from "node:fs";
+import { closeSync, existsSync, openSync, rmSync } from "node:fs";
 import { join, resolve } from "node:path";
 import process from "node:process";
 import { cannot } from "../base/check.ts";
 import { Broker } from "../broker/broker.ts";
+import { select } from "../channel/select.ts";
 import { sqlite } from "../engines/sqlite/mod.ts";
-import { openExisting } from "../engines/sqlite/open.ts";
+import { openExisting, openFailure, openShared } from "../engines/sqlite/open.ts";
 import { VERSION } from "../engines/sqlite/schema.ts";
+import { PeekingStore } from "../engines/sqlite/shared/peeking.ts";
 import { ReadOnlyStore } from "../engines/sqlite/shared/read_only.ts";
-import { type Engine, OPEN } from "../storage/engine.ts";
+import { type Engine, OPEN, type StoreFile } from "../storage/engine.ts";
 import { type Call, type Command, parse } from "./arguments.ts";
 import { backUp } from "./backup.ts";
 import { COMMANDS } from "./commands.ts";
 import { helpOf } from "./help.ts";
-import { exitCodeOf, Interrupted, print, warn } from "./output.ts";
+import { exitCodeOf, print, warn } from "./output.ts";
+import { interruption } from "./signals.ts";
 
 /** The others have to join the file as a broker. */
 const READS_ONLY: Command[] = ["stats", "pending", "letters"];
-/** As a shell reports a program that a signal has ended. */
-const EXIT_CODES = { SIGINT: 130, SIGTERM: 143 };
 
 /** Resolves with the exit code. The caller has to exit, since an interrupted command may go on. */
 export function main(args: string[]): Promise<number> {
@@ -30,55 +31,74 @@ export function main(args: string[]): Promise<number> {
     const call = parse(args, true);
     if (call === undefined) return await print([helpOf(true)], write);
     const { path, command } = call;
+    checkWritable(path);
     const [db, format] = openExisting(path);
     let engine: Engine;
+    let interrupted: AbortSignal;
     try {
       if (command === "backup") return await print(backUp(db, call.operands[0]!), write);
-      if (format === VERSION) {
-        engine = engineFor(call);
-      } else {
-        // Opening it would upgrade it, so this looks at a copy.
-        if (!READS_ONLY.includes(command) && command !== "tail") throw tooOld(path, format);
-        const folder = Deno.makeTempDirSync({ prefix: "sluice-" });
-        process.on("exit", () => rmSync(folder, { recursive: true }));
-        await db.copyTo(join(folder, "copy.db"));
-        engine = sqlite(join(folder, "copy.db"));
-      }
+      interrupted = interruption();
+      engine = format === VERSION ? engineFor(call) : await copyOf(db, format, call);
     } finally {
       db.close();
     }
-    await withBroker(engine, (broker) => print(COMMANDS[command](broker, call), write));
+    const work = (broker: Broker) => print(COMMANDS[command](broker, call), write);
+    await withBroker(engine, interrupted, work);
   });
+}
+
+/**
+ * SQLite would open it read-only, and leave a `-wal` and a `-shm` that lock the file's owner out. This
+ * has to come before any connection, since closing a file drops the process's locks on it.
+ */
+function checkWritable(path: string): void {
+  try {
+    if (existsSync(path)) closeSync(openSync(path, "r+"));
+  } catch (error) {
+    const { code } = error as { code?: string };
+    if (code === "EISDIR") return;
+    const advice = "it is not writable: run this as its owner, or on a copy";
+    throw openFailure(path, code === "EACCES" || code === "EROFS" ? new Error(advice) : error);
+  }
 }
 
 function engineFor({ path, command }: Call): Engine {
-  if (!READS_ONLY.includes(command)) return sqlite(resolve(path), { shared: true });
-  return { [OPEN]: (host) => new ReadOnlyStore(openExisting(path)[0], host) };
+  if (READS_ONLY.includes(command)) {
+    return { [OPEN]: (host) => new ReadOnlyStore(openExisting(path)[0], host) };
+  }
+  if (command !== "tail") return sqlite(resolve(path), { shared: true });
+  return { [OPEN]: (host) => new PeekingStore(openShared(path, "normal"), undefined, host) };
 }
 
-function tooOld(path: string, format: number): Error {
-  return new Error(
-    `${cannot("change", path)}: that would upgrade it from format ${format}, and older releases ` +
-      "would refuse it. Start your program with this release first",
-  );
+/** Opening a file of an older format would upgrade it. */
+async function copyOf(file: StoreFile, format: number, { command }: Call): Promise<Engine> {
+  if (!READS_ONLY.includes(command) && command !== "tail") {
+    throw new Error(
+      `${cannot("change", file.path)}: that would upgrade it from format ${format}, and older ` +
+        "releases would refuse it. Start your program with this release first",
+    );
+  }
+  const folder = Deno.makeTempDirSync({ prefix: "sluice-" });
+  process.on("exit", () => rmSync(folder, { recursive: true }));
+  await file.copyTo(join(folder, "copy.db"));
+  return sqlite(join(folder, "copy.db"));
 }
 
 /** The broker is closed even after a signal, so that it leaves nothing behind. */
-async function withBroker(engine: Engine, work: (broker: Broker) => Promise<void>): Promise<void> {
-  const signalled = new Promise<never>((_, reject) => {
-    for (const [signal, code] of Object.entries(EXIT_CODES)) {
-      process.once(signal, () => reject(new Interrupted(code)));
-    }
-  });
+async function withBroker(
+  engine: Engine,
+  interrupted: AbortSignal,
+  work: (broker: Broker) => Promise<void>,
+): Promise<void> {
   const broker = new Broker({
     engine,
     maxTopics: Infinity,
     onEvent({ type, description }): void {
-      if (type === "stall" || type === "error") warn(description);
+      if ((type === "stall" || type === "error") && !interrupted.aborted) warn(description);
     },
   });
   try {
-    await Promise.race([work(broker), signalled]);
+    await select({ done: work(broker) }, { signal: interrupted });
   } finally {
     await broker.close({ timeout: 0 });
   }

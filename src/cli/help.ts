@@ -4,7 +4,7 @@ export function helpOf(withPath: boolean): string[] {
 
 Looking, which changes nothing:
   stats                 Topics, subscriptions and how far each is behind
-  pending               Messages that wait for a retry, and why
+  pending               Messages that wait for a retry, and why, or that a handler hangs on
   letters               Dead letters, and why
   tail <topic>          Messages as they come, as lines of JSON. It holds no publisher back
   backup <file>         A consistent copy of a live SQLite store. It overwrites no file

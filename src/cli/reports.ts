@@ -4,13 +4,16 @@ import { Buffer } from "node:buffer";
 import { inspect } from "node:util";
 import { explain, show } from "../base/show.ts";
 import type { Broker } from "../broker/broker.ts";
+import { PARTS } from "../broker/parts.ts";
 import type { PendingMessage, TopicStats } from "../broker/types.ts";
 import type { DeadLetter } from "../delivery/events.ts";
 import type { SubscriptionStats } from "../delivery/types.ts";
+import { payloadOf } from "../storage/entry.ts";
 import type { Call } from "./arguments.ts";
 import { errorJson, messageJson } from "./json.ts";
-import type { Output } from "./output.ts";
-import { counted, note, type Row, table, when } from "./table.ts";
+import { type Output, warn } from "./output.ts";
+import { note, type Row, table } from "./table.ts";
+import { counted, when } from "./words.ts";
 
 /** How many messages a table shows without `--limit`. */
 const SHOWN = 20;
@@ -52,31 +55,62 @@ function readerRow(
 
 export async function* pending(broker: Broker, call: Call): Output {
   const found = await broker.pending({ ...call.filter, limit: limitOf(call) });
-  if (found.length === 0) await checkNames(broker, call);
+  const typo = found.length === 0 && await unknownName(broker, call);
+  if (typo) throw new Error(typo);
   const retry = ({ retryAt }: PendingMessage) =>
     retryAt === null ? "in hand" : retryAt <= Date.now() ? "due" : when(retryAt);
-  const none = "No message waits for a retry. One that a worker has in hand may not be listed.";
+  const none =
+    "No message of a group waits for a retry. Other processes' lone subscriptions are not shown.";
   yield* report(found, call, "RETRY", retry, none);
+  if (!call.json) yield* firstInLine(broker, call, found);
 }
 
-/** Or a typo would pass for good news. */
-async function checkNames(
+/** It shows which message a handler hangs on. */
+async function* firstInLine(broker: Broker, call: Call, listed: PendingMessage[]): Output {
+  const { filter, limit = SHOWN } = call;
+  if (listed.length > limit) return; // They may be among the retries that are not listed.
+  const keys = new Set(listed.map(({ message, subscription }) => `${message.id} ${subscription}`));
+  const { store } = broker[PARTS];
+  const rows = (store.peers?.firstInLine() ?? [])
+    .filter(({ entry: { id, topic }, subscription }) =>
+      (filter.topic ?? topic) === topic && (filter.subscription ?? subscription) === subscription &&
+      !keys.has(`${id} ${subscription}`)
+    )
+    .sort((one, other) => one.entry.timestamp - other.entry.timestamp)
+    .slice(0, limit)
+    .map(({ entry, subscription }): Row => ({
+      cells: [entry.id, entry.topic, subscription, when(entry.timestamp)],
+      notes: note("payload", previewOf(payloadOf(entry)), 1),
+    }));
+  if (rows.length === 0) return;
+  yield [
+    "",
+    "First in line in their partitions, and so most likely in a worker's hands:",
+    ...table(["ID", "TOPIC", "SUBSCRIPTION", "PUBLISHED"], rows, "ID"),
+  ];
+}
+
+/** Says which name in the filter is not known, or a typo would pass for good news. */
+export async function unknownName(
   broker: Broker,
   { filter: { topic, subscription } }: Call,
-): Promise<void> {
+): Promise<string | undefined> {
   if (topic === undefined && subscription === undefined) return;
   const { topics } = await broker.stats();
   if (topic !== undefined && !topics.some(({ name }) => name === topic)) {
-    throw new Error(`There is no topic ${show(topic)}`);
+    return `There is no topic ${show(topic)}`;
   }
   const names = topics.flatMap(({ subscriptions }) => subscriptions.map(({ name }) => name));
   if (subscription !== undefined && !names.includes(subscription)) {
-    throw new Error(`There is no subscription or group ${show(subscription)}`);
+    return `There is no group ${show(subscription)}, or known subscription of that name`;
   }
 }
 
 export async function* letters(broker: Broker, call: Call): Output {
   const found = await broker.deadLetters.list({ ...call.filter, limit: limitOf(call) });
+  // It is no error, since the name may be that of a topic or a subscription that has gone.
+  const typo = found.length === 0 && await unknownName(broker, call);
+  if (typo) warn(typo);
   yield* report(found, call, "FAILED", ({ failedAt }) => when(failedAt), `${noLetters(call)}.`);
 }
 

@@ -32,6 +32,14 @@ function fit(text: string, width: number): string {
   return startOf(text, width) === text ? text : `${startOf(text, width - 1)}…`;
 }
 
+/** Names that are alike tend to differ at their ends. */
+function fitName(text: string, width: number): string {
+  if (widthOf(text) <= width) return text;
+  const reverse = (text: string) => [...text].reverse().join("");
+  const end = reverse(startOf(reverse(text), Math.floor(width / 2)));
+  return fit(text, width - widthOf(end)) + end;
+}
+
 export interface Row {
   /** A number is set to the right. */
   readonly cells: readonly (string | number)[];
@@ -52,7 +60,7 @@ export function table(headings: readonly string[], rows: readonly Row[], whole?:
     widths[cuttable.indexOf(Math.max(...cuttable))]!--;
   }
   const pad = (cell: string, i: number) => {
-    const text = fit(cell, widths[i]!);
+    const text = fitName(cell, widths[i]!);
     const spaces = " ".repeat(widths[i]! - widthOf(text));
     return typeof rows[0]?.cells[i] === "number" ? spaces + text : text + spaces;
   };
@@ -76,19 +84,4 @@ export function note(label: string, text: string, most = NOTE_LINES): string[] {
   }
   lines.push(fit(rest, width));
   return lines.map((line, i) => (i === 0 ? head : " ".repeat(head.length)) + line);
-}
-
-const UNITS = [["day", 86_400_000], ["hour", 3_600_000], ["minute", 60_000]] as const;
-
-/** Such as "3 minutes ago", or "in 2 hours". Under two of a unit, it uses the next smaller. */
-export function when(time: number): string {
-  const ms = time - Date.now();
-  if (Math.abs(ms) < 1000) return "just now";
-  if (ms === Infinity) return "never";
-  const [unit, size] = UNITS.find(([, size]) => Math.abs(ms) >= 2 * size) ?? ["second", 1000];
-  return new Intl.RelativeTimeFormat("en").format(Math.trunc(ms / size), unit);
-}
-
-export function counted(count: number, noun: string): string {
-  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }

@@ -363,7 +363,8 @@ export class Lane {
   }
 
   /** An entry has been taken out of the batch, which stays in flight. */
-  deadLetterOne(entry: Entry, error: unknown): void {
+  deadLetterOne(batch: Message, entry: Entry, error: unknown): void {
+    this.#member!.policy.observer?.failedInPart(batch, error);
     this.#inFlight--;
     this.#assignment.countInFlight(-1);
     this.#toDeadLetters([entry], this.#member!, error, attemptOf(entry));

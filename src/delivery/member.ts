@@ -185,8 +185,10 @@ export abstract class Member {
 
   /** Why it is not idle. */
   diagnose(): string {
-    if (!this.busy) return "a message in hand is not acknowledged";
-    return `${this.busyWith}: it may be awaiting a publish to this topic, or close`;
+    const [oldest] = this.open.flatMap(Message.entriesOf).sort((a, b) => a.timestamp - b.timestamp);
+    const which = oldest ? `; it has ${oldest.id} in hand` : "";
+    if (!this.busy) return `a message in hand is not acknowledged${which}`;
+    return `${this.busyWith}: it may hang, or be awaiting a publish to this topic, or close${which}`;
   }
 
   isRetriable(error: unknown): boolean {

@@ -161,7 +161,7 @@ class BatchMessage implements Public.BatchMessage {
   get deadLetter(): Public.Verdicts["deadLetter"] {
     return (error) => {
       if (!Message.takeOut(this.#whole, this.#entry)) return false;
-      Message.laneOf(this.#whole)!.deadLetterOne(this.#entry, error);
+      Message.laneOf(this.#whole)!.deadLetterOne(this.#whole, this.#entry, error);
       return true;
     };
   }

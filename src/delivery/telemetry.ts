@@ -27,7 +27,7 @@ export interface Observed {
 export interface Observer {
   /**
    * Traces a call that publishes or schedules. `topic` and `options` are not checked yet. `call`
-   * takes the headers to add, and if it sends `many` messages, a function to call for each.
+   * takes the headers to add, and if it sends `many` messages, a function to call as each is accepted.
    */
   send<T>(
     topic: string,
@@ -49,6 +49,8 @@ export interface MemberObserver {
   readonly name: string | undefined;
   /** `batch` is set if the message stands for one. */
   delivered(message: Message, batch: readonly Entry[] | undefined): void;
+  /** One message of a batch is dead-lettered, and the attempt goes on. */
+  failedInPart(batch: Message, error: unknown): void;
   ended(message: Message, outcome: Outcome, error: unknown): void;
   /** Returns a handler that calls this one in the context of its attempt. */
   wrap(handler: Handler): Handler;

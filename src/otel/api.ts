@@ -1,5 +1,5 @@
 // The part of `@opentelemetry/api` that Sluice uses. It is declared here so that the package has no
-// dependency, and with methods whose parameters may be narrower than the real module's.
+// dependency. Method syntax lets the real module, whose parameter types differ a little, fit it.
 
 /** The module `@opentelemetry/api`, as `import * as api` gives it. */
 export interface OpenTelemetryApi {

@@ -55,6 +55,10 @@ export class Attempts implements MemberObserver {
     });
   }
 
+  failedInPart(batch: Message, error: unknown): void {
+    this.#signals.guard(() => this.#open.get(batch)?.fail(error));
+  }
+
   ended(message: Message, outcome: Outcome, error: unknown): void {
     const operation = this.#open.get(message);
     if (operation === undefined) return;
@@ -80,7 +84,7 @@ export class Attempts implements MemberObserver {
         }
       };
       if (operation) signals.guard(() => signals.api.context.with(operation.context, call));
-      const result = call();
+      const result = call(); // It has run already, unless the context manager has failed.
       if ("error" in result) throw result.error;
       return result.value;
     };

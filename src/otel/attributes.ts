@@ -26,7 +26,7 @@ export function placeOf({ id, partition, offset }: Receipt): Attributes {
   };
 }
 
-/** Metrics go by it, so it is never a message, or anything else that has no bounds. */
+/** It labels metrics, so it must have few values: an error's name, and never its message. */
 export function errorTypeOf(error: unknown): Attributes {
   const name = (error as Error | undefined)?.name;
   return { "error.type": typeof name === "string" && "message" in Object(error) ? name : "_OTHER" };

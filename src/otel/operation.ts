@@ -29,7 +29,7 @@ export class Operation {
   }
 
   fail(error: unknown): void {
-    const message = explain(error);
+    const message = error === undefined ? "No error was given" : explain(error);
     this.span.setStatus({ code: ERROR, message });
     this.label(errorTypeOf(error));
     if (error !== undefined) this.span.recordException(error instanceof Error ? error : message);

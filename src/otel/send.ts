@@ -17,34 +17,36 @@ export function traceSend(signals: Signals): Observer["send"] {
       signals.guard(() => start(signals, topic, options?.headers));
     if (!operation) return call(NO_HEADERS, () => {});
     const added = signals.guard(() => headersOf(signals, operation)) ?? NO_HEADERS;
-    const count = () => signals.count("send", 1, operation.labels);
-    const end = (describe: () => void) => {
-      signals.guard(describe);
+    const { labels } = operation;
+    const sent = () => signals.count("send", 1, labels);
+    return call(added, sent).then((result) => {
+      signals.guard(() => operation.span.setAttributes(detailsOf(result as Result)));
       signals.guard(() => operation.end());
-      if (!many) count();
-    };
-    return call(added, count).then((result) => {
-      end(() => operation.span.setAttributes(detailsOf(result as Result)));
+      if (!many) sent();
       return result;
     }, (error) => {
-      end(() => operation.fail(error));
+      signals.guard(() => operation.fail(error));
+      signals.guard(() => operation.end());
+      signals.count("send", 1, operation.labels);
       throw error;
     });
   };
 }
 
 /**
- * Its parent is the active span, or else the one in the caller's headers, as when a loop or an outbox
- * passes a context on. If there are both, it links to the second.
+ * A context in the caller's headers decides the trace, as when a loop or an outbox passes one on. The
+ * active span is the parent if it is in that trace, and is linked to if it is in another.
  */
 function start(signals: Signals, topic: string, given: unknown): Operation {
   const { context, propagation, trace } = signals.api;
   const headers = isObject(given) ? given : NO_HEADERS;
   const active = trace.getSpan(context.active());
   const passedOn = propagation.extract(context.active(), headers);
+  const apart = active &&
+    trace.getSpan(passedOn)?.spanContext().traceId !== active.spanContext().traceId;
   return signals.start("send", {
-    parent: active ? trace.setSpan(passedOn, active) : passedOn,
-    links: active ? signals.senderOf(headers) : [],
+    parent: active && !apart ? trace.setSpan(passedOn, active) : passedOn,
+    links: apart ? [active.spanContext()] : [],
     labels: operationOn(topic, "send"),
   });
 }

@@ -30,8 +30,9 @@ interface Metrics {
 interface Start {
   readonly parent: Context;
   readonly links: SpanContext[];
-  /** For the span and its metrics, and for the span alone. */
+  /** For the span and its metrics. */
   readonly labels: Attributes;
+  /** For the span alone. */
   readonly details?: Attributes;
 }
 

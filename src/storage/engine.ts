@@ -61,7 +61,7 @@ export interface Store {
 
 export interface StoreFile {
   readonly path: string;
-  /** Overwrites `target` with all that is committed at one moment, while others go on writing. */
+  /** Overwrites `target` with all that is committed at one moment, and checks it for damage. */
   copyTo(target: string): Promise<void>;
 }
 
@@ -281,7 +281,7 @@ export interface Subscriber extends Blocker {
   readonly order: GroupSpec["order"];
   /** Whether it gives up unread messages rather than hold publishers back. */
   readonly skips: boolean;
-  /** Whether it skips, and must hold no one back even while its process is frozen. */
+  /** Whether it skips, and no one waits for it to do so. */
   readonly peeks: boolean;
   /** Whether anyone is waiting for its messages to be settled. */
   readonly watched: boolean;

@@ -4,7 +4,7 @@
 
 import type { Cancel } from "../base/queue.ts";
 import type { GroupSpec, MaybePromise, StoredGroup, Subscriber, Topic } from "./engine.ts";
-import type { Entry, LetterRef } from "./entry.ts";
+import type { Entry, LetterRef, Unsettled } from "./entry.ts";
 
 /** What the engine implements. */
 export interface Peers {
@@ -21,6 +21,11 @@ export interface Peers {
   membersChanged(consumer: Membership): void;
   /** Whether another broker has members of the group, or one of its messages in hand. */
   readElsewhere(group: string): boolean;
+  /**
+   * The oldest unsettled message of each open partition, for each group that another broker reads.
+   * What that one has in hand is not stored, and this is the nearest to it.
+   */
+  firstInLine(): Unsettled[];
   /** Resolves once every live broker with members has acted on the last change to the group. */
   confirmed(group: string): MaybePromise<void>;
   /** As in `Server`. */

@@ -3,8 +3,8 @@
 import { assert, assertEquals, assertMatch } from "@std/assert";
 import { HOUR, payloads, record, subscriptionStats } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { shiftClock, until } from "../support/waiting.ts";
-import { BOTH, printed, test } from "./support.ts";
+import { never, shiftClock, until } from "../support/waiting.ts";
+import { BOTH, printed, suspend, test } from "./support.ts";
 
 const HISTORY = { defaults: { retention: { messages: 100 } } };
 
@@ -128,16 +128,12 @@ test("tail prints history and then what comes", async ({ open, start }) => {
   assertEquals(payloads(await printed(tail, 4)).slice(1), range(3));
 }, BOTH);
 
-test("a tail that has stopped holds no publisher back", async ({ open, start }) => {
+test("a tail that has stopped holds no publisher back", async ({ open, start, path }) => {
   const broker = open({ defaults: { capacity: 100, retention: { messages: 1 } } });
   await broker.publish("t", "first");
   await using tail = start("tail", "t", "--from", "earliest");
   await printed(tail, 1);
-  // Stopped in a commit, it would hold up all writers as any broker does. This waits that out.
-  const writer = open();
-  do Deno.kill(tail.pid, "SIGCONT"), await writer.drain(), Deno.kill(tail.pid, "SIGSTOP"); while (
-    !await writer.publish("other", 0, { signal: AbortSignal.timeout(1000) }).catch(() => {})
-  );
+  await suspend(tail, path ? "SIGTSTP" : "SIGSTOP");
   await broker.publishAll("t", range(3000));
   await broker.publish("t", "last");
   Deno.kill(tail.pid, "SIGCONT");
@@ -172,3 +168,65 @@ test("looking publishes no schedule, files no letter and makes no topic", async 
   assertEquals(deadLetters, 0);
   assert(topics[0].subscriptions.some(({ name, lag }) => name === "g" && lag === 1));
 }, BOTH);
+
+test("Ctrl-Z never stops a tail inside a commit", async ({ open, start }) => {
+  const broker = open(HISTORY);
+  await broker.publish("t", 0);
+  await using tail = start("tail", "t", "--from", "0");
+  for (const round of range(20)) {
+    await until(() => tail.output.stdout.includes(`"payload":${round}}`));
+    for (const _ of range(20)) await broker.publish("t", "load");
+    await suspend(tail, "SIGTSTP");
+    await broker.publish("t", round + 1);
+    Deno.kill(tail.pid, "SIGCONT");
+  }
+});
+
+test("tail refuses an offset past the end, and prints large messages", async (t) => {
+  await t.open(HISTORY).publishAll("t", range(3).map((n) => String(n).repeat(600_000)));
+  await t.refuses(1, "--from 4 is past the end", "tail", "t", "--from", "4");
+  await using tail = t.start("tail", "t", "--from", "0");
+  assertEquals(payloads(await printed(tail, 3)).map((text) => text.at(599_999)), ["0", "1", "2"]);
+}, BOTH);
+
+test("pending shows the message that a handler hangs on", async ({ open, cli }) => {
+  const broker = open();
+  await broker.createGroup("idle", "t");
+  const { seen } = record(
+    broker,
+    "t",
+    { group: "g" },
+    ({ payload }) => payload === "hangs" && never(),
+  );
+  const [, { id }] = await Promise.all(
+    ["works", "hangs", "waits"].map((p) => broker.publish("t", p)),
+  );
+  await until(() => seen.length === 2);
+  const table = await until(async () => (await cli("pending")).match(/^ID .*\n([^]*hangs[^]*)/m));
+  assertMatch(table[1], RegExp(`^${id} +t +g +.*\\n +payload +'hangs'\\n$`));
+  assertMatch(await cli("pending", "--subscription", "idle"), /^No message.*\n$/);
+});
+
+test("letters that are redriven to a paused group stay in sight", async (t) => {
+  const broker = t.open();
+  await broker.subscribe("t", ({ deadLetter }) => deadLetter(), { group: "g" }).ready;
+  await broker.publish("t", 1);
+  await broker.drain();
+  await broker.pause("g");
+  assertMatch(await t.cli("redrive", "--all"), /\n"g" is paused/);
+  assertEquals((await t.json("letters")).length, 1);
+  const { code, stderr } = await t.start("letters", "--topic", "typo").done;
+  assertEquals([code, stderr], [0, 'There is no topic "typo"\n']);
+}, BOTH);
+
+test("a seek to a time says if it has dropped messages, and how to get them back", async (t) => {
+  const broker = t.open(HISTORY);
+  await broker.createGroup("g", "t");
+  {
+    using _ = shiftClock(-3.5 * HOUR);
+    await broker.publish("t", 1);
+  }
+  const [, time] = (await t.cli("seek", "g", "1h")).match(/dropped.* 3 hours ago.\n.* to (\S+) /);
+  assertMatch(await t.cli("seek", "g", time), /^Moved.*\n$/);
+  assertEquals((await subscriptionStats(broker, "g")).lag, 1);
+});

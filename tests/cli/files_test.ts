@@ -8,10 +8,19 @@ import { heard, startScript } from "../sqlite/processes/support.ts";
 import { range } from "../support/data.ts";
 import { ROOT, runScript } from "../support/process.ts";
 import { shiftClock } from "../support/waiting.ts";
-import { filesIn, test } from "./support.ts";
+import { filesIn, printed, test } from "./support.ts";
 
 const look = ({ cli }) =>
   Promise.all(["stats", "pending", "letters"].map((command) => cli(command)));
+
+const rowsOf = (path, ...tables) => tables.map((table) => execute(path, `SELECT * FROM ${table}`));
+
+async function tailOnce({ start }) {
+  await using tail = start("tail", "t", "--from", "earliest");
+  await printed(tail, 1);
+  Deno.kill(tail.pid, "SIGINT");
+  assertEquals((await tail.done).code, 130);
+}
 
 test("looking at a file that is not in use leaves every byte", async (t) => {
   {
@@ -25,6 +34,21 @@ test("looking at a file that is not in use leaves every byte", async (t) => {
   for (const command of ["pending", "letters"]) await t.cli(command);
   assertMatch(await t.cli("stats"), /^g +t +0 +1 +6\d minutes ago/m);
   assertEquals([Deno.readFileSync(t.path), filesIn(t.folder)], [before, ["events.db"]]);
+});
+
+test("tail deletes nothing, not even what is too old", async (t) => {
+  {
+    using _ = shiftClock(-HOUR);
+    const defaults = { retention: { age: HOUR / 2 }, idempotency: { age: HOUR / 2 } };
+    await using broker = own(t.path, { defaults });
+    await broker.createGroup("g", "t");
+    await broker.publish("t", 1, { idempotencyKey: "k" });
+    await broker.publish("too old", 1, { idempotencyKey: "k" });
+  }
+  const rows = () => rowsOf(t.path, "messages", "partitions", "idempotency_keys", "positions");
+  const before = rows();
+  await tailOnce(t);
+  assertEquals(rows(), before);
 });
 
 test("a file of format 1 is looked at and copied, and never upgraded", async (t) => {
@@ -57,22 +81,30 @@ test("looking needs no lock, so it works while a writer is stuck", async (t) => 
 });
 
 test("a broker that was killed is not shown, and looking spends no attempt", async (t) => {
-  const broker = t.open();
+  const broker = t.open({ defaults: { retention: { messages: 1 } } });
   await broker.createGroup("g", "t");
   await broker.publish("t", 1);
   await broker.close();
   await using child = startScript(`const broker = open(${JSON.stringify(t.path)});
     await broker.subscribe("t", { name: "lone" }).ready;
-    await broker.subscribe("t", { group: "g" }).receive();
+    const group = broker.subscribe("t", { group: "g" });
+    (await group.receive()).nack("once", { delay: 0 });
+    await group.receive();
+    await broker.publish("flush", 0);
     say("in hand");`);
   await heard(child, "in hand");
   const readers = async () =>
-    (await t.json("stats")).topics[0].subscriptions.map(({ name, members }) => [name, members]);
+    (await t.json("stats")).topics.find(({ name }) => name === "t").subscriptions.map((
+      { name, members },
+    ) => [name, members]);
   assertEquals(await readers(), [["g", 1], ["lone", 1]]);
   await child.kill();
   assertEquals(await readers(), [["g", 0]]);
+  const before = rowsOf(t.path, "attempts");
   await look(t);
-  assertEquals((await t.open().subscribe("t", { group: "g" }).receive()).attempt, 1);
+  assertEquals(rowsOf(t.path, "attempts"), before);
+  await tailOnce(t);
+  assertEquals((await t.open().subscribe("t", { group: "g" }).receive()).attempt, 2);
 });
 
 test("a backup that is made under load opens whole", async ({ open, path, folder, cli }) => {
@@ -113,9 +145,21 @@ test("a backup overwrites nothing", async ({ open, path, folder, refuses }) => {
       refuses(1, "exists", "backup", `${folder}/${name}`)
     ),
     refuses(1, "exists", "backup", path),
+    refuses(1, "belong to the store", "backup", `${path}-journal`),
+    refuses(1, "<file> is empty", "backup", ""),
     refuses(1, "missing/copy.db", "backup", `${folder}/missing/copy.db`),
   ]);
   assertEquals([filesIn(folder), Deno.readTextFileSync(`${folder}/taken`)], [before, "mine"]);
+});
+
+test("a damaged file does not pass for a backup", async ({ path, folder, refuses }) => {
+  {
+    await using broker = own(path, { defaults: { retention: { messages: 1000 } } });
+    await broker.publishAll("t", range(1000).fill("x".repeat(1000)));
+  }
+  Deno.writeFileSync(path, Deno.readFileSync(path).fill(7, 500_000, 600_000));
+  await refuses(1, "events.db", "backup", `${folder}/copy.db`);
+  assertEquals(filesIn(folder), ["events.db"]);
 });
 
 test("through run, an owner backs up its own file, and memory says that it has none", async (t) => {

@@ -65,6 +65,13 @@ export function test(title, run, stores = ["file"]) {
   }
 }
 
+/** Sends a signal that stops a process, and waits until it has stopped. */
+export async function suspend({ pid }, signal) {
+  Deno.kill(pid, signal);
+  const ps = new Deno.Command("ps", { args: ["-o", "stat=", "-p", String(pid)] });
+  await until(async () => new TextDecoder().decode((await ps.output()).stdout).startsWith("T"));
+}
+
 export const BOTH = ["file", "nats"];
 
 export const filesIn = (folder) => [...Deno.readDirSync(folder)].map(({ name }) => name).sort();

@@ -1,5 +1,6 @@
 // What the command line prints, and how it ends.
 
+import { DatabaseSync } from "node:sqlite";
 import { Broker } from "@sluice/broker";
 import { run } from "@sluice/broker/cli";
 import { assert, assertEquals, assertMatch, assertRejects } from "@std/assert";
@@ -40,6 +41,14 @@ test("users' text is never a control code, and tables fit 100 columns", async (t
   }
 });
 
+test("names that are cut keep their ends", async ({ open, cli }) => {
+  for (const n of [1, 2]) await open().createGroup(`${"long.".repeat(30)}eu-west-${n}`, "t");
+  assertEquals((await cli("stats")).match(/^long.*….*eu-west-\d/gm).map((name) => name.at(-1)), [
+    "1",
+    "2",
+  ]);
+});
+
 test("a table has ages, bytes, and the oldest 20", async ({ open, cli, json }) => {
   const broker = open({}, { codec: { encode: (bytes) => bytes, decode: (bytes) => bytes } });
   broker.subscribe("t", ({ deadLetter }) => deadLetter(), { name: "s" });
@@ -58,19 +67,26 @@ test("a table has ages, bytes, and the oldest 20", async ({ open, cli, json }) =
 
 test("a mistake gets one line that names it, and changes nothing", async ({ folder, refuses }) => {
   const bare = commandLine(...CLI);
+  // A few at a time, since each is a process.
   await Promise.all([
     bare.refuses(2, "--help"),
     bare.refuses(2, "file first", "stats"),
     refuses(2, "Give a command"),
     refuses(2, '"constructor"', "constructor"),
+  ]);
+  await Promise.all([
     refuses(2, "--topik", "letters", "--topik", "t"),
     refuses(2, "--topic", "letters", "--topic"),
     refuses(2, "only once", "remove", "--id", "a", "--id", "b"),
     refuses(2, "--id", "pending", "--id", "a"),
+  ]);
+  await Promise.all([
     refuses(2, "--all", "remove", "--limit", "1"),
     refuses(2, '"1e3"', "letters", "--limit", "1e3"),
     refuses(2, '"now"', "stats", "now"),
     refuses(2, "<from>", "seek", "g"),
+  ]);
+  await Promise.all([
     refuses(2, '"2020-02-31"', "seek", "g", "2020-02-31"),
     refuses(2, "future", "seek", "g", "2999-01-01T00:00Z"),
     refuses(1, "events.db", "stats"),
@@ -110,6 +126,15 @@ test("it ends quietly when its reader goes", async (t) => {
   await reader.cancel();
   assertEquals(await ended, [0, ""]);
   assertEquals(filesIn(t.folder), ["events.db"]);
+});
+
+test("it ends quietly on Ctrl-C, though another writer is stuck", async (t) => {
+  const { child, reader, ended } = await startFlooded(t);
+  using writer = new DatabaseSync(t.path, { timeout: 10_000 });
+  writer.exec("BEGIN IMMEDIATE");
+  child.kill("SIGINT");
+  assertEquals(await ended, [130, ""]);
+  await reader.cancel();
 });
 
 test("it ends quietly on Ctrl-C, though its reader has stopped", async (t) => {

@@ -7,7 +7,7 @@ import { ENGINES, test } from "./support.ts";
 const SUBSCRIPTION = "messaging.destination.subscription.name";
 const valuesOf = (points) => points.map(({ value }) => value.count ?? value);
 
-/** A gauge is left out of a collection if its server is slow to answer. */
+/** A gauge is out of date if its server is slow to answer. */
 const comesTo = (expected, read) => until(async () => String(await read()) === String(expected));
 
 test("it counts what is sent, consumed and dead-lettered", async (t) => {
@@ -77,15 +77,55 @@ test("a broker that has closed is asked no more", async (t) => {
   assertEquals(points.map(({ attributes }) => attributes["messaging.destination.name"]), ["new"]);
 });
 
+test("a series that has gone ends with 0", async (t) => {
+  const broker = t.open();
+  const lags = async () => valuesOf(await t.points("sluice.subscription.lag")).sort();
+  for (const name of ["deleted", "closed"]) await broker.createGroup(name, "t");
+  await broker.publishAll("t", range(3));
+  await comesTo([3, 3], lags);
+  await broker.deleteGroup("deleted");
+  await comesTo([0, 3], lags);
+  await broker.close({ timeout: 0 });
+  assertEquals(await lags(), [0, 0]);
+}, ENGINES);
+
+test("past the SDK's limit on series, the worst lag still shows", async (t) => {
+  const broker = t.open();
+  for (const n of range(2100)) broker.subscribe(`t${n}`, { name: `s${n}` });
+  await broker.publishAll("t2050", range(7));
+  assertEquals(Math.max(...valuesOf(await t.points("sluice.subscription.lag"))), 7);
+});
+
+test("a publishAll counts only what is accepted, and its refusal", async (t) => {
+  const broker = t.open({ defaults: { capacity: 2 } });
+  await broker.createGroup("g", "t");
+  const stop = new AbortController();
+  const sending = broker.publishAll("t", range(5), { signal: stop.signal });
+  await until(async () => (await broker.stats()).topics[0].held === 2);
+  stop.abort();
+  await assertRejects(() => sending);
+  const sent = await t.points("messaging.client.sent.messages");
+  assertEquals(sent.map(({ attributes, value }) => [attributes["error.type"], value]), [[
+    undefined,
+    2,
+  ], ["AbortError", 1]]);
+}, ["memory", "shared sqlite"]);
+
 test("a silent server keeps no other metric from being collected", async (t) => {
   const broker = t.open();
   await broker.createGroup("g", "t");
   await broker.publish("t", 1);
+  await broker.createGroup("idle", "empty");
+  const age = async () =>
+    valuesOf(await t.points("sluice.subscription.oldest_age", { [SUBSCRIPTION]: "idle" }));
+  await comesTo([0], age);
   t.server.freeze();
   try {
-    assertEquals(valuesOf(await t.points("messaging.client.sent.messages")), [1]);
+    const [sent, [blind]] = await Promise.all([t.points("messaging.client.sent.messages"), age()]);
+    assertEquals(valuesOf(sent), [1]);
+    assert(blind > 1, "The age grows while nothing is known");
   } finally {
     t.server.thaw();
   }
-  await comesTo([1], async () => valuesOf(await t.points("sluice.subscription.lag")));
+  await comesTo([0], age);
 }, ["nats"]);

@@ -144,7 +144,7 @@ test("a message without a context starts a trace, and not in the subscriber's", 
   assertEquals(t.spans("process t").map(parentOf), [undefined, undefined]);
 }, ["shared sqlite"]);
 
-test("a context in the caller's headers is the parent, unless a span is active", async (t) => {
+test("a context in the caller's headers decides the trace", async (t) => {
   const broker = t.open();
   const [first, second] = [broker.subscribe("first"), broker.subscribe("second")];
   const baggage = api.propagation.createBaggage({ tenant: { value: "7" } });
@@ -155,13 +155,35 @@ test("a context in the caller's headers is the parent, unless a span is active",
   const outer = await inSpan(() => broker.publish("second", 2, { headers }));
 
   const [[origin], [passed, nested]] = [t.spans("send first"), t.spans("send second")];
-  assertEquals([passed, nested].map(parentOf), [origin, outer].map(idOf));
-  assertEquals(nested.links.map(({ context }) => context.spanId), [idOf(origin)]);
+  assertEquals([passed, nested].map(parentOf), [origin, origin].map(idOf));
+  assertEquals(nested.links.map(({ context }) => context.spanId), [idOf(outer)]);
   assertEquals((await take(second, 2)).map(({ headers }) => headers.baggage), [
     "tenant=7",
     "tenant=7",
   ]);
   assertEquals(t.spans("process second").map(parentOf), [passed, nested].map(idOf));
+});
+
+test("a handler that passes its headers on is the parent of its send", async (t) => {
+  const broker = t.open();
+  broker.subscribe("first", ({ headers }) => broker.publish("second", 1, { headers }));
+  await broker.publish("first", 1);
+  await broker.drain();
+  const [send] = t.spans("send second");
+  assertEquals([parentOf(send), send.links], [idOf(t.spans("process first")[0]), []]);
+});
+
+test("a batch records the messages that are dead-lettered out of it", async (t) => {
+  const broker = t.open();
+  const batches = broker.subscribe("t").batches({ size: 2 });
+  await broker.publishAll("t", range(2));
+  const { value: batch } = await batches.next();
+  batch[0].deadLetter(new RangeError("bad"));
+  batch.ack();
+  const [{ attributes, events }] = t.spans("process t");
+  assertEquals(attributes["error.type"], "RangeError");
+  assertEquals(events.map(({ attributes }) => attributes["exception.message"]), ["bad"]);
+  await batches.return();
 });
 
 test("a send records its refusal, and says if it was a repeat", async (t) => {

@@ -20,7 +20,7 @@ const MAY_IMPORT = {
   delivery: SHARED,
   broker: [...SHARED, "memory", "delivery"],
   otel: ["base", "storage", "delivery", "broker"],
-  cli: ["base", "storage", "codec", "sqlite", "delivery", "broker"],
+  cli: [...SHARED, "codec", "sqlite", "delivery", "broker"],
 };
 
 async function json(...args) {

@@ -12,6 +12,7 @@ import {
 } from "../../storage/entry.ts";
 import { bytesOf, decode } from "../codec/codec.ts";
 import { packThrown, type Thrown, unpackThrown } from "../codec/thrown.ts";
+import { mapFew } from "./consumers.ts";
 import type { NatsContext } from "./context.ts";
 import { tokenOf } from "./format.ts";
 import { refusesSafely } from "./jetstream.ts";
@@ -158,12 +159,12 @@ export class NatsLetters implements LetterStore {
     const keys = letters.map(keyOfLetter);
     for (const key of keys) this.#deleting.add(key);
     return this.#serialize(async () => {
-      let count = 0;
-      for (const key of keys) {
-        count += await this.#store.remove(key);
+      const counts = await mapFew(keys, async (key) => {
+        const count = await this.#store.remove(key);
         await this.#context.records.remove(`*.${key}`); // Its payload, and any claim on it.
-      }
-      return count;
+        return count;
+      });
+      return counts.reduce((sum, count) => sum + count, 0);
     }).finally(() => keys.forEach((key) => this.#deleting.delete(key)));
   }
 }

@@ -185,6 +185,15 @@ export class Database {
   /** It takes one step, since another connection's commit between two would make it start over. */
   async copyTo(target: string): Promise<void> {
     await sqlite.backup(this.#db, target, { rate: 2 ** 31 - 1 });
+    const copy = new Database(target);
+    try {
+      const [verdict] = copy.tuples<[string]>("PRAGMA quick_check(1)")[0]!;
+      if (verdict !== "ok") throw new Error(verdict.replaceAll("\n", " "));
+    } catch (cause) {
+      throw this.failure("copy", cause);
+    } finally {
+      copy.close();
+    }
   }
 
   close(): void {

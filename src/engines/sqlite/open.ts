@@ -45,8 +45,8 @@ export function openShared(path: string, sync: Sync): Database {
 }
 
 /**
- * Neither makes nor upgrades a store, and returns its format. The connection could write, or it would
- * leave a `-wal` and a `-shm` behind where it found none.
+ * Neither makes nor upgrades a store, and returns its format. It opens the file for writing, because a
+ * read-only connection would leave a `-wal` and a `-shm` behind.
  */
 export function openExisting(path: string): [db: Database, format: number] {
   const found = statSync(path, { throwIfNoEntry: false });

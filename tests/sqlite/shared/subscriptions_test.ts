@@ -181,3 +181,19 @@ test("a batch does not linger while another broker's publishers are out of room"
   }
   assertEquals([seen, await published], [range(30), 30]);
 });
+
+test("a handover that waits for a handler raises a stall, which names the message", async (t) => {
+  const options = { defaults: { partitions: 2 }, stallTimeout: 100 };
+  const [old, next] = [t.open(options), t.open(options)];
+  const gate = Promise.withResolvers();
+  const first = record(old, "t", { group: "g", concurrency: 2 }, () => gate.promise);
+  const held = await Promise.all(range(2).map((n) => old.publish("t", n)));
+  await until(() => first.seen.length === 2);
+  await old.publishAll("t", range(2, 2));
+  const second = record(next, "t", { group: "g" });
+  const stall = await until(() => t.events("stall")[0]);
+  assertMatch(stall, /^Handing a partition to another broker is stuck .* "g" \(its handler/);
+  assert(held.some(({ id }) => stall.includes(`${id} in hand`)), stall);
+  gate.resolve();
+  await until(() => second.seen.length === 1);
+});

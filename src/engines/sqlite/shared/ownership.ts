@@ -54,6 +54,11 @@ export class Ownership {
     return this.#log.topic.store.brokers.id;
   }
 
+  /** The cursors that hand nothing more over, and wait for what they have in hand. */
+  get leaving(): SharedCursor[] {
+    return [...this.#stopped.keys()];
+  }
+
   /** Each cursor of a group, with its group and its row. */
   *#places(): Iterable<[Standby | SharedCursor, StoredConsumer, Row | undefined]> {
     const log = this.#log;

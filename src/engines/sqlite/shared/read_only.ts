@@ -6,6 +6,7 @@ import type { Database } from "../database.ts";
 import { SharedStore } from "./store.ts";
 import { SharedWriter } from "./writer.ts";
 
+/** It plans no commit, so its changes are never saved. */
 class NoWriter extends SharedWriter {
   override plan(): void {}
 }
@@ -25,10 +26,12 @@ export class ReadOnlyStore extends SharedStore {
     const dead = db.tuples<[number]>("SELECT id FROM brokers")
       .flatMap(([id]) => brokers.isAlive(id) ? [] : id);
     db.exec("PRAGMA temp_store = MEMORY");
-    for (const table of ["members", "holds", "redrives"]) {
+    for (const table of ["members", "holds"]) {
       db.exec(`CREATE TEMP VIEW ${table} AS
         SELECT * FROM main.${table} WHERE broker NOT IN (${dead.join()})`);
     }
+    // So a letter shows until it is settled. One that is redriven to a paused group may wait long.
+    db.exec("CREATE TEMP VIEW redrives AS SELECT * FROM main.redrives WHERE false");
     db.exec("PRAGMA query_only = ON");
   }
 

@@ -94,6 +94,11 @@ export class Standby extends LocalCursor<SharedPartition> {
     );
   }
 
+  oldestUnsettled(): Entry | undefined {
+    const { position: offset, log } = this;
+    return offset < log.end ? this.load({ offset } as Stub) : undefined;
+  }
+
   load(stub: Stub): Entry | undefined {
     const { group, log } = this;
     try {

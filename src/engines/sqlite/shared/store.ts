@@ -10,13 +10,13 @@
 //   drains, confirmations      How `drain`, `pause` and `seek` wait beside other brokers.
 //
 // `topic`, `partition`, `cursor`, `letters` and `stats` add all this to what a sole owner has.
-// `read_only` is for the command line, which looks without joining.
+// `read_only` and `peeking` are for the command line, which looks without changing anything.
 
 import { RESOLVED } from "../../../base/pace.ts";
 import type { Cancel } from "../../../base/queue.ts";
 import type { StatedConfig } from "../../../storage/config.ts";
 import type { Host, MaybePromise, StoredGroup } from "../../../storage/engine.ts";
-import type { LetterRef } from "../../../storage/entry.ts";
+import type { LetterRef, Unsettled } from "../../../storage/entry.ts";
 import type { Membership, Peers } from "../../../storage/peers.ts";
 import type { Codec } from "../../codec/codec.ts";
 import { type Database, isLocked } from "../database.ts";
@@ -64,6 +64,7 @@ export class SharedStore extends SqliteStore implements Peers {
   #waiting = 0;
   #lastLoneId = 0;
   #failing = false;
+  #handoverWatch: Cancel | undefined;
   /** Set for the last commit, and from then on. */
   #closed = false;
 
@@ -242,12 +243,28 @@ export class SharedStore extends SqliteStore implements Peers {
       if (this.#closed) return;
       for (const ownership of saved) ownership.afterCommit();
       this.#confirmations.review();
+      this.#watchHandovers();
       // Those that were opened again meanwhile have read rows that are now out of date.
       for (const name of names) {
         const topic = mirror.topic(name) as SharedTopic | undefined;
         if (topic) db.snapshot(() => topic.refresh());
       }
     };
+  }
+
+  /** A partition that is to go to another broker delivers nothing, for as long as a handler hangs. */
+  #watchHandovers(): void {
+    const leaving = () => [...this.ownerships].flatMap(({ leaving }) => leaving);
+    if (this.ownerships.size > 0 && leaving().length > 0) {
+      this.#handoverWatch ??= this.host.watch({
+        who: "Handing a partition to another broker is",
+        backlog: () => leaving().length,
+        blockers: () => leaving().flatMap(({ unread, subscriber }) => unread > 0 ? subscriber : []),
+      });
+    } else {
+      this.#handoverWatch?.cancel();
+      this.#handoverWatch = undefined;
+    }
   }
 
   // What the broker calls.
@@ -275,6 +292,15 @@ export class SharedStore extends SqliteStore implements Peers {
     const sql = "SELECT DISTINCT owner FROM positions WHERE consumer = ? AND owner != ?";
     const owners = db.read(() => db.tuples<[number]>(sql, id, brokers.id)).map(([owner]) => owner);
     return [...members.othersIn(id), ...owners].some((broker) => brokers.isAlive(broker));
+  }
+
+  firstInLine(): Unsettled[] {
+    const topics = this.host.mirror.topics() as SharedTopic[];
+    return topics.flatMap(({ standbys }) => standbys).flatMap((standby) => {
+      const { group, subscriber: { name } } = standby;
+      const entry = group?.stored?.paused === false && standby.oldestUnsettled();
+      return entry && this.readElsewhere(name) ? { entry, subscription: name, retryAt: null } : [];
+    });
   }
 
   confirmed(group: string): MaybePromise<void> {
@@ -305,6 +331,7 @@ export class SharedStore extends SqliteStore implements Peers {
       this.host.report(error);
     }
     this.#closed = true;
+    this.#handoverWatch?.cancel();
     this.brokers.unlock();
     writer.close();
     this.checkpoints.close();
