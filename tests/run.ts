@@ -1,4 +1,4 @@
-// `deno task test`, `simulate` and `faults`: picks the real @std packages or their stand-ins.
+// `deno task test`, `outages`, `simulate` and `faults`: picks the real @std or its stand-ins.
 // Other arguments go to `deno test`. SLUICE_IMPORT_MAP names another import map to use, and
 // "deno.json" there insists on the real packages.
 
@@ -7,6 +7,17 @@ import { NATS_SERVER } from "./support/programs.ts";
 const FETCH_TIMEOUT_MS = 30_000;
 const OFFLINE_MAP = "tests/offline/import_map.json";
 const MIN_COVERAGE = 95;
+/** They kill processes and servers, and wait out real timeouts. Naming a path includes them. */
+const OUTAGES = [
+  "tests/examples/service_test.ts",
+  "tests/nats/cluster_test.ts",
+  "tests/nats/deployments_test.ts",
+  "tests/nats/outage_test.ts",
+  "tests/nats/takeover_test.ts",
+  "tests/nats/workers_test.ts",
+  "tests/sqlite/crash_test.ts",
+  "tests/sqlite/processes",
+];
 
 const deno = (args, options = {}) => new Deno.Command(Deno.execPath(), { args, ...options });
 
@@ -54,9 +65,10 @@ else {
     if (Deno.env.get("SLUICE_REQUIRE_NATS") === "1") Deno.exit(1);
   }
   const measured = mode === "--coverage";
-  const args = measured
-    ? ["--coverage=coverage", "--coverage-raw-data-only", "--clean", ...rest]
-    : Deno.args;
+  let args = Deno.args;
+  if (measured) args = ["--coverage=coverage", "--coverage-raw-data-only", "--clean", ...rest];
+  else if (mode === "--outages") args = [...rest, ...OUTAGES];
+  else if (args.every((arg) => arg.startsWith("-"))) args = [`--ignore=${OUTAGES}`, ...args];
   await run("test", ...flags, "--doc", "--parallel", "--v8-flags=--expose-gc", ...args);
   if (measured) await checkCoverage();
 }

@@ -47,7 +47,10 @@ async function prepare(name, stack) {
   const source = sourceOf("monitoring", "On any broker");
   assert(source.includes("127.0.0.1:4222"));
   Deno.writeTextFileSync(script, source.replace("127.0.0.1:4222", address));
-  return { engine, ...commandLine("run", "-A", "--quiet", "--config", "deno.json", script) };
+  return {
+    engine,
+    ...commandLine("run", "-NE", "--no-prompt", "--quiet", "--config", "deno.json", script),
+  };
 }
 
 /** A test of real processes beside the brokers that it opens: on a file, and perhaps on NATS. */
