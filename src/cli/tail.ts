@@ -1,7 +1,7 @@
 import { show } from "../base/show.ts";
 import type { Broker } from "../broker/broker.ts";
 import { PARTS } from "../broker/parts.ts";
-import type { MessageData } from "../delivery/types.ts";
+import type { MessageData } from "../storage/entry.ts";
 import { brokerClosed, BrokerClosedError } from "../storage/errors.ts";
 import type { Call } from "./arguments.ts";
 import { messageJson } from "./json.ts";
