@@ -3,7 +3,7 @@
 import { assert, assertEquals, assertMatch } from "@std/assert";
 import { HOUR, payloads, record, subscriptionStats } from "../conformance/harness.ts";
 import { range } from "../support/data.ts";
-import { never, shiftClock, until } from "../support/waiting.ts";
+import { never, realDelay, shiftClock, until } from "../support/waiting.ts";
 import { BOTH, printed, suspend, test } from "./support.ts";
 
 const HISTORY = { defaults: { retention: { messages: 100 } } };
@@ -173,13 +173,20 @@ test("Ctrl-Z never stops a tail inside a commit", async ({ open, start }) => {
   const broker = open(HISTORY);
   await broker.publish("t", 0);
   await using tail = start("tail", "t", "--from", "0");
-  for (const round of range(20)) {
-    await until(() => tail.output.stdout.includes(`"payload":${round}}`));
-    for (const _ of range(20)) await broker.publish("t", "load");
+  await printed(tail, 1);
+  let done = false;
+  const load = (async () => {
+    while (!done) await broker.publish("t", "load").then(() => realDelay(1));
+  })();
+  for (const _ of range(40)) {
     await suspend(tail, "SIGTSTP");
-    await broker.publish("t", round + 1);
+    await broker.publish("t", "needs the lock");
+    const before = tail.output.stdout.length;
     Deno.kill(tail.pid, "SIGCONT");
+    await until(() => tail.output.stdout.length > before + 1000);
   }
+  done = true;
+  await load;
 });
 
 test("tail refuses an offset past the end, and prints large messages", async (t) => {

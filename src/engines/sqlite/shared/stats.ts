@@ -1,7 +1,9 @@
 import type { LocalCursor } from "../../../log/cursor.ts";
 import type { GroupState } from "../../../storage/engine.ts";
+import type { Unsettled } from "../../../storage/entry.ts";
 import type { SharedPartition } from "./partition.ts";
 import type { SharedStore } from "./store.ts";
+import type { SharedTopic } from "./topic.ts";
 
 /** The groups that other brokers read a topic for, and their slowest lone subscriptions. */
 export function readersElsewhere(
@@ -22,6 +24,15 @@ export function readersElsewhere(
     states.push({ ...figuresOf(own), name, paused: false, brokers: 1 });
   }
   return states;
+}
+
+export function firstInLine(store: SharedStore): Unsettled[] {
+  const topics = store.host.mirror.topics() as SharedTopic[];
+  return topics.flatMap(({ standbys }) => standbys).flatMap((standby) => {
+    const { group, subscriber: { name } } = standby;
+    const entry = group?.stored?.paused === false && standby.oldestUnsettled();
+    return entry && store.readElsewhere(name) ? { entry, subscription: name, retryAt: null } : [];
+  });
 }
 
 function figuresOf(cursors: LocalCursor[]): Pick<GroupState, "lag" | "oldestAt"> {

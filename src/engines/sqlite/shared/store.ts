@@ -6,6 +6,7 @@
 //   brokers, side_file         Who is alive. `leftovers` removes those that are not.
 //   members, balance           Who reads what, and who should have each partition of a group.
 //   ownership, standby         Handing a partition over, and following one that is read elsewhere.
+//   handovers                  The stall when that takes too long.
 //   holds, turns               What lone subscriptions keep in the log, and who gets scarce room.
 //   drains, confirmations      How `drain`, `pause` and `seek` wait beside other brokers.
 //
@@ -28,12 +29,14 @@ import { Checkpoints } from "./checkpoints.ts";
 import { Confirmations } from "./confirmations.ts";
 import { Drains } from "./drains.ts";
 import { Feed } from "./feed.ts";
+import { HandoverWatch } from "./handovers.ts";
 import { LONE_IDS } from "./leftovers.ts";
 import { SharedLetters } from "./letters.ts";
 import { Members } from "./members.ts";
 import { applyNews } from "./news.ts";
 import type { Ownership } from "./ownership.ts";
 import { Poller } from "./poller.ts";
+import { firstInLine } from "./stats.ts";
 import { SharedTopic } from "./topic.ts";
 import { SharedWriter } from "./writer.ts";
 
@@ -53,6 +56,7 @@ export class SharedStore extends SqliteStore implements Peers {
   /** The topics that were evicted since the last commit, which the file does not show. */
   readonly evictions: Map<string, SharedTopic> = new Map();
   readonly #confirmations: Confirmations = new Confirmations(this);
+  readonly #handovers: HandoverWatch = new HandoverWatch(this);
   readonly poller: Poller;
   readonly drains: Drains = new Drains(this.host.mirror);
   /** The topics in which dead brokers held messages. */
@@ -64,7 +68,6 @@ export class SharedStore extends SqliteStore implements Peers {
   #waiting = 0;
   #lastLoneId = 0;
   #failing = false;
-  #handoverWatch: Cancel | undefined;
   /** Set for the last commit, and from then on. */
   #closed = false;
 
@@ -243,28 +246,13 @@ export class SharedStore extends SqliteStore implements Peers {
       if (this.#closed) return;
       for (const ownership of saved) ownership.afterCommit();
       this.#confirmations.review();
-      this.#watchHandovers();
+      this.#handovers.review();
       // Those that were opened again meanwhile have read rows that are now out of date.
       for (const name of names) {
         const topic = mirror.topic(name) as SharedTopic | undefined;
         if (topic) db.snapshot(() => topic.refresh());
       }
     };
-  }
-
-  /** A partition that is to go to another broker delivers nothing, for as long as a handler hangs. */
-  #watchHandovers(): void {
-    const leaving = () => [...this.ownerships].flatMap(({ leaving }) => leaving);
-    if (this.ownerships.size > 0 && leaving().length > 0) {
-      this.#handoverWatch ??= this.host.watch({
-        who: "Handing a partition to another broker is",
-        backlog: () => leaving().length,
-        blockers: () => leaving().flatMap(({ unread, subscriber }) => unread > 0 ? subscriber : []),
-      });
-    } else {
-      this.#handoverWatch?.cancel();
-      this.#handoverWatch = undefined;
-    }
   }
 
   // What the broker calls.
@@ -295,12 +283,7 @@ export class SharedStore extends SqliteStore implements Peers {
   }
 
   firstInLine(): Unsettled[] {
-    const topics = this.host.mirror.topics() as SharedTopic[];
-    return topics.flatMap(({ standbys }) => standbys).flatMap((standby) => {
-      const { group, subscriber: { name } } = standby;
-      const entry = group?.stored?.paused === false && standby.oldestUnsettled();
-      return entry && this.readElsewhere(name) ? { entry, subscription: name, retryAt: null } : [];
-    });
+    return firstInLine(this);
   }
 
   confirmed(group: string): MaybePromise<void> {
@@ -331,7 +314,7 @@ export class SharedStore extends SqliteStore implements Peers {
       this.host.report(error);
     }
     this.#closed = true;
-    this.#handoverWatch?.cancel();
+    this.#handovers.cancel();
     this.brokers.unlock();
     writer.close();
     this.checkpoints.close();
