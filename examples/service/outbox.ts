@@ -13,21 +13,24 @@ export function addToOutbox(db: DatabaseSync, event: Topics["accounts"]): void {
 }
 
 export async function relay(db: DatabaseSync, broker: Broker<Topics>, signal: AbortSignal) {
-  const oldest = db.prepare("SELECT id, json FROM outbox ORDER BY position LIMIT 1");
-  const remove = db.prepare("DELETE FROM outbox WHERE id = ?");
+  // Many at a time, or a burst of requests would leave the relay ever further behind.
+  const oldest = db.prepare("SELECT id, json FROM outbox ORDER BY position LIMIT 500");
+  const remove = db.prepare("DELETE FROM outbox WHERE id IN (SELECT value FROM json_each(?))");
 
   async function flush(): Promise<void> {
     while (true) {
-      const row = oldest.get() as { id: string; json: string } | undefined;
-      if (!row) return;
-      const event: Topics["accounts"] = JSON.parse(row.json);
-      // After a crash between these two steps, the key keeps the row from being published twice.
-      await broker.publish("accounts", event, {
-        key: event.userId,
-        idempotencyKey: row.id,
+      const rows = oldest.all() as { id: string; json: string }[];
+      if (rows.length === 0) return;
+      const ids = new Map<Topics["accounts"], string>(
+        rows.map(({ id, json }) => [JSON.parse(json), id]),
+      );
+      // After a crash between these two steps, the keys keep the rows from being published twice.
+      await broker.publishAll("accounts", ids.keys(), {
+        key: (event) => event.userId,
+        idempotencyKey: (event) => ids.get(event),
         signal,
       });
-      remove.run(row.id);
+      remove.run(JSON.stringify([...ids.values()]));
     }
   }
 

@@ -57,7 +57,7 @@ const payments = broker.subscribe("payments", async ({ id, payload }) => {
   await announce(id, `${email} paid ${cents} cents`);
 }, { group: "payments", order: "none", retry });
 
-// Without order, a mail that waits for its retry holds up no other.
+// Without order, a mail that waits for its retry holds up no other. Up to 32 calls run at once.
 const mail = broker.subscribe("mail", async ({ id, payload, signal, nack, deadLetter }) => {
   const { kind, userId } = payload;
   const user = getUser(userId);
@@ -78,7 +78,8 @@ const mail = broker.subscribe("mail", async ({ id, payload, signal, nack, deadLe
   const error = new Error(`The mail API answered ${status}`);
   if (status === 429) {
     // Being asked to slow down is no failure, so it spends no attempt.
-    const asked = 1000 * Number(headers.get("retry-after"));
+    const after = headers.get("retry-after") ?? ""; // Seconds, or a date.
+    const asked = /^\d+$/.test(after) ? 1000 * Number(after) : Date.parse(after) - Date.now();
     nack(error, { delay: asked > 0 ? Math.min(asked, 3_600_000) : backoff, countAttempt: false });
   } else if (status >= 500 || status === 408 || status === 409) nack(error);
   else deadLetter(error); // It is kept. Mend the cause, and call broker.deadLetters.redrive().

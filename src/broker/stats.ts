@@ -25,6 +25,10 @@ export async function collectStats({ store, topics, context }: Parts): Promise<B
 /** For telemetry, which asks often. So unlike `stats` it opens no topic, and counts nothing else. */
 export async function collectBacklogs({ store, topics, context }: Parts): Promise<Backlog[]> {
   const { server, peers } = store;
+  const stored = server ? await server.backlogs() : [];
+  const lags = new Map(
+    stored.flatMap((one) => "subscriber" in one ? [[one.subscriber, one.lag]] : []),
+  );
   peers?.catchUp();
   const inHand = entriesInHand(context);
   const own = topics.all().flatMap(assignmentsOf)
@@ -32,10 +36,10 @@ export async function collectBacklogs({ store, topics, context }: Parts): Promis
     .map((assignment) => ({
       topic: assignment.topic.name,
       subscription: assignment.group?.name ?? assignment.members[0]?.policy.observer?.name,
-      lag: assignment.lag,
+      lag: Math.max(assignment.lag, lags.get(assignment) ?? 0),
       oldestAt: oldestAtOf(assignment, inHand.get(assignment)),
     }));
-  return [...own, ...await server?.backlogs() ?? []];
+  return [...own, ...stored.filter((one) => "topic" in one)];
 }
 
 /** On an engine that answers at once, every figure is of the moment of the call. */

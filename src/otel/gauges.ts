@@ -70,12 +70,11 @@ export class Gauges {
 
   async #read(): Promise<void> {
     const broker = this.#broker;
-    const now = Date.now();
-    this.#blindSince ??= now;
+    this.#blindSince ??= Date.now();
     try {
       const [deadLetters, backlogs] = await Promise.all([broker.deadLetters(), broker.backlogs()]);
       this.#deadLetters = deadLetters;
-      this.#series = seriesOf(backlogs, now);
+      this.#series = seriesOf(backlogs, Date.now());
       this.#blindSince = undefined;
     } catch (cause) {
       if (!this.#closed) this.#onError(cause);

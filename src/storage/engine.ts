@@ -226,8 +226,8 @@ export interface Server {
   seek(group: string, from: StartPosition, topic: string | undefined): Promise<void>;
   /** What groups have stored of their messages. It includes the oldest `limit`, in any order. */
   pending(filter: PendingFilter, limit: number): Promise<Unsettled[]>;
-  /** Of the groups on the topics that this broker uses. It holds up no publish. */
-  backlogs(): Promise<Backlog[]>;
+  /** Of the groups and own subscriptions on the topics that this broker uses. It holds up no publish. */
+  backlogs(): Promise<(Backlog | OwnLag)[]>;
   /** Learns of topics that other brokers have made. */
   refresh(): Promise<void>;
   /** Asks where each partition ends. If `due`, after this broker's waiting publishes. */
@@ -385,6 +385,12 @@ export interface Backlog {
   readonly subscription: string | undefined;
   readonly lag: number;
   readonly oldestAt: number | null;
+}
+
+/** How far a lone subscription is behind. Its cursors know only of what has been sent to them. */
+export interface OwnLag {
+  readonly subscriber: Subscriber;
+  readonly lag: number;
 }
 
 /** Which messages `pending` lists. */

@@ -68,6 +68,14 @@ test("subscriptions without a name share one series, which has the worst lag", a
   }
 }, ["memory", "sqlite"]);
 
+test("a lone subscription's lag includes what it has not been sent", async (t) => {
+  const options = { defaults: { capacity: 5000 } };
+  const [reader, writer] = [t.open(options), t.open({ ...options, telemetry: undefined })];
+  await reader.subscribe("t", { name: "s" }).ready;
+  await writer.publishAll("t", range(3000));
+  await comesTo([3000], async () => valuesOf(await t.points("sluice.subscription.lag")));
+}, ["shared sqlite", "nats"]);
+
 test("a broker that has closed is asked no more", async (t) => {
   const [closed, open] = [t.open(), t.open()];
   closed.subscribe("old", { name: "s" });

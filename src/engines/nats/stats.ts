@@ -1,4 +1,4 @@
-import type { Backlog, GroupState, TopicState } from "../../storage/engine.ts";
+import type { Backlog, GroupState, OwnLag, TopicState } from "../../storage/engine.ts";
 import { countBrokers } from "./brokers.ts";
 import { listOwnConsumers, mapFew, type OwnConsumer } from "./consumers.ts";
 import { metadataOf } from "./format.ts";
@@ -28,12 +28,21 @@ export async function statsOf(
 }
 
 /** Unlike `stats`, it only reads, and waits for no call on the topic. */
-export async function backlogsOf(topic: NatsTopic): Promise<Backlog[]> {
+export async function backlogsOf(topic: NatsTopic): Promise<(Backlog | OwnLag)[]> {
   if (topic.provisional) return [];
-  const groups = byGroup(await listOwnConsumers(topic.context.api, topic.stream));
-  return await mapFew(groups, async ([subscription, consumers]) => {
+  const all = await listOwnConsumers(topic.context.api, topic.stream);
+  const lags = new Map(all.map(({ info, lag }) => [info.name, lag]));
+  const cursors = topic.partitions.flatMap(({ cursors }) => [...cursors]);
+  const own = [...Map.groupBy(cursors, ({ subscriber }) => subscriber)]
+    .filter(([{ group }]) => !group)
+    .map(([subscriber, cursors]) => {
+      const lag = cursors.reduce((sum, { consumer }) => sum + (lags.get(consumer) ?? 0), 0);
+      return { subscriber, lag };
+    });
+  const groups = await mapFew(byGroup(all), async ([subscription, consumers]) => {
     return { topic: topic.name, subscription, ...await figuresOf(topic, consumers) };
   });
+  return [...own, ...groups];
 }
 
 function byGroup(consumers: readonly OwnConsumer[]): [string, OwnConsumer[]][] {

@@ -6,6 +6,7 @@ import type { StatedConfig } from "../../storage/config.ts";
 import type {
   Backlog,
   GroupSpec,
+  OwnLag,
   PendingFilter,
   Server,
   StartPosition,
@@ -173,7 +174,7 @@ export class NatsStore implements Store, Server {
     return (await mapFew(topics, (topic) => pendingOn(topic, subscription, limit))).flat();
   }
 
-  async backlogs(): Promise<Backlog[]> {
+  async backlogs(): Promise<(Backlog | OwnLag)[]> {
     return (await mapFew([...this.#context.topics], backlogsOf)).flat();
   }
 

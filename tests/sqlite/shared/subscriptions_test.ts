@@ -197,3 +197,9 @@ test("a handover that waits for a handler raises a stall, which names the messag
   gate.resolve();
   await until(() => second.seen.length === 1);
 });
+
+test("stats count another broker's members before a topic has any message", async (t) => {
+  const [worker, web] = [t.open(), t.open()];
+  await worker.subscribe("t", { group: "g" }).ready;
+  assertEquals((await subscriptionStats(web, "g")).members, 1);
+});

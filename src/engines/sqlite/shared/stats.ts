@@ -7,14 +7,15 @@ import type { SharedTopic } from "./topic.ts";
 
 /** The groups that other brokers read a topic for, and their slowest lone subscriptions. */
 export function readersElsewhere(
-  { consumers, members }: SharedStore,
+  { store: { consumers, members }, subscribers }: SharedTopic,
   logs: readonly SharedPartition[],
 ): GroupState[] {
-  const cursors = logs.flatMap((log) => log.cursors());
+  const cursors = Map.groupBy(logs.flatMap((log) => log.cursors()), (cursor) => cursor.subscriber);
   const lone = logs.flatMap(({ holds }) => holds.others);
   const states: GroupState[] = [];
-  for (const [spec, own] of Map.groupBy(cursors, ({ subscriber }) => subscriber.group)) {
-    const group = spec && consumers.find(spec.name);
+  for (const subscriber of subscribers) {
+    const own = cursors.get(subscriber) ?? []; // A topic has no cursors before its first message.
+    const group = subscriber.group && consumers.find(subscriber.group.name);
     if (!group?.stored) continue;
     const { name, paused } = group.stored;
     const brokers = members.othersIn(group.id).length;

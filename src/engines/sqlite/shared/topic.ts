@@ -183,7 +183,7 @@ export class SharedTopic extends SqliteTopic {
   }
 
   override describe(): TopicState {
-    return { ...super.describe(), groups: readersElsewhere(this.store, this.logs) };
+    return { ...super.describe(), groups: readersElsewhere(this, this.logs) };
   }
 
   override forget(): void {
