@@ -76,14 +76,14 @@ async function readersOf(broker: Broker, topic: string | undefined): Promise<Sub
   return topics.flatMap(({ name, subscriptions }) => (topic ?? name) === name ? subscriptions : []);
 }
 
-/** The paused groups that have letters which match the filter. */
+/** The paused groups that the filter names, or whose letters it matches. */
 async function pausedWithLetters(broker: Broker, { filter }: Call): Promise<string[]> {
   const readers = await readersOf(broker, filter.topic);
   const found = [];
   for (const subscription of new Set(readers.flatMap(({ name, paused }) => paused ? name : []))) {
     if ((filter.subscription ?? subscription) !== subscription) continue;
     const [letter] = await broker.deadLetters.list({ ...filter, subscription, limit: 1 });
-    if (letter) found.push(subscription);
+    if (letter || filter.subscription) found.push(subscription);
   }
   return found;
 }

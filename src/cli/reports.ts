@@ -62,22 +62,12 @@ export async function* pending(broker: Broker, call: Call): Output {
   const none =
     "No message of a group waits for a retry. Other processes' lone subscriptions are not shown.";
   yield* report(found, call, "RETRY", retry, none);
-  if (!call.json) yield* firstInLine(broker, call, found);
+  if (!call.json) yield* firstInLine(broker, call);
 }
 
 /** It shows which message a handler hangs on. */
-async function* firstInLine(broker: Broker, call: Call, listed: PendingMessage[]): Output {
-  const { filter, limit = SHOWN } = call;
-  if (listed.length > limit) return; // They may be among the retries that are not listed.
-  const keys = new Set(listed.map(({ message, subscription }) => `${message.id} ${subscription}`));
-  const { store } = broker[PARTS];
-  const rows = (store.peers?.firstInLine() ?? [])
-    .filter(({ entry: { id, topic }, subscription }) =>
-      (filter.topic ?? topic) === topic && (filter.subscription ?? subscription) === subscription &&
-      !keys.has(`${id} ${subscription}`)
-    )
-    .sort((one, other) => one.entry.timestamp - other.entry.timestamp)
-    .slice(0, limit)
+async function* firstInLine(broker: Broker, { filter, limit = SHOWN }: Call): Output {
+  const rows = (broker[PARTS].store.peers?.firstInLine(filter, limit) ?? [])
     .map(({ entry, subscription }): Row => ({
       cells: [entry.id, entry.topic, subscription, when(entry.timestamp)],
       notes: note("payload", previewOf(payloadOf(entry)), 1),

@@ -2,7 +2,7 @@ import process from "node:process";
 import { Interrupted } from "./output.ts";
 
 /** As a shell reports a program that a signal has ended. */
-const EXIT_CODES = { SIGINT: 130, SIGTERM: 143 };
+const EXIT_CODES = { SIGHUP: 129, SIGINT: 130, SIGTERM: 143 };
 
 /** Has the process take signals between turns of the event loop. Aborts when it is told to end. */
 export function interruption(): AbortSignal {

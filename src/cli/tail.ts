@@ -29,6 +29,7 @@ export async function* tail(broker: Broker, { operands: [topic = ""], from }: Ca
         batch.ack(); // Or a write that fails would count as a failed attempt.
       }
     }
+    if (!context.closed) warn(`${show(topic)} has been deleted`);
   } catch (error) {
     if (!(error instanceof BrokerClosedError)) throw error;
   }

@@ -3,7 +3,14 @@
 // date through the `Mirror`, so that while a broker has the storage to itself, it is a sole owner.
 
 import type { Cancel } from "../base/queue.ts";
-import type { GroupSpec, MaybePromise, StoredGroup, Subscriber, Topic } from "./engine.ts";
+import type {
+  GroupSpec,
+  MaybePromise,
+  PendingFilter,
+  StoredGroup,
+  Subscriber,
+  Topic,
+} from "./engine.ts";
 import type { Entry, LetterRef, Unsettled } from "./entry.ts";
 
 /** What the engine implements. */
@@ -22,10 +29,10 @@ export interface Peers {
   /** Whether another broker has members of the group, or one of its messages in hand. */
   readElsewhere(group: string): boolean;
   /**
-   * The oldest unsettled message of each open partition, for each group that another broker reads.
-   * What that one has in hand is not stored, and this is the nearest to it.
+   * The oldest message of each partition that is neither settled nor waiting for a retry, for groups
+   * that another broker reads. What that one has in hand is not stored, and this is the nearest to it.
    */
-  firstInLine(): Unsettled[];
+  firstInLine(filter: PendingFilter, limit: number): Unsettled[];
   /** Resolves once every live broker with members has acted on the last change to the group. */
   confirmed(group: string): MaybePromise<void>;
   /** As in `Server`. */

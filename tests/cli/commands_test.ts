@@ -214,6 +214,16 @@ test("pending shows the message that a handler hangs on", async ({ open, cli }) 
   assertMatch(await cli("pending", "--subscription", "idle"), /^No message.*\n$/);
 });
 
+test("pending shows a message that hangs behind one that waits for a retry", async (t) => {
+  const broker = t.open();
+  const handler = ({ payload, nack }) =>
+    payload === "hangs" ? never() : nack("no", { delay: HOUR });
+  record(broker, "t", { group: "g", order: "none", concurrency: 1 }, handler);
+  await broker.publishAll("t", ["fails", "hangs", "waits"]);
+  const table = await until(async () => (await t.cli("pending")).match(/^ID[^]*'fails'([^]*)/));
+  assertMatch(table[1], /^\n\nFirst in line.*\n.*\n.*\n +payload +'hangs'\n$/);
+});
+
 test("letters that are redriven to a paused group stay in sight", async (t) => {
   const broker = t.open();
   await broker.subscribe("t", ({ deadLetter }) => deadLetter(), { group: "g" }).ready;

@@ -107,6 +107,23 @@ test("a broker that was killed is not shown, and looking spends no attempt", asy
   assertEquals((await t.open().subscribe("t", { group: "g" }).receive()).attempt, 2);
 });
 
+test("tail leaves no message behind when it clears up after a killed broker", async (t) => {
+  await using child = startScript(`const broker = open(${JSON.stringify(t.path)},
+      { topics: { t: { retention: { messages: 1 } } }, onEvent() {} });
+    await broker.publish("t", "kept");
+    const lone = broker.subscribe("jobs", { order: "none" });
+    await broker.publishAll("jobs", [1, 2]);
+    (await lone.receive()).nack("later", { delay: 1e7 });
+    (await lone.receive()).ack();
+    await broker.publish("t", "flush");
+    say("waiting");`);
+  await heard(child, "waiting");
+  await child.kill();
+  assertEquals(rowsOf(t.path, "messages")[0].length, 2);
+  await tailOnce(t);
+  assertEquals(rowsOf(t.path, "messages")[0].length, 1);
+});
+
 test("a backup that is made under load opens whole", async ({ open, path, folder, cli }) => {
   const broker = open({ defaults: { capacity: Infinity } });
   await broker.createGroup("slow", "t");

@@ -182,20 +182,25 @@ test("a batch does not linger while another broker's publishers are out of room"
   assertEquals([seen, await published], [range(30), 30]);
 });
 
-test("a handover that waits for a handler raises a stall, which names the message", async (t) => {
+test("each handover that waits for a handler raises a stall, which names the message", async (t) => {
   const options = { defaults: { partitions: 2 }, stallTimeout: 100 };
   const [old, next] = [t.open(options), t.open(options)];
   const gate = Promise.withResolvers();
-  const first = record(old, "t", { group: "g", concurrency: 2 }, () => gate.promise);
-  const held = await Promise.all(range(2).map((n) => old.publish("t", n)));
-  await until(() => first.seen.length === 2);
-  await old.publishAll("t", range(2, 2));
-  const second = record(next, "t", { group: "g" });
-  const stall = await until(() => t.events("stall")[0]);
-  assertMatch(stall, /^Handing a partition to another broker is stuck .* "g" \(its handler/);
-  assert(held.some(({ id }) => stall.includes(`${id} in hand`)), stall);
+  const handed = [];
+  for (const name of ["deleted", "one", "other"]) {
+    const first = record(old, name, { group: name, concurrency: 2 }, () => gate.promise);
+    const held = await Promise.all(range(2).map((n) => old.publish(name, n)));
+    await until(() => first.seen.length === 2);
+    await old.publishAll(name, range(2, 2));
+    const second = record(next, name, { group: name });
+    const stall = await until(() => t.events("stall").find((text) => text.includes(`"${name}"`)));
+    assertMatch(stall, /^Handing a partition to another broker is stuck .* \(its handler/);
+    assert(held.some(({ id }) => stall.includes(`${id} in hand`)), stall);
+    if (name === "deleted") await next.deleteTopic(name);
+    else handed.push(second);
+  }
   gate.resolve();
-  await until(() => second.seen.length === 1);
+  await until(() => handed.every(({ seen }) => seen.length === 1));
 });
 
 test("stats count another broker's members before a topic has any message", async (t) => {

@@ -210,6 +210,7 @@ export class Ownership {
       old.close();
       subscriber.attach(cursor, old);
     }
+    if (!log.exists) this.#stopped.clear();
     // The verdict on what is in hand will lead to a commit.
     if (this.#stopped.size > 0) log.topic.store.ownerships.add(this);
   }

@@ -94,9 +94,13 @@ export class Standby extends LocalCursor<SharedPartition> {
     );
   }
 
-  oldestUnsettled(): Entry | undefined {
-    const { position: offset, log } = this;
-    return offset < log.end ? this.load({ offset } as Stub) : undefined;
+  /** The oldest unsettled message that has not failed, unless it has to wait for one that has. */
+  firstInLine(): { offset: number; timestamp: number } | undefined {
+    const failed = new Set(this.failures.map(({ offset }) => offset));
+    if (failed.size > 0 && this.subscriber.order === "partition") return undefined;
+    let offset = this.#gaps(failed.size + 1).find((gap) => !failed.has(gap)) ?? this.#hold;
+    while (failed.has(offset)) offset++;
+    return offset < this.log.end ? { offset, timestamp: this.log.timestampAt(offset) } : undefined;
   }
 
   load(stub: Stub): Entry | undefined {

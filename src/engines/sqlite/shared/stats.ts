@@ -1,6 +1,6 @@
 import type { LocalCursor } from "../../../log/cursor.ts";
-import type { GroupState } from "../../../storage/engine.ts";
-import type { Unsettled } from "../../../storage/entry.ts";
+import type { GroupState, PendingFilter } from "../../../storage/engine.ts";
+import type { Stub, Unsettled } from "../../../storage/entry.ts";
 import type { SharedPartition } from "./partition.ts";
 import type { SharedStore } from "./store.ts";
 import type { SharedTopic } from "./topic.ts";
@@ -27,13 +27,26 @@ export function readersElsewhere(
   return states;
 }
 
-export function firstInLine(store: SharedStore): Unsettled[] {
+export function firstInLine(
+  store: SharedStore,
+  { topic, subscription }: PendingFilter,
+  limit: number,
+): Unsettled[] {
   const topics = store.host.mirror.topics() as SharedTopic[];
-  return topics.flatMap(({ standbys }) => standbys).flatMap((standby) => {
-    const { group, subscriber: { name } } = standby;
-    const entry = group?.stored?.paused === false && standby.oldestUnsettled();
-    return entry && store.readElsewhere(name) ? { entry, subscription: name, retryAt: null } : [];
-  });
+  const standbys = topics.flatMap(({ name, standbys }) => (topic ?? name) === name ? standbys : []);
+  return [...Map.groupBy(standbys, ({ group }) => group?.stored)]
+    .filter(([group]) => group?.paused === false && (subscription ?? group.name) === group.name)
+    .flatMap(([group, standbys]) => store.readElsewhere(group!.name) ? standbys : [])
+    .flatMap((standby) => {
+      const first = standby.firstInLine();
+      return first ? { standby, ...first } : [];
+    })
+    .sort((one, other) => one.timestamp - other.timestamp)
+    .slice(0, limit)
+    .flatMap(({ standby, offset }) => {
+      const entry = standby.load({ offset } as Stub);
+      return entry ? { entry, subscription: standby.subscriber.name, retryAt: null } : [];
+    });
 }
 
 function figuresOf(cursors: LocalCursor[]): Pick<GroupState, "lag" | "oldestAt"> {

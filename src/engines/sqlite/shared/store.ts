@@ -16,7 +16,7 @@
 import { RESOLVED } from "../../../base/pace.ts";
 import type { Cancel } from "../../../base/queue.ts";
 import type { StatedConfig } from "../../../storage/config.ts";
-import type { Host, MaybePromise, StoredGroup } from "../../../storage/engine.ts";
+import type { Host, MaybePromise, PendingFilter, StoredGroup } from "../../../storage/engine.ts";
 import type { LetterRef, Unsettled } from "../../../storage/entry.ts";
 import type { Membership, Peers } from "../../../storage/peers.ts";
 import type { Codec } from "../../codec/codec.ts";
@@ -282,8 +282,8 @@ export class SharedStore extends SqliteStore implements Peers {
     return [...members.othersIn(id), ...owners].some((broker) => brokers.isAlive(broker));
   }
 
-  firstInLine(): Unsettled[] {
-    return firstInLine(this);
+  firstInLine(filter: PendingFilter, limit: number): Unsettled[] {
+    return firstInLine(this, filter, limit);
   }
 
   confirmed(group: string): MaybePromise<void> {
@@ -314,7 +314,7 @@ export class SharedStore extends SqliteStore implements Peers {
       this.host.report(error);
     }
     this.#closed = true;
-    this.#handovers.cancel();
+    this.#handovers.close();
     this.brokers.unlock();
     writer.close();
     this.checkpoints.close();
