@@ -1,4 +1,5 @@
 import { checkOptions, isObject, number, ONLY_SIGNAL, type Rules } from "../base/check.ts";
+import type { AsyncItems } from "../base/iteration.ts";
 import { pace, paced, paceHandOver, RESOLVED } from "../base/pace.ts";
 import { CASE, type Case, DONE, PENDING, type Selectable, waitOn } from "./case.ts";
 import { Chan, Send } from "./chan.ts";
@@ -160,7 +161,7 @@ export class Channel<T> implements Selectable<T>, AsyncIterable<T>, Disposable, 
   }
 
   /** Receives until the channel is closed and drained. Leaving a loop does not close it. */
-  [Symbol.asyncIterator](): AsyncIterableIterator<T, undefined> {
+  [Symbol.asyncIterator](): AsyncItems<T> {
     return new ChanIterator(this.#chan);
   }
 

@@ -1,3 +1,4 @@
+import type { AsyncItems } from "../base/iteration.ts";
 import { paced, paceHandOver } from "../base/pace.ts";
 import { Queue } from "../base/queue.ts";
 import { DONE, PENDING } from "./case.ts";
@@ -7,7 +8,7 @@ import type { Chan } from "./chan.ts";
  * Written by hand because a generator is half as fast, and would queue `return`
  * behind a pending `next`.
  */
-export class ChanIterator<T> implements AsyncIterableIterator<T, undefined> {
+export class ChanIterator<T> implements AsyncItems<T> {
   readonly #chan: Chan<T>;
   /** How to end each pending `next`. */
   readonly #pending = new Queue<() => void>();

@@ -1,3 +1,4 @@
+import type { AsyncItems } from "../base/iteration.ts";
 import { paceHandOver } from "../base/pace.ts";
 import { DONE, PENDING, type Waiter } from "../channel/case.ts";
 import type { Batching } from "./lane.ts";
@@ -9,7 +10,7 @@ type Step<T> = IteratorResult<T, undefined>;
  * The iterator of a subscription or of its batches. Written by hand because a generator is half as
  * fast, and would queue `return` behind a pending `next`.
  */
-export class Loop<T> implements AsyncIterableIterator<T, undefined>, Waiter<T> {
+export class Loop<T> implements AsyncItems<T>, Waiter<T> {
   readonly batching: Batching | undefined;
   /** Until the loop is over. */
   #member: PullMember | undefined;

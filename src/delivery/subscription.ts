@@ -3,6 +3,7 @@
 
 import { throwIfAborted } from "../base/abort.ts";
 import { cannot, checkOptions, DELAY, ONLY_SIGNAL, type Rules } from "../base/check.ts";
+import type { AsyncItems } from "../base/iteration.ts";
 import { paceHandOver, RESOLVED } from "../base/pace.ts";
 import { integer } from "../base/rules.ts";
 import { CASE, type Case, waitOn } from "../channel/case.ts";
@@ -96,7 +97,7 @@ export class Subscription extends SubscriptionHandle implements Public.Subscript
     }, options?.signal) as Promise<Public.Message | undefined>;
   }
 
-  batches(options: Public.BatchOptions): AsyncIterableIterator<Public.Batch, undefined> {
+  batches(options: Public.BatchOptions): AsyncItems<Public.Batch> {
     const action = "read batches of";
     checkOptions(options, BATCH_OPTIONS, action, this.name);
     if (options?.size === undefined) {
@@ -108,7 +109,7 @@ export class Subscription extends SubscriptionHandle implements Public.Subscript
     return new Loop(this.#member, { size: options.size, linger: options.linger ?? 0 });
   }
 
-  [Symbol.asyncIterator](): AsyncIterableIterator<Public.Message, undefined> {
+  [Symbol.asyncIterator](): AsyncItems<Public.Message> {
     return new Loop(this.#member);
   }
 

@@ -1,5 +1,6 @@
 // The public face of delivery: messages, subscriptions and their options.
 
+import type { AsyncItems } from "../base/iteration.ts";
 import type { Selectable } from "../channel/case.ts";
 import type { WaitOptions } from "../channel/channel.ts";
 import type { MessageData } from "../storage/entry.ts";
@@ -171,9 +172,9 @@ export interface Subscription<M extends Message = Message>
    * Yields a batch when it is full, `linger` ms after its first message was available, when
    * publishers wait, or on drain. A failed batch comes again with the members it has left.
    */
-  batches(options: BatchOptions): AsyncIterableIterator<Batch<M>, undefined>;
+  batches(options: BatchOptions): AsyncItems<Batch<M>>;
   /** Yields each message. Coming round acknowledges the one before. */
-  [Symbol.asyncIterator](): AsyncIterableIterator<M, undefined>;
+  [Symbol.asyncIterator](): AsyncItems<M>;
 }
 
 /** The state of one subscription or group on one topic. */

@@ -10,3 +10,11 @@ broker.publish("orders", "ada");
 broker.publish("order", { id: 1 });
 // @ts-expect-error: no such field
 broker.subscribe("orders", ({ payload }) => payload.total);
+for await (const { payload } of broker.subscribe("orders")) {
+  // @ts-expect-error: no such field
+  payload.total;
+}
+for await (const [first] of broker.subscribe("orders").batches({ size: 2 })) {
+  // @ts-expect-error: no such field
+  first.payload.total;
+}
