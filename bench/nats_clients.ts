@@ -4,7 +4,7 @@ import { AckPolicy, jetstream as official, jetstreamManager } from "@nats-io/jet
 import { headers, type NatsConnection } from "@nats-io/transport-node";
 import { Broker } from "@sluice/broker";
 import { jetstream } from "@sluice/broker/nats";
-import type { Servers } from "./nats_servers.ts";
+import { type Servers, until } from "./nats_servers.ts";
 import { expect, type Payload, payloads } from "./row.ts";
 
 export type Reader = "group" | "unordered group" | "lone";
@@ -76,12 +76,16 @@ export function officialClient({ readsHeader = false, ahead = 0 } = {}): Contend
     const stream = `o${streams++}`;
     const client = official(measured);
     const manager = await jetstreamManager(direct);
-    await manager.streams.add({ name: stream, subjects: [stream], num_replicas: replicas });
-    await manager.consumers.add(stream, {
-      durable_name: "g",
-      ack_policy: AckPolicy.Explicit,
-      ...reader === "unordered group" ? {} : { max_ack_pending: 1 },
-    });
+    const create = async (): Promise<void> => {
+      await manager.streams.add({ name: stream, subjects: [stream], num_replicas: replicas });
+      await manager.consumers.add(stream, {
+        durable_name: "g",
+        ack_policy: AckPolicy.Explicit,
+        ...reader === "unordered group" ? {} : { max_ack_pending: 1 },
+      });
+    };
+    // Now and then a new cluster refuses either or does not answer, and the client asks only once.
+    await until("a stream and its consumer", () => create().then(() => true, () => false));
     return {
       stream,
       // Ids make a publish safe to retry, as ours are.

@@ -83,7 +83,11 @@ async function startLink(port: number, roundTrip: number): Promise<number> {
   return Number((await start(Deno.execPath(), ["eval", script], "stdout", /:(\d+)\n/))[1]);
 }
 
-async function until(what: string, condition: () => Promise<boolean>, pause = 20): Promise<void> {
+export async function until(
+  what: string,
+  condition: () => Promise<boolean>,
+  pause = 20,
+): Promise<void> {
   const deadline = performance.now() + PATIENCE_MS;
   while (!await condition()) {
     if (performance.now() > deadline) throw new Error(`Gave up waiting for ${what}`);
