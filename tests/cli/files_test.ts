@@ -7,7 +7,7 @@ import { execute, IMPORTS, open as own } from "../sqlite/support.ts";
 import { heard, startScript } from "../sqlite/processes/support.ts";
 import { range } from "../support/data.ts";
 import { ROOT, runScript } from "../support/process.ts";
-import { shiftClock } from "../support/waiting.ts";
+import { shiftClock, until } from "../support/waiting.ts";
 import { filesIn, printed, test } from "./support.ts";
 
 const look = ({ cli }) =>
@@ -118,6 +118,8 @@ test("tail leaves no message behind when it clears up after a killed broker", as
     await broker.publish("t", "flush");
     say("waiting");`);
   await heard(child, "waiting");
+  // Rows that nothing needs are deleted a little later, and no call waits for that.
+  await until(() => rowsOf(t.path, "messages")[0].length === 2);
   await child.kill();
   assertEquals(rowsOf(t.path, "messages")[0].length, 2);
   await tailOnce(t);
