@@ -84,7 +84,7 @@ export function officialClient({ readsHeader = false, ahead = 0 } = {}): Contend
         ...reader === "unordered group" ? {} : { max_ack_pending: 1 },
       });
     };
-    // Now and then a new cluster refuses either or does not answer, and the client asks only once.
+    // A new cluster may refuse these calls or leave them unanswered, and the client asks only once.
     await until("a stream and its consumer", () => create().then(() => true, () => false));
     return {
       stream,
